@@ -1,0 +1,49 @@
+"""How both commands end: one line and an exit status for an error, never a traceback."""
+
+import os
+import sys
+import traceback
+from collections.abc import Callable
+
+from attention_core.errors import InputError
+
+EXIT_NOT_RECOVERED = 1
+EXIT_BAD_INPUT = 2
+EXIT_INCOMPLETE = 3
+EXIT_BUG = 70
+EXIT_INTERRUPTED = 130
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that foreign text cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def run_command(command: Callable[[], object]) -> None:
+    """Run a Typer app and turn whatever it raises into a message and an exit status."""
+    # The matrices are small: BLAS threads only fight each other and the worker processes.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        command()
+    except InputError as error:
+        _stop(f"error: {error}", EXIT_BAD_INPUT)
+    except KeyboardInterrupt:
+        _stop("interrupted", EXIT_INTERRUPTED)
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        _stop(f"error: {place}{error.strerror or error}", EXIT_BAD_INPUT)
+    except MemoryError:
+        _stop("error: there is not enough memory for a problem of this size", EXIT_BAD_INPUT)
+    except Exception as error:
+        if os.environ.get("ATTENTION_EXTRACTOR_DEBUG"):
+            traceback.print_exc()
+        _stop(
+            f"internal error: {type(error).__name__}: {error}\n"
+            "This is a bug. Set ATTENTION_EXTRACTOR_DEBUG=1 to see where it happened.",
+            EXIT_BUG,
+        )
+
+
+def _stop(message: str, status: int) -> None:
+    print(printable(message), file=sys.stderr)
+    raise SystemExit(status)

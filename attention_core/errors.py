@@ -1,0 +1,27 @@
+"""The errors that both sides show to people. Any other exception is a bug of ours."""
+
+
+class InputError(ValueError):
+    """A flag, file or argument is wrong. The message names the place and the cause."""
+
+
+class Refusal(Exception):
+    """The victim will not answer a request. Over HTTP this is a 4xx reply."""
+
+    def __init__(
+        self, code: str, message: str, status: int = 422, retry_after: float | None = None
+    ) -> None:
+        super().__init__(code, message, status, retry_after)
+        self.code = code
+        self.message = message
+        self.status = status
+        self.retry_after = retry_after
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def excerpt(value: object, limit: int = 40) -> str:
+    """Quote foreign data for a message: short, ASCII, and without control characters."""
+    text = ascii(value[: limit + 1] if isinstance(value, str | bytes | list) else value)
+    return text if len(text) <= limit + 2 else text[:limit] + "..."

@@ -1,0 +1,46 @@
+"""Reading text as people save it, and writing files so that a crash leaves the old one whole."""
+
+import codecs
+import os
+from pathlib import Path
+
+from attention_core.errors import InputError
+
+
+def read_text(path: Path) -> str:
+    """Decode UTF-8 or UTF-16, with or without a BOM, or else Windows-1252. Lines end in \\n."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif b"\0" in data[:2]:
+        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
+    else:
+        encodings = ["utf-8-sig", "cp1252"]
+    for encoding in encodings:
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    raise InputError(f"{path} is not a text file")
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Replace `path` in one step, creating its folder if need be."""
+    draft = path.parent / f".{path.name}.{os.getpid()}.tmp"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,108 @@
+"""A batch of queries: a table of tokens, and sequences of indices into it.
+
+Sequence n is `indices[offsets[n]:offsets[n + 1]]`. None is empty, and its last token is the
+attention query.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from attention_core.errors import InputError
+from attention_core.numbers import Floats, Integers, Numbers
+
+
+@dataclass(frozen=True, eq=False)
+class Queries:
+    """Token sequences to ask about. Build them with `Queries.of`."""
+
+    tokens: Numbers
+    indices: Integers
+    offsets: Integers
+
+    @classmethod
+    def of(cls, sequences: Iterable[Any]) -> "Queries":
+        """From sequences of vectors: nested lists or arrays, of any lengths."""
+        parts = [Numbers.of(sequence) for sequence in sequences]
+        if not parts or any(len(part.shape) != 2 or 0 in part.shape for part in parts):
+            raise InputError("queries must be a list of sequences, each a list of vectors")
+        if len({part.shape[1] for part in parts}) > 1:
+            raise InputError("all tokens must have the same dimension")
+        tokens = Numbers.concatenate(parts)
+        return cls.from_lengths(tokens, np.arange(len(tokens)), [len(part) for part in parts])
+
+    @classmethod
+    def from_lengths(cls, tokens: Numbers, indices: ArrayLike, lengths: ArrayLike) -> "Queries":
+        offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
+        return cls(tokens, np.asarray(indices, dtype=np.int64), offsets)
+
+    @classmethod
+    def two_token(
+        cls, tokens: Numbers, first: ArrayLike, last: ArrayLike, k: ArrayLike, m: ArrayLike
+    ) -> "Queries":
+        """For each entry, k copies of token `first` and then m copies of token `last`."""
+        first, last, k, m = np.broadcast_arrays(first, last, k, m)
+        runs = np.stack([k, m], axis=-1).ravel()
+        indices = np.repeat(np.stack([first, last], axis=-1).ravel(), runs)
+        return cls.from_lengths(tokens, indices, (k + m).ravel())
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Queries"]) -> "Queries":
+        starts = np.cumsum([0] + [len(part.tokens) for part in parts[:-1]])
+        return cls.from_lengths(
+            Numbers.concatenate([part.tokens for part in parts]),
+            np.concatenate([p.indices + start for p, start in zip(parts, starts, strict=True)]),
+            np.concatenate([part.lengths for part in parts]),
+        )
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __neg__(self) -> "Queries":
+        return replace(self, tokens=-self.tokens)
+
+    @property
+    def dim(self) -> int:
+        return self.tokens.shape[1]
+
+    @property
+    def lengths(self) -> Integers:
+        return np.diff(self.offsets)
+
+    @property
+    def last(self) -> Integers:
+        """Each sequence's last token, as an index."""
+        return self.indices[self.offsets[1:] - 1]
+
+    def index_lists(self) -> list[list[int]]:
+        flat = self.indices.tolist()
+        return [flat[start:end] for start, end in pairwise(self.offsets.tolist())]
+
+    def arrays(self) -> list[Floats]:
+        """Each sequence as a (length, dim) array of doubles."""
+        return np.split(self.tokens.values[self.indices], self.offsets[1:-1])
+
+    def take(self, positions: ArrayLike) -> "Queries":
+        """The chosen sequences, with a table of only the tokens that they use."""
+        chosen = np.asarray(positions, dtype=np.int64)
+        starts = self.offsets[chosen]
+        lengths = self.offsets[chosen + 1] - starts
+        shifts = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+        used, indices = np.unique(
+            self.indices[np.arange(len(shifts)) + shifts], return_inverse=True
+        )
+        return Queries.from_lengths(self.tokens[used], indices, lengths)
+
+    def spans(self, max_tokens: int, max_sequences: int | None = None) -> list[range]:
+        """Cut into runs of sequences of at most `max_tokens` in total length, or one sequence."""
+        spans, start = [], 0
+        while start < len(self):
+            end = int(np.searchsorted(self.offsets, self.offsets[start] + max_tokens, "right")) - 1
+            end = max(start + 1, min(end, start + (max_sequences or len(self))))
+            spans.append(range(start, end))
+            start = end
+        return spans

@@ -1,0 +1,12 @@
+"""The victim: a model behind defences, in process or over HTTP. Only `__all__` is public."""
+
+from typing import TYPE_CHECKING
+
+from attention_core.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from victim_server.victim import Victim
+
+__all__ = ["Victim"]
+
+__getattr__ = lazy_exports(__name__, {"Victim": "victim"})
