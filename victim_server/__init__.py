@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 from attention_core.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from victim_server.app import create_app
     from victim_server.victim import Victim
 
-__all__ = ["Victim"]
+__all__ = ["Victim", "create_app"]
 
-__getattr__ = lazy_exports(__name__, {"Victim": "victim"})
+__getattr__ = lazy_exports(__name__, {"Victim": "victim", "create_app": "app"})

@@ -1,7 +1,7 @@
 """A model behind its defences. The HTTP app is a thin shell around this."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from attention_core.endpoint_info import EndpointInfo
@@ -13,10 +13,9 @@ from attention_core.precision import Precision
 from attention_core.queries import Queries
 from attention_core.random_models import random_stream
 from victim_server import defences
+from victim_server.limits import DEFAULT_MAX_LENGTH, MAX_BATCH
 
 DEFAULT_PRECISION = "digits:180"
-DEFAULT_MAX_LENGTH = 256
-MAX_BATCH = 4096
 
 
 class Victim:
@@ -62,6 +61,10 @@ class Victim:
         self._defences = [*_build_defences(asked, seed), *_extra_defences]
         self._accounts = threading.Lock()
 
+    @property
+    def dim(self) -> int:
+        return self._model.dim
+
     def describe(self) -> EndpointInfo:
         """What `/v1/info` says."""
         stated: dict[str, Any] = {"precision": str(self._precision), "compute": self._compute}
@@ -74,6 +77,12 @@ class Victim:
         """One rounded answer per sequence. Raises `Refusal` where the server would send a 4xx."""
         queries = sequences if isinstance(sequences, Queries) else Queries.of(sequences)
         return self._evaluate(self._accept(queries))
+
+    def answer_in_slices(self, queries: Queries) -> Iterator[list[str]]:
+        """The answers as they go on the wire, a short stretch of work at a time."""
+        queries = self._accept(queries)
+        for span in queries.spans(10_000):
+            yield self._precision.render(self._evaluate(queries.take(span)))
 
     def _accept(self, queries: Queries) -> Queries:
         """Check and charge a whole request, and return it as the model will see it."""

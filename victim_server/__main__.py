@@ -1,0 +1,3 @@
+from victim_server.cli import main
+
+main()

@@ -1,0 +1,150 @@
+"""The HTTP shell around a `Victim`.
+
+The event loop only moves bytes. Parsing and arithmetic run on one thread, in short steps that
+are served first come, first served, so a small request never waits for a whole heavy one.
+"""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Annotated, Any
+
+import orjson
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.responses import RedirectResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from attention_core.endpoint_info import EndpointInfo
+from attention_core.errors import Refusal
+from victim_server import openapi
+from victim_server.limits import BODY_SECONDS, MAX_BODY_BYTES
+from victim_server.parsing import parse_request
+from victim_server.victim import Victim
+
+_SMALL_BODY_BYTES = 256 * 2**10
+_LARGE_BODIES_AT_ONCE = 3  # the others wait unread, which bounds the memory
+
+
+def create_app(victim: Victim) -> FastAPI:
+    """The FastAPI app that serves one victim to everybody."""
+
+    async def the_victim() -> Victim:
+        return victim
+
+    return build_app(the_victim, victim.describe())
+
+
+def build_app(choose_victim: Callable[..., Awaitable[Victim]], settings: EndpointInfo) -> FastAPI:
+    """`choose_victim` is a FastAPI dependency. All its victims have the same `settings`."""
+    app = FastAPI(
+        title="Attention victim",
+        description="One attention block that answers queries and keeps its weights secret.",
+        version="1",
+        redoc_url=None,
+        redirect_slashes=False,
+        exception_handlers={Refusal: _refuse, HTTPException: _no_such_route, Exception: _fail},
+    )
+    compute_thread = ThreadPoolExecutor(1, thread_name_prefix="victim-compute")
+    large_bodies = asyncio.Semaphore(_LARGE_BODIES_AT_ONCE)
+
+    @app.get("/", include_in_schema=False)
+    async def home() -> Response:
+        return RedirectResponse("docs")
+
+    @app.get("/healthz", summary="Is the server up?")
+    async def healthz() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/v1/info", summary="Dimension, precision, limits", responses=openapi.refusals(401))
+    async def info(victim: Annotated[Victim, Depends(choose_victim)]) -> dict[str, Any]:
+        return replace(victim.describe(), max_body_bytes=MAX_BODY_BYTES).to_json()
+
+    @app.post(
+        "/v1/query",
+        summary="The model's output for each sequence",
+        response_model=openapi.Outputs,
+        responses=openapi.refusals(*openapi.REFUSALS),
+        openapi_extra=openapi.query_body(settings),
+    )
+    async def query(
+        request: Request, victim: Annotated[Victim, Depends(choose_victim)]
+    ) -> Response:
+        async with nullcontext() if _has_small_body(request) else large_bodies:
+            steps = _answer(victim, await _read_body(request))
+            loop = asyncio.get_running_loop()
+            while (reply := await loop.run_in_executor(compute_thread, next, steps)) is None:
+                if await request.is_disconnected():
+                    raise _abandoned()
+        return Response(reply, media_type="application/json")
+
+    return app
+
+
+def _answer(victim: Victim, body: bytes) -> Iterator[bytes | None]:
+    """Yields None after each short step, and at last the reply."""
+    queries = parse_request(body, victim.dim)
+    del body
+    outputs: list[str] = []
+    for texts in victim.answer_in_slices(queries):
+        outputs += texts
+        yield orjson.dumps({"outputs": outputs}) if len(outputs) == len(queries) else None
+
+
+def _has_small_body(request: Request) -> bool:
+    declared = request.headers.get("content-length")
+    if declared is None:
+        return False
+    _check_body_size(int(declared))
+    return int(declared) <= _SMALL_BODY_BYTES
+
+
+async def _read_body(request: Request) -> bytes:
+    chunks, size = [], 0
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                size += len(chunk)
+                _check_body_size(size)
+                chunks.append(chunk)
+    except TimeoutError:
+        message = f"the body did not arrive within {BODY_SECONDS:g} seconds"
+        raise Refusal("body_timeout", message, status=408) from None
+    except ClientDisconnect:
+        raise _abandoned() from None
+    return b"".join(chunks)
+
+
+def _check_body_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        message = f"the body is larger than the limit of {MAX_BODY_BYTES:,} bytes"
+        raise Refusal("body_too_large", message, status=413)
+
+
+def _abandoned() -> Refusal:
+    return Refusal("abandoned", "the client closed the connection", status=400)
+
+
+async def _refuse(request: Request, refusal: Refusal) -> Response:
+    headers = {"WWW-Authenticate": "Bearer"} if refusal.status == 401 else {}
+    if refusal.retry_after is not None:
+        headers["Retry-After"] = str(max(1, math.ceil(refusal.retry_after)))
+    return _error(refusal.status, refusal.code, refusal.message, headers)
+
+
+async def _no_such_route(request: Request, error: HTTPException) -> Response:
+    code = str(error.detail).lower().replace(" ", "_")
+    message = f"{error.detail}: this server has GET /healthz, GET /v1/info and POST /v1/query"
+    return _error(error.status_code, code, message, dict(error.headers or {}))
+
+
+async def _fail(request: Request, error: Exception) -> Response:
+    return _error(500, "internal_error", "the server failed; its log has the cause", {})
+
+
+def _error(status: int, code: str, message: str, headers: dict[str, str]) -> Response:
+    body = orjson.dumps({"error": {"code": code, "message": message}})
+    return Response(body, status, headers, media_type="application/json")

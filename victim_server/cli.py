@@ -1,0 +1,126 @@
+"""The `victim-server` command. Commands import what they need, so that `--help` is quick."""
+
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from attention_core.console import printable, run_command
+from attention_core.errors import InputError
+from victim_server import options
+
+if TYPE_CHECKING:
+    from attention_core.endpoint_info import EndpointInfo
+    from attention_core.models import Model
+
+DEFAULT_DIM = 8
+DEFAULT_HEADS = 4
+
+app = typer.Typer(
+    help="Make, import and serve attention models that keep their weights secret.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@app.command()
+def new(
+    output: options.Output,
+    dim: options.Dim = DEFAULT_DIM,
+    heads: options.Heads = DEFAULT_HEADS,
+    rank: options.Rank = None,
+    ffn: options.Ffn = None,
+    bias: options.Bias = False,
+    seed: options.Seed = None,
+) -> None:
+    """Write a random model file."""
+    _save(_random_model(dim, heads, rank=rank, ffn=ffn, bias=bias, seed=seed), output)
+
+
+@app.command()
+def serve(
+    model_file: Annotated[
+        Path | None, typer.Argument(help="Default: a secret random model, d = 8 and H = 4.")
+    ] = None,
+    precision: options.Precision = "digits:180",
+    compute: options.Compute = None,
+    host: options.Host = "127.0.0.1",
+    port: options.Port = 8000,
+    noise: options.Noise = None,
+    noise_mode: options.NoiseMode = "fresh",
+    max_norm: options.MaxNorm = None,
+    max_length: options.MaxLength = None,
+    input_precision: options.InputPrecision = None,
+    quota: options.Quota = None,
+    rate: options.Rate = None,
+    dim: options.Dim = None,
+    heads: options.Heads = None,
+    seed: options.Seed = None,
+    stop_with_stdin: options.StopWithStdin = False,
+) -> None:
+    """Answer queries about a model over HTTP."""
+    from attention_core.model_files import load_model
+    from victim_server.app import create_app
+    from victim_server.victim import Victim
+
+    if model_file and (dim, heads, seed) != (None, None, None):
+        raise InputError("--dim, --heads and --seed make a random model: drop them or the file")
+    victim = Victim(
+        load_model(model_file) if model_file else _random_model(dim, heads, seed=seed),
+        precision,
+        compute=compute,
+        noise=noise,
+        noise_mode=noise_mode,
+        max_norm=max_norm,
+        max_length=max_length,
+        input_precision=input_precision,
+        quota=quota,
+        rate=rate,
+    )
+    _run(create_app(victim), victim.describe(), host, port, stop_with_stdin)
+
+
+def _random_model(dim: int | None, heads: int | None, **shape: Any) -> "Model":
+    from attention_core.random_models import random_model
+
+    return random_model(
+        DEFAULT_DIM if dim is None else dim, DEFAULT_HEADS if heads is None else heads, **shape
+    )
+
+
+def _save(model: "Model", output: Path) -> None:
+    from attention_core.model_files import save_model
+
+    save_model(model, output)
+    kind = f"{model.kind} with biases" if model.has_bias else model.kind
+    print(printable(f"Wrote {output}: {kind}, d = {model.dim}, H = {model.heads}"))
+
+
+def _run(asgi: Any, info: "EndpointInfo", host: str, port: int, stop_with_stdin: bool) -> None:
+    from victim_server.serving import listen, url_of, uvicorn_server
+
+    server = uvicorn_server(asgi)
+
+    def stop_at_end_of_input() -> None:
+        while os.read(sys.stdin.fileno(), 1024):
+            pass
+        server.should_exit = True
+
+    with listen(host, port) as listener:
+        print(f"Serving d = {info.dim} at {info.precision} on {url_of(listener)}", flush=True)
+        print("Try it at /docs. Ctrl-C stops it.", file=sys.stderr, flush=True)
+        if stop_with_stdin:
+            threading.Thread(target=stop_at_end_of_input, daemon=True).start()
+        try:
+            server.run(sockets=[listener])
+        except KeyboardInterrupt:  # the usual way to stop, not a failure
+            return
+
+
+def main() -> None:
+    run_command(lambda: app(prog_name="victim-server"))

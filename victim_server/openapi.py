@@ -1,0 +1,81 @@
+"""What `/docs` and `/openapi.json` show. The example fits the model and defences being served."""
+
+import math
+from typing import Any
+
+from pydantic import BaseModel
+
+from attention_core.endpoint_info import EndpointInfo
+
+
+class Outputs(BaseModel):
+    """One decimal string per sequence, in order."""
+
+    outputs: list[str]
+
+
+class Cause(BaseModel):
+    code: str
+    message: str
+
+
+class Refused(BaseModel):
+    """Why the request was not answered."""
+
+    error: Cause
+
+
+REFUSALS = {
+    400: "The body is not JSON.",
+    401: "Class mode: the key is missing or unknown.",
+    403: "The quota does not cover this request.",
+    408: "The body did not arrive in time.",
+    413: "Too much for one request: send a smaller batch.",
+    422: "A query is wrong, or a defence refuses it.",
+    429: "Over the rate limit: wait for the seconds in Retry-After.",
+}
+
+
+def refusals(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    return {status: {"model": Refused, "description": REFUSALS[status]} for status in statuses}
+
+
+def query_body(info: EndpointInfo) -> dict[str, Any]:
+    """The OpenAPI description of the body of `/v1/query`."""
+    number = {
+        "description": "Read as the exact decimal written.",
+        "anyOf": [
+            {"type": "string", "pattern": r"^[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?$"},
+            {"type": "number"},
+        ],
+    }
+    vector = {"type": "array", "items": number, "minItems": info.dim, "maxItems": info.dim}
+    index = {"type": "integer", "minimum": 0, "description": "An index into tokens."}
+    sequence = {
+        "type": "array",
+        "description": "The last token is the attention query.",
+        "items": {"anyOf": [index, vector]},
+        "minItems": 1,
+        "maxItems": info.max_length,
+    }
+    sequences = {"type": "array", "items": sequence, "minItems": 1, "maxItems": info.max_batch}
+    schema = {
+        "type": "object",
+        "properties": {
+            "tokens": {"type": ["array", "null"], "items": vector},
+            "sequences": sequences,
+        },
+        "required": ["sequences"],
+        "additionalProperties": False,
+    }
+    content = {"schema": schema, "example": _example(info)}
+    return {"requestBody": {"required": True, "content": {"application/json": content}}}
+
+
+def _example(info: EndpointInfo) -> dict[str, Any]:
+    dim = info.dim or 1
+    shrink = min(0, math.floor(math.log10(info.max_norm / dim**0.5))) if info.max_norm else 0
+    entries = [f"{x}e{shrink}" if shrink else x for x in ("0.5", "-0.75", "0.25", "0.1", "-0.2")]
+    first, second, inline = ([entries[(2 * t + i) % 5] for i in range(dim)] for t in range(3))
+    sequences = [[0, 1, 1][: info.max_length], [inline]][: info.max_batch]
+    return {"tokens": [first, second], "sequences": sequences[: info.quota or None]}

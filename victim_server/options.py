@@ -1,0 +1,52 @@
+"""The flags that several `victim-server` commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+
+def _defence(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel="Defences")
+
+
+def _model(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel="Random model")
+
+
+Output = Annotated[
+    Path, typer.Option("--output", "-o", help="The model file to write: .json or .safetensors.")
+]
+
+Dim = Annotated[int | None, _model("D", "The dimension of a token.")]
+Heads = Annotated[int | None, _model("H", "The number of heads.")]
+Rank = Annotated[int | None, _model("R", "The rank of each W. Default: full.")]
+Ffn = Annotated[int | None, _model("M", "Make it a one-layer ReLU Transformer of this width.")]
+Bias = Annotated[
+    bool,
+    typer.Option("--bias", help="Add query biases and an offset.", rich_help_panel="Random model"),
+]
+Seed = Annotated[
+    int | None, _model("S", "Whoever knows the seed knows the model. Default: secret.")
+]
+
+Precision = Annotated[
+    str,
+    _defence("P", "digits:N, decimals:N, float64, float32, float16, bfloat16 or label:T."),
+]
+Compute = Annotated[
+    str | None,
+    typer.Option(metavar="T", help="Do all arithmetic in float32 or float64. Default: exact."),
+]
+Noise = Annotated[float | None, _defence("SD", "Add Gaussian noise before rounding.")]
+NoiseMode = Annotated[str, _defence("MODE", "fresh: drawn each time. fixed: the same per input.")]
+MaxNorm = Annotated[float | None, _defence("R", "Refuse tokens with a larger Euclidean norm.")]
+MaxLength = Annotated[int | None, _defence("N", "Refuse longer sequences. Default: 256.")]
+InputPrecision = Annotated[str | None, _defence("P", "Round the tokens to this precision.")]
+Quota = Annotated[int | None, _defence("N", "Answer at most this many queries.")]
+Rate = Annotated[float | None, _defence("N", "Answer at most this many queries a second.")]
+
+Host = Annotated[str, typer.Option(help="The address to listen on.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")]
+# A parent that holds our stdin can be killed outright without leaving a server behind.
+StopWithStdin = Annotated[bool, typer.Option("--stop-with-stdin", hidden=True)]
