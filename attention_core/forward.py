@@ -50,13 +50,23 @@ class FloatModel:
     def error_bound(self, queries: Queries) -> Floats:
         """How far `outputs` in float64 can be from the exact value."""
         with np.errstate(all="ignore"):
-            norms = np.linalg.norm(queries.tokens.values, axis=1) + _TINY
-            largest = np.maximum.reduceat(norms[queries.indices], queries.offsets[:-1])[:, None]
-            scores = largest * (norms[queries.last, None] * self._W_norms + self._b_norms)
+            values, scores = self._bounds(queries)
             roundings = queries.lengths[:, None] + self._dim + self._heads + self._width + 16
             relative = np.expm1(8 * (self._dim + 4) * EPSILON * scores) + 4 * roundings * EPSILON
-            bound = (largest * self._value_norms * relative).sum(axis=1)
+            bound = (values * relative).sum(axis=1)
         return np.asarray(bound + 4 * EPSILON * abs(self._offset) + 1e-300)
+
+    def magnitude(self, queries: Queries) -> Floats:
+        """The size to which a float implementation's error on each query is proportional."""
+        values, scores = self._bounds(queries)
+        return np.asarray((values * (1 + scores / self._dim)).sum(axis=1) + abs(self._offset))
+
+    def _bounds(self, queries: Queries) -> tuple[Floats, Floats]:
+        """Per query and head, bounds on its share of the output and on its scores."""
+        norms = np.linalg.norm(queries.tokens.values, axis=1) + _TINY
+        largest = np.maximum.reduceat(norms[queries.indices], queries.offsets[:-1])[:, None]
+        scores = largest * (norms[queries.last, None] * self._W_norms + self._b_norms)
+        return largest * self._value_norms, scores
 
     def _cast(self, values: Floats) -> NDArray[Any]:
         return np.ascontiguousarray(values, dtype=self._dtype)

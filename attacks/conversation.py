@@ -1,0 +1,158 @@
+"""What an attack is: a seeded generator that yields rounds of queries and is sent the answers.
+
+An attack must compute from `Reply.queries` and `Reply.notes`, never from what it proposed. On
+resuming it is sent the stored round of the same name, which another machine or release drew.
+"""
+
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any, TypeVar
+
+import numpy as np
+
+from attention_core.models import Model
+from attention_core.numbers import Floats, Numbers
+from attention_core.precision import Precision
+from attention_core.queries import Queries
+from attention_core.random_models import random_stream
+
+PINNED = 1e-2  # a copy counts as recovered only if its weights are certain to this
+
+
+def _ignore_progress(stage: str, done: int, total: int) -> None:
+    return None
+
+
+@dataclass(frozen=True)
+class Target:
+    """All that an attack knows before it asks: the user's claims and the endpoint's limits."""
+
+    dim: int
+    heads: int
+    precision: Precision
+    heads_known: bool = True  # otherwise `heads` is only a bound, H0
+    rank: int | None = None
+    bias: bool = False
+    max_length: int | None = None
+    max_norm: float | None = None
+    input_precision: Precision | None = None
+    compute: Precision | None = None
+    noise: float = 0.0  # the standard deviation that the endpoint declares
+    tolerance: float | None = None
+    budget: int | None = None  # a hint for sizing rounds; the runner enforces it
+    direct: bool = False
+    probe_scale: float = 1.0
+    weight_bound: float | None = None
+    combined: bool = False  # each answer combines several of the endpoint's, so is off its grid
+    seed: int = 0
+    workers: int = 1
+    progress: Callable[[str, int, int], None] = field(default=_ignore_progress, compare=False)
+
+    def random(self, purpose: str) -> np.random.Generator:
+        """A stream per purpose, so that the size of one round never shifts a later draw."""
+        return random_stream(f"attack/{purpose}", self.seed)
+
+    @property
+    def digits(self) -> float:
+        """How many digits of an answer of size about 1 can be trusted."""
+        limits = [self.precision.digits]
+        if self.compute:
+            limits.append(self.compute.digits - 1)
+        if self.noise:
+            limits.append(max(0.0, -float(np.log10(4 * self.noise))))
+        return min(limits)
+
+    @property
+    def unknowns(self) -> int:
+        d, r = self.dim, min(self.rank or self.dim, self.dim)
+        return self.heads * (2 * r * d - r * r + d + d * self.bias) + self.bias
+
+    def admissible(self, tokens: Floats) -> Floats:
+        """Tokens near these that are within the norm cap, and that the model sees unchanged."""
+        tokens = np.array(tokens, dtype=np.float64)
+        cap = (self.max_norm or np.inf) * (1 - 1e-9)
+        with np.errstate(divide="ignore"):
+            tokens *= np.minimum(1.0, cap / np.linalg.norm(tokens, axis=1, keepdims=True))
+        rounding = self.input_precision or self.compute
+        if rounding is None:
+            return tokens
+        snapped = np.zeros_like(tokens)
+        pending = np.arange(len(tokens))
+        for shrink in (1.0, 1 - 1e-6, *(1 - 1e-3 * 1.4 ** np.arange(21))):
+            trial = rounding.round_numbers(Numbers(tokens[pending] * shrink)).values
+            inside = np.linalg.norm(trial, axis=1) <= cap
+            snapped[pending[inside]] = trial[inside]
+            pending = pending[~inside]
+            if not len(pending):
+                break
+        return snapped
+
+
+@dataclass(frozen=True)
+class Round:
+    """Queries to ask. The name is unique within the attack; `notes` (JSON) is stored with it.
+
+    An `optional` round is cut short to fit the budget, and `NoMoreQueries` is raised at the
+    `yield` if there is no room for it. `final` promises that no other round follows.
+    """
+
+    name: str
+    queries: Queries
+    notes: Mapping[str, Any] = field(default_factory=dict)
+    optional: bool = False
+    final: bool = False
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A round as it was sent, with its answers and the standard deviation of their rounding."""
+
+    queries: Queries
+    answers: Numbers
+    notes: Mapping[str, Any]
+    rounding: Floats
+
+
+class AttackFailure(Exception):
+    """The attack cannot give a model, or cannot vouch for the one that it has."""
+
+    def __init__(self, stage: str, cause: str, advice: str) -> None:
+        super().__init__(stage, cause, advice)
+        self.stage = stage
+        self.cause = cause
+        self.advice = advice
+
+    def __str__(self) -> str:
+        return f"{self.stage}: {self.cause}. Try: {self.advice}."
+
+
+class NoMoreQueries(Exception):
+    """Raised at the `yield` of an optional round: conclude from the answers so far."""
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """An attack's model, and its own estimate of how wrong that may be.
+
+    `error` is the likely largest error of any weight. Verification holds the copy to it.
+    """
+
+    model: Model
+    error: Decimal | float
+    score_error: Decimal | float | None = None  # of W and b, if known apart from `error`
+    value_error: Decimal | float | None = None  # of v and the offset, or of the neurons w_j A_j
+    relative_error: Decimal | float | None = None  # by default, `error` over the weights' size
+    margin: float = 3.0  # the true error is almost surely below `margin` times the estimate
+    noise: float = 0.0  # measured standard deviation of the answers, beyond their rounding
+    roundoff: float = 0.0  # likewise, for a part that is a fraction of `FloatModel.magnitude`
+    scale: tuple[float, float] | None = None  # norms of the probes' tokens and of their last one
+    doubt: AttackFailure | None = None  # why the model must not count as recovered
+    remarks: tuple[str, ...] = ()
+    diagnostics: Mapping[str, Any] = field(default_factory=dict)  # JSON, for the report
+
+
+T = TypeVar("T")
+Asking = Generator[Round, Reply, T]
+Conversation = Asking[Recovery]
+Attack = Callable[[Target], Conversation]

@@ -1,0 +1,207 @@
+"""`attack`, `plan`, `collect` and `recover`: the commands of the same names, as functions."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from attacks.conversation import Attack
+from attention_core.errors import InputError
+from extractor import identity, methods
+from extractor.collector import Collector
+from extractor.endpoints import CallableEndpoint, Endpoint, Stopped, VictimEndpoint
+from extractor.progress import Progress
+from extractor.results import Cost, Result
+from extractor.run_directory import RunDirectory, RunRecord
+from extractor.runner import Runner
+from extractor.settings import Settings
+
+_PLUGIN = "plugin:"
+_SILENT = Progress()
+
+
+def attack(
+    endpoint: Any,
+    run: str | Path | None = None,
+    *,
+    method: str | Attack = "auto",
+    fresh: bool = False,
+    progress: Progress = _SILENT,
+    **settings: Any,
+) -> Result:
+    """Extract the model behind a URL, an `HttpEndpoint`, a `Victim` or any callable.
+
+    `settings` are the command's flags, such as `heads=4`. With `run`, answers are stored in that
+    directory and the call resumes. `method` may be an attack of your own.
+    """
+    chosen, plugin = _settings(method, settings)
+    with closing(_endpoint(endpoint)) as source:
+        try:
+            if run is None:
+                info = chosen.applied_to(source.describe())
+                collector = Collector(
+                    source, None, progress, chosen.max_queries, info.quota_remaining
+                )
+                return Runner(chosen, info, collector, None, progress, plugin).run()
+            with _online(run, source, chosen, progress, plugin, fresh=fresh) as (folder, runner):
+                return _saved(folder, runner.run())
+        except Stopped as stop:
+            return _unreachable(chosen, stop)
+
+
+def plan(
+    endpoint: Any,
+    run: str | Path,
+    *,
+    method: str | Attack = "auto",
+    fresh: bool = False,
+    progress: Progress = _SILENT,
+    **settings: Any,
+) -> Cost:
+    """Store the first round in `run` and return its cost. No query is sent."""
+    chosen, plugin = _settings(method, settings)
+    with (
+        closing(_endpoint(endpoint)) as source,
+        _online(run, source, chosen, progress, plugin, fresh=fresh, asks=False) as (_, runner),
+    ):
+        return runner.plan()
+
+
+def collect(
+    run: str | Path,
+    endpoint: Any = None,
+    *,
+    max_queries: int | None = None,
+    method: Attack | None = None,
+    progress: Progress = _SILENT,
+) -> Result | None:
+    """Get the answers that `run` lacks, from its stored URL or from `endpoint`.
+
+    Returns None when all are stored, or else the `incomplete` result that says why not.
+    """
+    with RunDirectory(run).held() as folder:
+        record = folder.read()
+    chosen = record.settings
+    if max_queries is not None:
+        chosen = Settings.checked(**chosen.to_json() | {"max_queries": max_queries})
+    if endpoint is None:
+        if record.endpoint is None:
+            raise InputError(f"{run} was not made from a URL, so it needs its endpoint passed in")
+        from extractor.http import HttpEndpoint
+
+        endpoint = HttpEndpoint.from_record(record.endpoint)
+    plugin = _required_plugin(chosen, method)
+    try:
+        with (
+            closing(_endpoint(endpoint)) as source,
+            _online(run, source, chosen, progress, plugin) as (folder, runner),
+        ):
+            result = runner.collect()
+            return _saved(folder, result) if result and result.status == "incomplete" else None
+    except Stopped as stop:
+        return _unreachable(chosen, stop)
+
+
+def recover(
+    run: str | Path, *, method: Attack | None = None, progress: Progress = _SILENT
+) -> Result:
+    """Recover and verify the model from the answers stored in `run`. It needs no network."""
+    with RunDirectory(run).held() as folder:
+        record = folder.read()
+        plugin = _required_plugin(record.settings, method)
+        try:
+            collector = Collector(None, folder.store, progress)
+        except Stopped as stop:
+            return _unreachable(record.settings, stop)
+        runner = Runner(record.settings, record.info, collector, folder.store, progress, plugin)
+        return _saved(folder, runner.run())
+
+
+@contextmanager
+def _online(
+    run: str | Path,
+    source: Endpoint,
+    settings: Settings,
+    progress: Progress,
+    plugin: Attack | None,
+    *,
+    fresh: bool = False,
+    asks: bool = True,
+) -> Iterator[tuple[RunDirectory, Runner]]:
+    """Open or create the run, having made sure that it is about this victim."""
+    info = settings.applied_to(source.describe())
+    # Built once without the run, so that bad settings are refused before anything is touched.
+    Runner(settings, info, Collector(None, None, progress), None, progress, plugin)
+    with RunDirectory(run).held(create=True) as folder:
+        if fresh and not folder.is_unused():
+            progress.note(f"The old run is kept in {folder.set_aside()}.")
+        if folder.exists():
+            stored = folder.read()
+            changes = settings.differences(stored.settings)
+            changes += identity.info_changes(stored.info, info)
+            if changes and folder.store.answered_rounds():
+                raise identity.another_run(changes)
+            if changes:
+                folder.discard_plan()
+        elif folder.is_unused():
+            folder.write(RunRecord(settings, info, source.record()))
+        else:
+            raise identity.another_run([f"{run} has no run.json, but has files that a run writes"])
+        store = folder.store
+        collector = Collector(source, store, progress, settings.max_queries, info.quota_remaining)
+        if asks and store.answered_rounds():
+            identity.check_same_victim(store, collector, info)
+        folder.write(RunRecord(settings, info, source.record()))
+        yield folder, Runner(settings, info, collector, store, progress, plugin)
+
+
+def _saved(folder: RunDirectory, result: Result) -> Result:
+    try:
+        folder.write_result(result)
+    except InputError as error:
+        if result.status != "incomplete":  # if it is, its own cause matters more
+            advice = "freeing some space, then `extractor recover`; every answer is stored"
+            return replace(
+                result, status="incomplete", stage="save", cause=str(error), advice=advice
+            )
+    return result
+
+
+def _unreachable(settings: Settings, stop: Stopped) -> Result:
+    """The run could not start, so whatever result it holds is left as it is."""
+    return Result(
+        "incomplete", settings.method, stage="connect", cause=stop.cause, advice=stop.advice
+    )
+
+
+def _settings(method: str | Attack, given: dict[str, Any]) -> tuple[Settings, Attack | None]:
+    if callable(method):
+        name = _PLUGIN + getattr(method, "__name__", "attack")
+        return Settings.checked(method=name, **given), method
+    name = str(method).strip().lower()
+    methods.check_name(name)
+    return Settings.checked(method=name, **given), None
+
+
+def _required_plugin(settings: Settings, plugin: Attack | None) -> Attack | None:
+    if settings.method.startswith(_PLUGIN) != (plugin is not None):
+        raise InputError(
+            f"this run uses {settings.method}: "
+            + ("drop `method`" if plugin else "pass that function as `method`, from Python")
+        )
+    return plugin
+
+
+def _endpoint(source: Any) -> Endpoint:
+    if isinstance(source, Endpoint):
+        return source
+    if isinstance(source, str):
+        from extractor.http import HttpEndpoint
+
+        return HttpEndpoint(source)
+    if hasattr(source, "describe") and hasattr(source, "answer"):
+        return VictimEndpoint(source)
+    if callable(source):
+        return CallableEndpoint(source)
+    raise InputError("the endpoint must be a URL, an HttpEndpoint, a Victim or a callable")

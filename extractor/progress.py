@@ -1,0 +1,9 @@
+"""How the runner tells its caller what it is doing. This base class stays silent."""
+
+
+class Progress:
+    def note(self, text: str) -> None:
+        """A sentence for the user, such as the method chosen or the cost."""
+
+    def update(self, stage: str, done: int, total: int) -> None:
+        """How far a stage has come. It may be called often, and from any thread."""

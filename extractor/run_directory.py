@@ -1,0 +1,138 @@
+"""A run directory, format 1: run.json, answers.sqlite, model.json and result.json.
+
+One process holds it at a time. Files are replaced whole, and an old run is moved, never deleted.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from attention_core.endpoint_info import EndpointInfo
+from attention_core.errors import InputError
+from attention_core.files import read_text, write_atomically
+from attention_core.model_files import save_model
+from extractor.results import Result
+from extractor.settings import Settings
+from extractor.store import Store
+
+FORMAT = 1
+_STORE_FILES = ("answers.sqlite", "answers.sqlite-wal", "answers.sqlite-shm")
+_FILES = ("result.json", "model.json", *_STORE_FILES, "run.json")
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """The content of run.json."""
+
+    settings: Settings
+    info: EndpointInfo  # with the settings' overrides applied
+    endpoint: dict[str, Any] | None
+
+
+class RunDirectory:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self._store: Store | None = None
+
+    @contextmanager
+    def held(self, *, create: bool = False) -> Iterator["RunDirectory"]:
+        """Lock the run. The system drops the lock if the process dies."""
+        if not create and not self.exists():
+            raise InputError(f"{self.path} is not a run directory: it has no run.json")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / ".lock", timeout=0)
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"another process is using {self.path}; wait for it to end") from None
+        except OSError as error:
+            raise InputError(f"cannot use {self.path} for a run: {error.strerror}") from None
+        try:
+            yield self
+        finally:
+            self._close_store()
+            lock.release()
+
+    def exists(self) -> bool:
+        return (self.path / "run.json").is_file()
+
+    def is_unused(self) -> bool:
+        """Whether a new run here would overwrite nothing."""
+        return not any((self.path / name).exists() for name in _FILES)
+
+    @property
+    def store(self) -> Store:
+        if self._store is None:
+            self._store = Store(self.path / "answers.sqlite")
+        return self._store
+
+    def read(self) -> RunRecord:
+        data = self._read_json("run.json")
+        try:
+            info = EndpointInfo.from_json(data["info"])
+            if info.dim is None:
+                raise KeyError("dim")
+            return RunRecord(Settings.checked(**data["settings"]), info, data["endpoint"])
+        except (InputError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{self.path / 'run.json'} is damaged: {error}") from None
+
+    def write(self, record: RunRecord) -> None:
+        data = {
+            "format": FORMAT,
+            "settings": record.settings.to_json(),
+            "info": record.info.to_json(),
+            "endpoint": record.endpoint,
+        }
+        write_atomically(self.path / "run.json", json.dumps(data, indent=2) + "\n")
+
+    def read_result(self) -> dict[str, Any] | None:
+        """The content of result.json, if the run has one."""
+        return self._read_json("result.json") if (self.path / "result.json").exists() else None
+
+    def write_result(self, result: Result) -> None:
+        # A result must never stand beside a model that it does not describe.
+        if result.model is not None:
+            (self.path / "result.json").unlink(missing_ok=True)
+            save_model(result.model, self.path / "model.json")
+        write_atomically(self.path / "result.json", json.dumps(result.to_json(), indent=2) + "\n")
+        if result.status == "failed":
+            (self.path / "model.json").unlink(missing_ok=True)
+
+    def set_aside(self) -> Path:
+        """Move the run's files into a new folder `previous-N` inside the directory."""
+        self._close_store()
+        aside = next(p for n in count(1) if not (p := self.path / f"previous-{n}").exists())
+        aside.mkdir()
+        for name in _FILES:
+            if (self.path / name).exists():
+                (self.path / name).rename(aside / name)
+        return aside
+
+    def discard_plan(self) -> None:
+        """Forget a run that has no answers."""
+        self._close_store()
+        for name in ("result.json", *_STORE_FILES):
+            (self.path / name).unlink(missing_ok=True)
+
+    def _close_store(self) -> None:
+        if self._store is not None:
+            self._store.close()
+            self._store = None
+
+    def _read_json(self, name: str) -> dict[str, Any]:
+        path = self.path / name
+        try:
+            data = json.loads(read_text(path))
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise InputError(f"{path} is damaged: {error}") from None
+        if not isinstance(data, dict) or type(data.get("format")) is not int:
+            raise InputError(f"{path} is damaged: it has no format number")
+        if data["format"] != FORMAT:
+            raise InputError(f"{path} has format {data['format']}; this release reads {FORMAT}")
+        return data
