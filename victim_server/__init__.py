@@ -6,8 +6,11 @@ from attention_core.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from victim_server.app import create_app
+    from victim_server.importing import import_model
     from victim_server.victim import Victim
 
-__all__ = ["Victim", "create_app"]
+__all__ = ["Victim", "create_app", "import_model"]
 
-__getattr__ = lazy_exports(__name__, {"Victim": "victim", "create_app": "app"})
+__getattr__ = lazy_exports(
+    __name__, {"Victim": "victim", "create_app": "app", "import_model": "importing"}
+)

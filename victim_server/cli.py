@@ -42,6 +42,38 @@ def new(
     _save(_random_model(dim, heads, rank=rank, ffn=ffn, bias=bias, seed=seed), output)
 
 
+@app.command("import")
+def import_(
+    source: Annotated[
+        str, typer.Argument(help="A safetensors file, a model's folder or a Hugging Face name.")
+    ],
+    output: options.Output,
+    heads: Annotated[
+        int | None, typer.Option(metavar="H", help="The number of heads. Default: config.json's.")
+    ] = None,
+    layer: Annotated[
+        str | None,
+        typer.Option(metavar="PREFIX", help="Which block, as in encoder.layer.0, h.0 or just 0."),
+    ] = None,
+    readout: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The tensor, linear layer or output coordinate that gives the answer. "
+            "Default: the one named readout, or else coordinate 0.",
+        ),
+    ] = None,
+) -> None:
+    """Turn a PyTorch, BERT or GPT-2 attention block into a model file."""
+    from victim_server.importing import import_block
+
+    if output.resolve() == Path(source).expanduser().resolve():
+        raise InputError(f"{output} is the file being imported: choose another name for -o")
+    imported = import_block(source, heads, layer, readout)
+    print(printable(imported.summary))
+    _save(imported.model, output)
+
+
 @app.command()
 def serve(
     model_file: Annotated[

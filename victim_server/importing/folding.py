@@ -1,0 +1,46 @@
+"""Folding a block's projections into the products that queries can reveal.
+
+Per head, with its rows Wq, Wk, Wv and its columns Wo of the output projection:
+
+    W = scale Wk^T Wq      b = scale Wk^T bq      v = Wv^T Wo^T g
+
+The key bias cancels in the softmax. The value and output biases add up to the offset.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attention_core.models import AttentionModel
+from attention_core.numbers import Floats, Numbers
+from victim_server.importing.blocks import Block
+from victim_server.importing.readout import Readout
+
+_MAX_EXACT_WEIGHTS = 200_000
+_FACTOR_DIGITS = 18
+
+
+def fold(block: Block, readout: Readout) -> AttentionModel:
+    H, d = block.heads, block.dim
+    Wq, Wk, Wv, Wo = block.weights
+    bq, _, bv, bo = block.biases
+    keys = (block.score_scale * Wk).reshape(H, -1, d).transpose(0, 2, 1)
+    scores = _product(keys, np.column_stack([Wq, bq]).reshape(H, -1, d + 1))
+    v = ((readout.g @ Wo)[:, None] * Wv).reshape(H, -1, d).sum(axis=1)
+    offset = float(readout.g @ (Wo @ bv + bo) + readout.bias)
+    return AttentionModel(scores[:, :, :d], v, scores[:, :, d], offset)
+
+
+def _product(left: Floats, right: Floats) -> Numbers:
+    """Exact for small blocks: rounded to doubles, W would have full rank at 180 digits."""
+    if left.shape[0] * left.shape[1] ** 2 > _MAX_EXACT_WEIGHTS:
+        return Numbers.of(left @ right)
+    (a, a_places), (b, b_places) = _as_integers(left), _as_integers(right)
+    return Numbers.from_scaled(a @ b, -a_places - b_places)
+
+
+def _as_integers(values: Floats) -> tuple[NDArray[Any], int]:
+    places = _FACTOR_DIGITS - math.ceil(math.log10(max(np.abs(values).max(), 1e-100)))
+    return np.rint(values * 10.0**places).astype(np.int64).astype(object), places
