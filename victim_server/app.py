@@ -86,12 +86,9 @@ def build_app(choose_victim: Callable[..., Awaitable[Victim]], settings: Endpoin
 
 def _answer(victim: Victim, body: bytes) -> Iterator[bytes | None]:
     """Yields None after each short step, and at last the reply."""
-    queries = parse_request(body, victim.dim)
-    del body
-    outputs: list[str] = []
-    for texts in victim.answer_in_slices(queries):
-        outputs += texts
-        yield orjson.dumps({"outputs": outputs}) if len(outputs) == len(queries) else None
+    queries = yield from parse_request(body, victim.dim)
+    outputs = yield from victim.answer_in_steps(queries)
+    yield orjson.dumps({"outputs": outputs})
 
 
 def _has_small_body(request: Request) -> bool:

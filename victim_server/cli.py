@@ -3,6 +3,8 @@
 import os
 import sys
 import threading
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,11 +15,14 @@ from attention_core.errors import InputError
 from victim_server import options
 
 if TYPE_CHECKING:
+    from socket import socket
+
     from attention_core.endpoint_info import EndpointInfo
     from attention_core.models import Model
 
 DEFAULT_DIM = 8
 DEFAULT_HEADS = 4
+DEFAULT_CLASS_QUOTA = 20_000
 
 app = typer.Typer(
     help="Make, import and serve attention models that keep their weights secret.",
@@ -98,6 +103,7 @@ def serve(
     """Answer queries about a model over HTTP."""
     from attention_core.model_files import load_model
     from victim_server.app import create_app
+    from victim_server.serving import listen
     from victim_server.victim import Victim
 
     if model_file and (dim, heads, seed) != (None, None, None):
@@ -114,7 +120,63 @@ def serve(
         quota=quota,
         rate=rate,
     )
-    _run(create_app(victim), victim.describe(), host, port, stop_with_stdin)
+    with listen(host, port) as listener:
+        _run(create_app(victim), victim.describe(), listener, stop_with_stdin)
+
+
+@app.command("class")
+def class_(
+    roster_file: Annotated[
+        Path, typer.Argument(help="A CSV file with a column id, username, email or name.")
+    ],
+    folder: Annotated[
+        Path, typer.Option("--dir", help="Where the keys, the models and the ledger are kept.")
+    ] = Path("class"),
+    precision: options.Precision = "digits:180",
+    compute: options.Compute = None,
+    host: options.Host = "127.0.0.1",
+    port: options.Port = 8000,
+    noise: options.Noise = None,
+    noise_mode: options.NoiseMode = "fresh",
+    max_norm: options.MaxNorm = None,
+    max_length: options.MaxLength = None,
+    input_precision: options.InputPrecision = None,
+    quota: options.ClassQuota = DEFAULT_CLASS_QUOTA,
+    rate: options.Rate = None,
+    dim: options.Dim = DEFAULT_DIM,
+    heads: options.Heads = DEFAULT_HEADS,
+    rank: options.Rank = None,
+    ffn: options.Ffn = None,
+    bias: options.Bias = False,
+    stop_with_stdin: options.StopWithStdin = False,
+) -> None:
+    """Serve a class: each student gets a key, a secret model and a quota."""
+    from victim_server.classroom.roster import read_roster
+    from victim_server.classroom.server import KEYS_FILE, open_classroom
+    from victim_server.serving import listen
+
+    roster = read_roster(roster_file)
+    if roster_file.resolve() == (folder / KEYS_FILE).resolve():
+        raise InputError(f"{roster_file} is rewritten at each start: keep the roster elsewhere")
+    defences = {
+        "precision": precision,
+        "compute": compute,
+        "noise": noise,
+        "noise_mode": noise_mode,
+        "max_norm": max_norm,
+        "max_length": max_length,
+        "input_precision": input_precision,
+        "rate": rate,
+    }
+    new_model = partial(_random_model, dim, heads, rank=rank, ffn=ffn, bias=bias)
+    with (
+        listen(host, port) as listener,
+        open_classroom(folder, roster, new_model, quota, defences) as room,
+    ):
+        _note(f"Students: {len(roster)} ({len(room.joined)} new). Keys: {folder / KEYS_FILE}")
+        if room.left:
+            _note(f"No longer on the roster, so their keys are refused: {', '.join(room.left)}")
+        _run(room.app, room.settings, listener, stop_with_stdin)
 
 
 def _random_model(dim: int | None, heads: int | None, **shape: Any) -> "Model":
@@ -133,8 +195,8 @@ def _save(model: "Model", output: Path) -> None:
     print(printable(f"Wrote {output}: {kind}, d = {model.dim}, H = {model.heads}"))
 
 
-def _run(asgi: Any, info: "EndpointInfo", host: str, port: int, stop_with_stdin: bool) -> None:
-    from victim_server.serving import listen, url_of, uvicorn_server
+def _run(asgi: Any, info: "EndpointInfo", listener: "socket", stop_with_stdin: bool) -> None:
+    from victim_server.serving import url_of, uvicorn_server
 
     server = uvicorn_server(asgi)
 
@@ -143,15 +205,16 @@ def _run(asgi: Any, info: "EndpointInfo", host: str, port: int, stop_with_stdin:
             pass
         server.should_exit = True
 
-    with listen(host, port) as listener:
-        print(f"Serving d = {info.dim} at {info.precision} on {url_of(listener)}", flush=True)
-        print("Try it at /docs. Ctrl-C stops it.", file=sys.stderr, flush=True)
-        if stop_with_stdin:
-            threading.Thread(target=stop_at_end_of_input, daemon=True).start()
-        try:
-            server.run(sockets=[listener])
-        except KeyboardInterrupt:  # the usual way to stop, not a failure
-            return
+    print(f"Serving d = {info.dim} at {info.precision} on {url_of(listener)}", flush=True)
+    _note("Try it at /docs. Ctrl-C stops it.")
+    if stop_with_stdin:
+        threading.Thread(target=stop_at_end_of_input, daemon=True).start()
+    with suppress(KeyboardInterrupt):  # the usual way to stop, not a failure
+        server.run(sockets=[listener])
+
+
+def _note(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """Defences. Each is one small object, used unchanged over HTTP and in process.
 
-A request passes every `admit`, then every `check_allowance`, then every `charge`, so a request
+A request passes every `check`, `admit` and `check_allowance` before any `charge`, so a request
 that a defence refuses costs its sender nothing.
 """
 
@@ -8,7 +8,7 @@ import hashlib
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from decimal import Decimal
 from functools import reduce
 from typing import Any
@@ -17,7 +17,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from attention_core.errors import Refusal
-from attention_core.numbers import EXACT, Floats
+from attention_core.numbers import EXACT, Floats, Numbers
 from attention_core.precision import Precision
 from attention_core.queries import Queries
 
@@ -29,9 +29,12 @@ class Defence:
         """The fields of `/v1/info` that declare it: no defence here relies on being secret."""
         return {}
 
-    def admit(self, queries: Queries) -> Queries:
-        """Refuse the queries, or return them as the model will see them."""
-        return queries
+    def check(self, queries: Queries) -> None:
+        """Refuse the sequences for their shape."""
+
+    def admit(self, tokens: Numbers) -> Numbers:
+        """Refuse some of a request's tokens, or return them as the model will see them."""
+        return tokens
 
     def check_allowance(self, count: int) -> None:
         """Refuse if the sender may not ask `count` more queries now."""
@@ -51,11 +54,10 @@ class LengthCap(Defence):
     def describe(self) -> dict[str, Any]:
         return {"max_length": self.limit}
 
-    def admit(self, queries: Queries) -> Queries:
+    def check(self, queries: Queries) -> None:
         for n in np.flatnonzero(queries.lengths > self.limit)[:1]:
             message = f"sequences[{n}] has {queries.lengths[n]} tokens; the limit is {self.limit}"
             raise Refusal("too_long", message)
-        return queries
 
 
 @dataclass
@@ -67,18 +69,18 @@ class NormCap(Defence):
     def describe(self) -> dict[str, Any]:
         return {"max_norm": self.limit}
 
-    def admit(self, queries: Queries) -> Queries:
+    def admit(self, tokens: Numbers) -> Numbers:
         with np.errstate(over="ignore"):
-            ratios = np.linalg.norm(queries.tokens.values / self.limit, axis=1)
+            ratios = np.linalg.norm(tokens.values / self.limit, axis=1)
         limit = Decimal(repr(self.limit))
         # Doubles cannot tell whether (0.6, 0.8) is inside the unit ball; decimals can.
         for row in np.flatnonzero(ratios > 1 - 1e-12):
-            squares = (EXACT.multiply(x, x) for x in queries.tokens[row].decimals())
+            squares = (EXACT.multiply(x, x) for x in tokens[row].decimals())
             if reduce(EXACT.add, squares) > EXACT.multiply(limit, limit):
-                norm = ratios[row] * self.limit
-                message = f"a token has norm {norm:.6g}, above the limit of {self.limit:g}"
+                norm = math.hypot(*tokens.values[row])
+                message = f"a token has norm {norm:.15g}, above the limit of {self.limit:g}"
                 raise Refusal("norm_too_large", message)
-        return queries
+        return tokens
 
 
 @dataclass
@@ -88,8 +90,8 @@ class InputRounding(Defence):
     def describe(self) -> dict[str, Any]:
         return {"input_precision": str(self.precision)}
 
-    def admit(self, queries: Queries) -> Queries:
-        return replace(queries, tokens=self.precision.round_numbers(queries.tokens))
+    def admit(self, tokens: Numbers) -> Numbers:
+        return self.precision.round_numbers(tokens)
 
 
 @dataclass
@@ -112,13 +114,19 @@ class FixedNoise(Defence):
 
     sd: float
     key: bytes
+    exact_inputs: bool = True  # whether the model sees more of a token than its doubles
 
     def describe(self) -> dict[str, Any]:
         return {"noise": self.sd, "noise_mode": "fixed"}
 
     def noise(self, queries: Queries) -> Floats:
         # Adding 0.0 turns -0.0 into 0.0.
-        tokens = [self._hash(row.tobytes(), 16) for row in queries.tokens.values + 0.0]
+        rows = [row.tobytes() for row in queries.tokens.values + 0.0]
+        if self.exact_inputs and queries.tokens.text is not None:
+            # Tokens that differ only past a double's digits must not share their noise,
+            # or subtracting two answers would remove it.
+            rows = [row + _beyond_doubles(queries.tokens[i]) for i, row in enumerate(rows)]
+        tokens = [self._hash(row, 16) for row in rows]
         hashes = b"".join(
             self._hash(b"".join([tokens[i] for i in sequence]), 8)
             for sequence in queries.index_lists()
@@ -128,6 +136,16 @@ class FixedNoise(Defence):
 
     def _hash(self, data: bytes, size: int) -> bytes:
         return hashlib.blake2b(data, digest_size=size, key=self.key).digest()
+
+
+def _beyond_doubles(token: Numbers) -> bytes:
+    """The entries that their doubles do not stand for, in one spelling."""
+    entries = zip(token.strings().tolist(), map(repr, token.values.tolist()), strict=True)
+    return "".join(
+        f"{i}:{Decimal(text).normalize(EXACT)},"
+        for i, (text, double) in enumerate(entries)
+        if text != double and Decimal(text) != Decimal(double)
+    ).encode()
 
 
 @dataclass

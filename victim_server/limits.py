@@ -8,4 +8,9 @@ DEFAULT_MAX_LENGTH = 256
 MAX_JSON_VALUES = 1_500_000
 MAX_JSON_CONTAINERS = 200_000
 
+# In the units of `victim_server.work`, about a microsecond each.
+MAX_WORK = 10_000_000
+MAX_SEQUENCE_WORK = 1_000_000  # a sequence cannot be cut into steps
+STEP_WORK = 40_000
+
 BODY_SECONDS = 60.0  # for the body to arrive

@@ -44,6 +44,7 @@ MaxNorm = Annotated[float | None, _defence("R", "Refuse tokens with a larger Euc
 MaxLength = Annotated[int | None, _defence("N", "Refuse longer sequences. Default: 256.")]
 InputPrecision = Annotated[str | None, _defence("P", "Round the tokens to this precision.")]
 Quota = Annotated[int | None, _defence("N", "Answer at most this many queries.")]
+ClassQuota = Annotated[int, _defence("N", "Queries per student, unless the roster gives a quota.")]
 Rate = Annotated[float | None, _defence("N", "Answer at most this many queries a second.")]
 
 Host = Annotated[str, typer.Option(help="The address to listen on.")]

@@ -5,6 +5,7 @@ here: it would round JSON numbers, and cost a Python call for each one.
 """
 
 import json
+from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
@@ -14,11 +15,13 @@ from attention_core.errors import InputError, Refusal, excerpt
 from attention_core.numbers import Numbers
 from attention_core.queries import Queries
 from victim_server.limits import MAX_BATCH, MAX_JSON_CONTAINERS, MAX_JSON_VALUES
+from victim_server.steps import Steps, build_in_steps
 
+_NUMBERS_PER_STEP = 32_768
 _FIELDS = ("tokens", "sequences")
 
 
-def parse_request(body: bytes, dim: int) -> Queries:
+def parse_request(body: bytes, dim: int) -> Steps[Queries]:
     table, sequences = _fields(_decode(body))
     entries = list(chain.from_iterable(sequences))
     lengths = list(map(len, sequences))
@@ -51,14 +54,23 @@ def parse_request(body: bytes, dim: int) -> Queries:
         if len(vector) != dim:
             message = f"has {len(vector)} entries, but the model's dimension is {dim}"
             raise Refusal("wrong_dimension", f"{vector_place(row)} {message}")
-    items = list(chain.from_iterable(vectors))
-    if int in set(map(type, items)):
-        items = [str(item) if type(item) is int else item for item in items]
+
+    def read(rows: slice) -> Numbers:
+        return _numbers(vectors[rows], lambda row: vector_place(rows.start + row))
+
+    tokens = yield from build_in_steps(read, len(vectors), max(1, _NUMBERS_PER_STEP // dim))
+    return Queries.from_lengths(tokens, entries, lengths)
+
+
+def _numbers(vectors: list[list[Any]], place: Callable[[int], str]) -> Numbers:
+    dim, items = len(vectors[0]), list(chain.from_iterable(vectors))
+    if set(map(type, items)) != {str}:
+        # Anything but a number becomes short text that fails the check below.
+        items = [str(item) if type(item) in (str, int) else _shown(item) for item in items]
     try:
-        numbers = Numbers.parse(items, lambda i: f"{vector_place(i // dim)}[{i % dim}]")
+        return Numbers.parse(items, lambda i: f"{place(i // dim)}[{i % dim}]").reshape(-1, dim)
     except InputError as error:
         raise Refusal("bad_number", str(error)) from None
-    return Queries.from_lengths(numbers.reshape(len(vectors), dim), entries, lengths)
 
 
 def _decode(body: bytes) -> Any:
@@ -105,7 +117,14 @@ def _fields(data: Any) -> tuple[list[Any], list[list[Any]]]:
 
 
 def _shown(value: Any) -> str:
-    return "an object" if isinstance(value, dict) else "null" if value is None else excerpt(value)
+    """A JSON value in JSON's words."""
+    if isinstance(value, dict | list):
+        return "{...}" if isinstance(value, dict) else "[...]"
+    return (
+        excerpt(value)
+        if isinstance(value, str | int) and type(value) is not bool
+        else json.dumps(value)
+    )
 
 
 def _malformed(message: str) -> Refusal:

@@ -1,7 +1,9 @@
 """A model behind its defences. The HTTP app is a thin shell around this."""
 
+import hashlib
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from attention_core.endpoint_info import EndpointInfo
@@ -14,6 +16,8 @@ from attention_core.queries import Queries
 from attention_core.random_models import random_stream
 from victim_server import defences
 from victim_server.limits import DEFAULT_MAX_LENGTH, MAX_BATCH
+from victim_server.steps import Steps, build_in_steps
+from victim_server.work import WorkModel
 
 DEFAULT_PRECISION = "digits:180"
 
@@ -21,7 +25,7 @@ DEFAULT_PRECISION = "digits:180"
 class Victim:
     """Answers queries about `model`. The arguments are the flags of `victim-server serve`.
 
-    `seed` fixes the noise, for experiments; without it the noise cannot be predicted.
+    `seed` fixes the noise, for experiments; without it the noise is as secret as the weights.
     """
 
     def __init__(
@@ -58,7 +62,8 @@ class Victim:
         self._precision = Precision.parse(precision)
         self._compute = asked.compute
         self._evaluator = Evaluator(model, asked.compute)
-        self._defences = [*_build_defences(asked, seed), *_extra_defences]
+        self._defences = [*_build_defences(asked, model, seed), *_extra_defences]
+        self._work = WorkModel(model, self._precision, asked.compute, _screened_digits(asked))
         self._accounts = threading.Lock()
 
     @property
@@ -76,16 +81,29 @@ class Victim:
     def answer(self, sequences: Queries | Iterable[Any]) -> Numbers:
         """One rounded answer per sequence. Raises `Refusal` where the server would send a 4xx."""
         queries = sequences if isinstance(sequences, Queries) else Queries.of(sequences)
-        return self._evaluate(self._accept(queries))
+        self._check(queries)
+        queries = replace(queries, tokens=self._admit(queries.tokens))
+        self._charge(len(queries))
+        return self._evaluate(queries)
 
-    def answer_in_slices(self, queries: Queries) -> Iterator[list[str]]:
-        """The answers as they go on the wire, a short stretch of work at a time."""
-        queries = self._accept(queries)
-        for span in queries.spans(10_000):
-            yield self._precision.render(self._evaluate(queries.take(span)))
+    def answer_in_steps(self, queries: Queries) -> Steps[list[str]]:
+        """`answer` for the server: within the limit on work, and as text for the wire."""
+        self._check(queries)
+        schedule = self._work.schedule(queries)
+        sent = queries.tokens
+        seen = yield from build_in_steps(
+            lambda rows: self._admit(sent[rows]), len(sent), schedule.tokens_per_step
+        )
+        queries = replace(queries, tokens=seen)
+        self._charge(len(queries))
+        outputs: list[str] = []
+        for span in schedule.slices:
+            if outputs:
+                yield
+            outputs += self._precision.render(self._evaluate(queries.take(span)))
+        return outputs
 
-    def _accept(self, queries: Queries) -> Queries:
-        """Check and charge a whole request, and return it as the model will see it."""
+    def _check(self, queries: Queries) -> None:
         if queries.dim != self._model.dim:
             message = f"tokens have {queries.dim} entries, but the model needs {self._model.dim}"
             raise Refusal("wrong_dimension", message)
@@ -93,13 +111,19 @@ class Victim:
             message = f"the request has {len(queries)} sequences; the limit is {MAX_BATCH}"
             raise Refusal("batch_too_large", message, status=413)
         for defence in self._defences:
-            queries = defence.admit(queries)
+            defence.check(queries)
+
+    def _admit(self, tokens: Numbers) -> Numbers:
+        for defence in self._defences:
+            tokens = defence.admit(tokens)
+        return tokens
+
+    def _charge(self, count: int) -> None:
         with self._accounts:
             for defence in self._defences:
-                defence.check_allowance(len(queries))
+                defence.check_allowance(count)
             for defence in self._defences:
-                defence.charge(len(queries))
-        return queries
+                defence.charge(count)
 
     def _evaluate(self, queries: Queries) -> Numbers:
         """Answer an accepted request, or any part of one."""
@@ -108,7 +132,7 @@ class Victim:
         return self._evaluator.answers(queries, self._precision, noise)
 
 
-def _build_defences(asked: EndpointInfo, seed: int | None) -> list[defences.Defence]:
+def _build_defences(asked: EndpointInfo, model: Model, seed: int | None) -> list[defences.Defence]:
     chosen: list[defences.Defence] = [defences.LengthCap(asked.max_length or DEFAULT_MAX_LENGTH)]
     if asked.max_norm:
         chosen.append(defences.NormCap(float(asked.max_norm)))
@@ -119,7 +143,8 @@ def _build_defences(asked: EndpointInfo, seed: int | None) -> list[defences.Defe
         chosen.append(defences.InputRounding(rounding))
     rng = random_stream("noise", seed)
     if asked.noise and asked.noise_mode == "fixed":
-        chosen.append(defences.FixedNoise(asked.noise, rng.bytes(32)))
+        key = _key_from_weights(model) if seed is None else rng.bytes(32)
+        chosen.append(defences.FixedNoise(asked.noise, key, exact_inputs=not asked.compute))
     elif asked.noise:
         chosen.append(defences.FreshNoise(asked.noise, rng))
     if asked.quota is not None:
@@ -127,3 +152,15 @@ def _build_defences(asked: EndpointInfo, seed: int | None) -> list[defences.Defe
     if asked.rate:
         chosen.append(defences.RateLimit(asked.rate))
     return chosen
+
+
+def _key_from_weights(model: Model) -> bytes:
+    """A secret that outlives a restart, which would otherwise give new noise to average."""
+    weights = model.W.values.tobytes() + model.value_maps.values.tobytes()
+    return hashlib.blake2b(weights, digest_size=32).digest()
+
+
+def _screened_digits(asked: EndpointInfo) -> float | None:
+    if asked.input_precision:
+        return Precision.parse(asked.input_precision).digits
+    return 0 if asked.max_norm else None

@@ -1,0 +1,185 @@
+"""What a request will cost, worked out from its shape before any of it is computed.
+
+A unit of work is about a microsecond of one core. The coefficients were fitted to
+`attention_core.exact` and `attention_core.forward`; `benchmarks/victim_load.py` checks them.
+Of the model, only its sizes count: dimension, heads, width and the length of its numbers.
+"""
+
+import math
+from dataclasses import dataclass
+from decimal import Decimal
+
+import numpy as np
+
+from attention_core.errors import Refusal
+from attention_core.models import Model
+from attention_core.numbers import Floats, Integers, Numbers
+from attention_core.precision import Precision
+from attention_core.queries import Queries
+from victim_server.limits import MAX_SEQUENCE_WORK, MAX_WORK, STEP_WORK
+
+_DIGITS_OF_A_DOUBLE = 17
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A request cut into short steps."""
+
+    tokens_per_step: int  # for the defences that look at every number
+    slices: list[range]  # of sequences
+    work: float
+
+
+@dataclass(frozen=True)
+class _Prices:
+    sequence: float
+    entry: float  # each token of a sequence
+    distinct: float  # each distinct token of a sequence
+    last: float  # each distinct last token of a slice: W q
+    pair: float  # each distinct (last token, token) of a slice: scores, values and exp
+
+
+class WorkModel:
+    """`screened_digits` is None unless a defence checks or rounds each number of a request."""
+
+    def __init__(
+        self,
+        model: Model,
+        precision: Precision,
+        compute: str | None,
+        screened_digits: float | None = None,
+    ) -> None:
+        self._shape = model.value_maps.shape
+        texts = [] if model.W.text is None else model.W.text.flat[:1000].tolist()
+        self._weight_digits = max(map(len, texts), default=0)
+        self._digits = precision.digits
+        self._exact = compute is None
+        self._screened_digits = screened_digits
+
+    def schedule(self, queries: Queries) -> Schedule:
+        """Refuses with 413 if a smaller batch would do, and with 422 if not."""
+        span = self._span(queries)
+        per_token = self._screening(span) * queries.dim
+        work = per_token * len(queries.tokens)
+        step = max(1, int(STEP_WORK / (per_token + 1e-3)))
+        prices = self._prices(span)
+        unshared = len(queries) * (prices.sequence + prices.last)
+        unshared += len(queries.indices) * (prices.entry + prices.distinct + prices.pair)
+        if unshared <= STEP_WORK and work <= STEP_WORK:
+            return Schedule(step, [range(len(queries))], work + unshared)
+        bill = _Bill(queries, prices)
+        heaviest = int(bill.alone.argmax())
+        if bill.alone[heaviest] > MAX_SEQUENCE_WORK:
+            self._refuse_if_hopeless(queries, heaviest)
+            raise _too_much(queries)
+        budget = max(STEP_WORK, 2 * bill.alone[heaviest])  # so that a slice can share its W q
+        slices, start = [], 0
+        while start < len(queries):
+            end, cost = bill.next_slice(start, budget)
+            slices.append(range(start, end))
+            start, work = end, work + cost
+            if work > MAX_WORK:
+                raise _too_much(queries)
+        return Schedule(step, slices, work)
+
+    def _refuse_if_hopeless(self, queries: Queries, n: int) -> None:
+        """On its own a sequence may be cheap: the longest number of a request sets the price."""
+        alone = queries.take([n])
+        if _Bill(alone, self._prices(self._span(alone))).alone[0] > MAX_SEQUENCE_WORK:
+            # The figure itself would tell the number of heads.
+            raise Refusal(
+                "sequence_too_costly",
+                f"sequences[{n}] needs more than the limit of {MAX_SEQUENCE_WORK:,} units of work; "
+                "use fewer distinct tokens, or numbers with fewer digits and closer exponents",
+            )
+
+    def _span(self, queries: Queries) -> float:
+        return max(_digit_span(queries.tokens), self._screened_digits or 0)
+
+    def _screening(self, span: float) -> float:
+        return 0.0 if self._screened_digits is None else 4 + 140 * _long(span)
+
+    def _prices(self, span: float) -> _Prices:
+        H, d, M = self._shape
+        rounding = 150 * _long(self._digits)
+        if not self._exact:
+            pair = 0.1 + d * (0.01 + 0.0005 * H * (1 + M))
+            return _Prices(5 + rounding, 0.1 + 0.004 * H * M, 0, 0.0001 * H * d * d, pair)
+        # Settling an answer near a rounding boundary can take as many digits as the tokens span.
+        long = _long(max(self._digits, span))
+        ball, exp = 0.4 + 2 * long, 3 + 50 * long
+        product = 0.012 + 3e-5 * span + 4e-5 * self._weight_digits * (1 + span / 30)
+        to_integer = (0.3 if span < 100 else 1.5) + 140 * _long(span)
+        return _Prices(
+            sequence=15 + rounding + ball * (2 * H + 5 * M),
+            entry=0.1,
+            distinct=ball * H * (1 + M / 4),
+            last=25 + H * d * (0.3 + d * product),
+            pair=d * (to_integer + H * (M + 1) * product + 3 * H * _long(span))
+            + H * (exp + M * ball),
+        )
+
+
+class _Bill:
+    """The cost of runs of sequences. A run pays for a last token, or a pair, only once."""
+
+    def __init__(self, queries: Queries, prices: _Prices) -> None:
+        count, table = len(queries), len(queries.tokens)
+        entries = np.sort(np.repeat(np.arange(count), queries.lengths) * table + queries.indices)
+        self._owners, tokens = np.divmod(entries[np.diff(entries, prepend=-1) > 0], table)
+        distinct = np.bincount(self._owners)
+        self._prices = prices
+        self._own = prices.sequence + prices.entry * queries.lengths + prices.distinct * distinct
+        self._own_total = np.cumsum(self._own)
+        self._last_seen = _seen_before(queries.last, np.arange(count))
+        self._pair_seen = _seen_before(queries.last[self._owners] * table + tokens, self._owners)
+        self.alone: Floats = self._own + prices.last + prices.pair * distinct
+
+    def next_slice(self, start: int, budget: float) -> tuple[int, float]:
+        """The end of the longest run from `start` within the budget, and its cost."""
+        stop = int(np.searchsorted(self._own_total, self._own_total[start] + budget, "right"))
+        rows = slice(*np.searchsorted(self._owners, [start, stop]))
+        new_pairs = np.bincount(self._owners[rows] - start, self._pair_seen[rows] < start)
+        new_lasts = self._last_seen[start:stop] < start
+        totals = np.cumsum(
+            self._own[start:stop] + self._prices.last * new_lasts + self._prices.pair * new_pairs
+        )
+        taken = max(1, int(np.searchsorted(totals, budget, "right")))
+        return start + taken, float(totals[taken - 1])
+
+
+def _seen_before(keys: Integers, owners: Integers) -> Integers:
+    """For each key, the owner of its previous occurrence, or -1."""
+    order = np.argsort(keys, kind="stable")
+    repeats = np.flatnonzero(np.diff(keys[order]) == 0)
+    seen = np.full(len(keys), -1)
+    seen[order[repeats + 1]] = owners[order[repeats]]
+    return seen
+
+
+def _digit_span(tokens: Numbers) -> float:
+    """At least the digits of the longest token entry once all are over one denominator."""
+    sizes = np.abs(tokens.values).ravel()
+    normal = sizes >= 1e-300
+    lowest = math.log10(sizes.min(where=normal, initial=1.0))
+    length = _DIGITS_OF_A_DOUBLE
+    if tokens.text is not None:
+        texts = tokens.text.ravel()
+        length = max(map(len, texts))
+        vanishing = filter(None, map(Decimal, set(texts[~normal])))
+        lowest = min(lowest, min(map(Decimal.adjusted, vanishing), default=0))
+    return math.log10(sizes.max(initial=1.0)) - lowest + length
+
+
+def _long(digits: float) -> float:
+    """How the cost of long multiplication grows; 1 at 2,000 digits."""
+    return float((digits / 2000) ** 1.6)
+
+
+def _too_much(queries: Queries) -> Refusal:
+    message = f"the request needs more than the limit of {MAX_WORK:,} units of work"
+    if len(queries) == 1:
+        return Refusal(
+            "sequence_too_costly", f"{message}; leave out the tokens that it does not use"
+        )
+    return Refusal("too_much_work", f"{message}; send a smaller batch", status=413)
