@@ -46,7 +46,6 @@ class Target:
     weight_bound: float | None = None
     combined: bool = False  # each answer combines several of the endpoint's, so is off its grid
     seed: int = 0
-    workers: int = 1
     progress: Callable[[str, int, int], None] = field(default=_ignore_progress, compare=False)
 
     def random(self, purpose: str) -> np.random.Generator:

@@ -1,6 +1,5 @@
 """The one runner: it drives any attack against any endpoint or stored run."""
 
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -86,7 +85,8 @@ class Runner:
                 self._survey()
             choices = self._choices()
             earlier: list[str] = []
-            for self._choice in choices:  # noqa: B020
+            for choice in choices:
+                self._choice = choice
                 # One thread keeps float results the same on any number of cores.
                 with threadpool_limits(1), np.errstate(all="ignore"):
                     result = self._attempt(collect_only and len(choices) == 1)
@@ -262,7 +262,6 @@ def _target(settings: Settings, info: EndpointInfo, progress: Progress) -> Targe
         probe_scale=settings.probe_scale,
         weight_bound=settings.weight_bound,
         seed=settings.seed,
-        workers=os.cpu_count() or 1,
         progress=progress.update,
     )
     if target.heads * target.dim**2 > _MAX_UNKNOWNS:

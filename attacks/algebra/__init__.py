@@ -1,0 +1,1 @@
+"""The exact algebra that `paper` and `lean` share."""
