@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from attacks.conversation import Attack
+from attention_core.endpoint_info import EndpointInfo
 from attention_core.errors import InputError
 from extractor import identity, methods
 from extractor.collector import Collector
@@ -39,7 +40,7 @@ def attack(
     with closing(_endpoint(endpoint)) as source:
         try:
             if run is None:
-                info = chosen.applied_to(source.describe())
+                info = _described(source, chosen)
                 collector = Collector(
                     source, None, progress, chosen.max_queries, info.quota_remaining
                 )
@@ -47,7 +48,7 @@ def attack(
             with _online(run, source, chosen, progress, plugin, fresh=fresh) as (folder, runner):
                 return _saved(folder, runner.run())
         except Stopped as stop:
-            return _unreachable(chosen, stop)
+            return unreachable(chosen.method, stop)
 
 
 def plan(
@@ -86,11 +87,7 @@ def collect(
     if max_queries is not None:
         chosen = Settings.checked(**chosen.to_json() | {"max_queries": max_queries})
     if endpoint is None:
-        if record.endpoint is None:
-            raise InputError(f"{run} was not made from a URL, so it needs its endpoint passed in")
-        from extractor.http import HttpEndpoint
-
-        endpoint = HttpEndpoint.from_record(record.endpoint)
+        endpoint = stored_endpoint(run)
     plugin = _required_plugin(chosen, method)
     try:
         with (
@@ -100,7 +97,7 @@ def collect(
             result = runner.collect()
             return _saved(folder, result) if result and result.status == "incomplete" else None
     except Stopped as stop:
-        return _unreachable(chosen, stop)
+        return unreachable(chosen.method, stop)
 
 
 def recover(
@@ -113,9 +110,30 @@ def recover(
         try:
             collector = Collector(None, folder.store, progress)
         except Stopped as stop:
-            return _unreachable(record.settings, stop)
+            return unreachable(record.settings.method, stop)
         runner = Runner(record.settings, record.info, collector, folder.store, progress, plugin)
         return _saved(folder, runner.run())
+
+
+def stored_endpoint(run: str | Path, **changes: Any) -> Endpoint:
+    """The endpoint that `run` was made with. `changes` are arguments of `HttpEndpoint`."""
+    from extractor.http import HttpEndpoint
+
+    with RunDirectory(run).held() as folder:
+        record = folder.read().endpoint
+    if record is None and "url" not in changes:
+        raise InputError(f"{run} was not made from a URL: give --url, or pass its endpoint in")
+    return HttpEndpoint.from_record(record or {}, **changes)
+
+
+def _described(source: Endpoint, settings: Settings) -> EndpointInfo:
+    info = settings.applied_to(source.describe())
+    if info.dim is None and source.why_undescribed:
+        raise InputError(
+            f"{source.why_undescribed}\n"
+            "Check the URL and --protocol. If they are right, give the token dimension with --dim."
+        )
+    return info
 
 
 @contextmanager
@@ -130,7 +148,7 @@ def _online(
     asks: bool = True,
 ) -> Iterator[tuple[RunDirectory, Runner]]:
     """Open or create the run, having made sure that it is about this victim."""
-    info = settings.applied_to(source.describe())
+    info = _described(source, settings)
     # Built once without the run, so that bad settings are refused before anything is touched.
     Runner(settings, info, Collector(None, None, progress), None, progress, plugin)
     with RunDirectory(run).held(create=True) as folder:
@@ -168,11 +186,9 @@ def _saved(folder: RunDirectory, result: Result) -> Result:
     return result
 
 
-def _unreachable(settings: Settings, stop: Stopped) -> Result:
+def unreachable(method: str, stop: Stopped) -> Result:
     """The run could not start, so whatever result it holds is left as it is."""
-    return Result(
-        "incomplete", settings.method, stage="connect", cause=stop.cause, advice=stop.advice
-    )
+    return Result("incomplete", method, stage="connect", cause=stop.cause, advice=stop.advice)
 
 
 def _settings(method: str | Attack, given: dict[str, Any]) -> tuple[Settings, Attack | None]:

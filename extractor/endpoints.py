@@ -38,6 +38,8 @@ class Ledger(Protocol):
 class Endpoint(ABC):
     """A source of answers. Its faults raise `Stopped`; the user's mistakes, `InputError`."""
 
+    why_undescribed: str | None = None  # what came back instead, if `describe` learnt nothing
+
     @abstractmethod
     def describe(self) -> EndpointInfo:
         """What it says of itself, which may be nothing."""
