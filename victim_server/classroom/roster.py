@@ -22,8 +22,9 @@ _FAMILY_HEADINGS = ("lastname", "surname", "familyname")
 _HEADINGS = {*_ID_HEADINGS, *_NAME_HEADINGS, *_GIVEN_HEADINGS, *_FAMILY_HEADINGS, "quota"}
 _DELIMITERS = ",;\t|"
 _MAX_ID_CHARACTERS = 60
-_QUOTA = re.compile(r"([0-9]{1,15})(?:[.,]0{1,2})?")
-_GROUPED_QUOTA = re.compile(r"[0-9]{1,3}(?:[ '’_][0-9]{3}){1,4}|[0-9]{1,3}(?:[.,][0-9]{3}){2,4}")
+_NOT_STUDENTS = ("total", "sum", "pointspossible")
+_QUOTA = re.compile(r"[0-9]{1,15}(?:[.,]0{1,2})?|[0-9](?:[.,][0-9]{1,9})?[eE]\+?0?[0-9]")
+_GROUPED_QUOTA = re.compile(r"[0-9]{1,3}(?:[ ,'’_][0-9]{3}){1,4}|[0-9]{1,3}(?:\.[0-9]{3}){2,4}")
 _ROUNDED_BY_A_SPREADSHEET = re.compile(r"[0-9](?:[.,][0-9]+)?E\+[0-9]{2}")
 
 _Row = tuple[int, list[str]]  # the line number and the cells
@@ -75,7 +76,7 @@ def _table(text: str) -> tuple[list[str], list[_Row]]:
 
 
 def _rows(text: str, delimiter: str) -> tuple[list[_Row], str | None]:
-    """The rows that are not blank or comments, and what stopped the reading, if anything did."""
+    """The rows that are not blank or remarks, and what stopped the reading, if anything did."""
     # Spaces after a closing quote are stray, but a strict reader would stop at them.
     text = re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', text, flags=re.MULTILINE)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -83,12 +84,16 @@ def _rows(text: str, delimiter: str) -> tuple[list[_Row], str | None]:
     try:
         for raw in reader:
             cells = [_clean(cell) for cell in raw]
-            if any(cells) and not cells[0].startswith("# "):
+            if any(cells) and not _is_remark(cells[0]):
                 rows.append((line, cells))
             line = reader.line_num + 1
     except csv.Error as error:
         return rows, f"line {line}: not valid CSV ({error}); check the quotation marks"
     return rows, None
+
+
+def _is_remark(first_cell: str) -> bool:
+    return first_cell.startswith(("# ", "```")) or _heading(first_cell) in _NOT_STUDENTS
 
 
 def _clean(cell: str) -> str:
@@ -102,15 +107,23 @@ def _heading(cell: str) -> str:
 
 
 def _entries(headings: list[str], rows: list[_Row]) -> list[Entry]:
+    if not rows:
+        raise InputError("there are no students below the headings")
+    # Exports often have an id column that nobody filled in.
+    filled = {h for _, cells in rows for h, cell in zip(headings, cells, strict=False) if cell}
+
     def column(names: tuple[str, ...]) -> list[int]:
-        name = next((name for name in names if name in headings), None)
+        name = next((name for name in names if name in filled), None)
         if name and headings.count(name) > 1:
             raise InputError(f"two columns have the heading '{name}'")
         return [headings.index(name)] if name else []
 
     name_columns = column(_NAME_HEADINGS) or column(_GIVEN_HEADINGS) + column(_FAMILY_HEADINGS)
     id_columns, quota_columns = column(_ID_HEADINGS) or name_columns, column(("quota",))
-    entries, lines = [], {}
+    if not id_columns:
+        raise InputError("the columns for ids and names are empty")
+    entries = []
+    lines: dict[str, int] = {}
     for line, cells in rows:
         if any(cells[len(headings) :]):
             raise InputError(
@@ -134,16 +147,14 @@ def _entries(headings: list[str], rows: list[_Row]) -> list[Entry]:
             )
         lines[entry.id] = line
         entries.append(entry)
-    if not entries:
-        raise InputError("there are no students below the headings")
     return entries
 
 
 def _quota(text: str, line: int) -> int | None:
     if not text:
         return None
-    if plain := _QUOTA.fullmatch(text):
-        return int(plain[1])
+    if _QUOTA.fullmatch(text) and (number := float(text.replace(",", "."))).is_integer():
+        return int(number)
     if _GROUPED_QUOTA.fullmatch(text):
         return int(re.sub("[^0-9]", "", text))
     raise InputError(f"line {line}: write the quota {excerpt(text)} in digits alone, as in 5000")
