@@ -1,0 +1,207 @@
+"""What `single` and `sensing` share: v from one-token queries, and scores from two-token ones.
+
+With one head, f([x]) = x . v and f([q + u, q]) = q . v + (u . v) sigmoid(u . W q). Everything is
+computed from the tokens as they were sent, so u is the difference of two of them.
+"""
+
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+from flint import arb, arb_mat
+
+from attacks.conversation import Asking, AttackFailure, Recovery, Reply, Round, Target
+from attention_core.arithmetic import bits_for, from_balls, to_balls, working_bits
+from attention_core.errors import InputError
+from attention_core.models import AttentionModel
+from attention_core.numbers import Floats, Numbers
+from attention_core.precision import MAX_DIGITS
+from attention_core.queries import Queries
+
+ERROR_DRAWS = 32
+_DIGITS_IN_RANGE = 100  # the squares of smaller errors could underflow a double
+_BEYOND_NOISE = 6
+
+
+def check_use(method: str, target: Target) -> None:
+    if target.heads != 1:
+        raise InputError(f"the method {method} is for one head: use --heads 1, or --method auto")
+    if target.bias:
+        raise InputError(f"the method {method} cannot recover biases: use --method auto")
+    if target.weight_bound and not 1e-12 <= target.weight_bound <= 1e12:
+        raise InputError("--weight-bound must be between 1e-12 and 1e12")
+    if target.max_length == 1:
+        cause = "one-token sequences, all that the endpoint allows, do not depend on W"
+        raise AttackFailure("plan", cause, "an endpoint that takes two tokens")
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """How exact the answers are. Errors are doubles in units of `unit`, so none underflows."""
+
+    target: Target
+
+    @property
+    def digits(self) -> int:
+        """To keep in the results."""
+        return min(MAX_DIGITS, int(max(self.target.digits, 12)) + 5)
+
+    @property
+    def bits(self) -> int:
+        return bits_for(self.digits + 20)
+
+    @property
+    def unit(self) -> Decimal:
+        return Decimal(10) ** -self._shift
+
+    @property
+    def roundoff(self) -> float:
+        """An endpoint that answers in float32 or float64 may well compute in it, too."""
+        precision = self.target.precision
+        wide = precision if precision.kind == "float" and precision.digits > 7 else None
+        compute = self.target.compute or wide
+        return (2 if self.target.combined else 0.5) * 10.0**-compute.digits if compute else 0.0
+
+    def of(self, reply: Reply, magnitude: Floats) -> Floats:
+        """Each answer's standard deviation. `magnitude` is the size of the terms it sums."""
+        if not self._shift:
+            return np.hypot(np.hypot(reply.rounding, self.target.noise), self.roundoff * magnitude)
+        sizes = np.abs(reply.answers.values)
+        if self.target.precision.kind == "decimals":
+            sizes = np.full(len(sizes), 0.1)
+        if self.target.combined:
+            sizes = 10 * (sizes + magnitude)
+        return np.asarray(sizes * 10.0 ** (1 - _DIGITS_IN_RANGE) / 12**0.5)
+
+    def likely_largest(self, draws: Floats) -> Decimal:
+        """From draws of the weights' errors, a figure that the largest seldom exceeds."""
+        largest = np.abs(draws.reshape(len(draws), -1)).max(axis=1)
+        return Decimal(float(np.quantile(largest, 0.9))) * self.unit
+
+    @property
+    def _shift(self) -> int:
+        return max(0, int(self.target.digits) - _DIGITS_IN_RANGE)
+
+
+@dataclass(frozen=True)
+class Values:
+    v: Numbers
+    deviations: Floats  # per entry
+    error: Decimal
+
+    @property
+    def direction(self) -> Floats:
+        scaled = self.v.values / np.abs(self.v.values).max()
+        return np.asarray(scaled / np.linalg.norm(scaled))
+
+    def silent_model(self) -> Recovery:
+        """The canonical form of a head whose v is 0: no head at all."""
+        d = len(self.v)
+        remark = "v is 0, so the head has no effect and its W cannot be measured."
+        return Recovery(
+            AttentionModel(np.zeros((0, d, d)), np.zeros((0, d))), self.error, remarks=(remark,)
+        )
+
+
+def ask_values(target: Target, size: float) -> Asking[Values]:
+    """Ask about each axis alone, with tokens of about this size."""
+    d, accuracy = target.dim, Accuracy(target)
+    tokens = sendable(target, np.eye(d) * min(size, 0.99 * (target.max_norm or np.inf)), size)
+    if not tokens.values.any():
+        raise too_coarse()
+    reply = yield Round("values", Queries.from_lengths(tokens, np.arange(d), np.ones(d)))
+    sizes = reply.queries.tokens[reply.queries.indices, np.arange(d)]
+    with working_bits(accuracy.bits):
+        ratios = [y / x for y, x in zip(to_balls(reply.answers), to_balls(sizes), strict=True)]
+        v = from_balls(ratios, accuracy.digits)
+    deviations = accuracy.of(reply, np.abs(reply.answers.values)) / sizes.values
+    drawn = deviations * target.random("value errors").normal(size=(ERROR_DRAWS, d))
+    noise = float(accuracy.unit) * np.linalg.norm(deviations)
+    if not v.is_zero() and np.linalg.norm(v.values) <= 2 * noise:
+        raise AttackFailure(
+            "values",
+            "v cannot be told from 0 in these answers, so they say nothing about W",
+            "--method fit, which sends larger tokens",
+        )
+    return Values(v, deviations, accuracy.likely_largest(drawn))
+
+
+def sendable(target: Target, tokens: Floats, smallest: float) -> Numbers:
+    """Short decimals that resolve vectors of size `smallest`, and that the endpoint takes as is."""
+    if not smallest > 1e-100:
+        raise AttackFailure("plan", "the cap on token norm leaves no room", "a larger --max-norm")
+    exponent = int(np.floor(np.log10(smallest))) - 4
+    whole = np.frompyfunc(int, 1, 1)(np.rint(tokens / 10.0**exponent))
+    short = Numbers.from_scaled(whole, exponent)
+    return Numbers(target.admissible(short.values))
+
+
+def too_coarse() -> AttackFailure:
+    cause = "the endpoint rounds its inputs too coarsely for these probes"
+    return AttackFailure("plan", cause, "a larger --probe-scale, or --method fit")
+
+
+def probes(queries: Queries) -> tuple[Floats, Floats]:
+    """u and q of each query [q + u, q]."""
+    q = queries.tokens.values[queries.last]
+    return queries.tokens.values[queries.indices[::2]] - q, q
+
+
+@dataclass(frozen=True)
+class Scores:
+    """u . W q for each two-token query."""
+
+    balls: list[Any]
+    deviations: Floats
+    draws: Floats  # of their errors, which are correlated through v
+    remarks: tuple[str, ...]
+
+
+def read_scores(target: Target, values: Values, reply: Reply) -> Scores:
+    """Invert the sigmoid. Call inside `working_bits`."""
+    accuracy, queries, (u, q) = Accuracy(target), reply.queries, probes(reply.queries)
+    integers, places = queries.tokens.scaled_integers()
+    v = arb_mat(target.dim, 1, to_balls(values.v)) * arb(10) ** -places
+    alone = (arb_mat(integers.tolist()) * v).entries()  # f([x]) for each token
+    ends = [(alone[x], alone[last]) for x, last in queries.indices.reshape(-1, 2).tolist()]
+    gaps = np.array([float((x - last).mid()) for x, last in ends])
+    if not gaps.all():
+        raise too_coarse()
+    weights = [
+        ((y - last) / (x - last)).mid()
+        for y, (x, last) in zip(to_balls(reply.answers), ends, strict=True)
+    ]
+    alpha = np.array(list(map(float, weights)))
+    z = q + alpha.clip(0, 1)[:, None] * u
+    u_norms, q_norms = np.linalg.norm(u, axis=1), np.linalg.norm(q, axis=1)
+    own = accuracy.of(reply, (u_norms + q_norms) * np.linalg.norm(values.v.values))
+    spread = np.hypot(own, np.linalg.norm(z * values.deviations, axis=1)) / np.abs(gaps)
+    slack = _BEYOND_NOISE * spread * float(accuracy.unit)
+    if (np.abs(alpha - 0.5) > 0.5 + slack + 1e-15).any():
+        raise AttackFailure(
+            "scores",
+            "an answer lies outside the range of any single head",
+            "a larger --max-heads with --method auto, and --bias if the model has biases",
+        )
+    remarks: tuple[str, ...] = ()
+    if target.weight_bound:
+        # The bound keeps each weight in a range where the inverse sigmoid is Lipschitz.
+        reach = np.tanh(target.weight_bound * u_norms * q_norms / 2) / 2
+        if (np.abs(alpha - 0.5) > reach + slack + 1e-12).any():
+            remarks = ("The answers contradict --weight-bound, so no weight was clipped.",)
+        else:
+            for n in np.flatnonzero(np.abs(alpha - 0.5) > reach + 1e-12):
+                weights[n] = arb(0.5 + float(np.copysign(reach[n], alpha[n] - 0.5)))
+    slopes = np.array([float((w * (1 - w)).mid()) for w in weights])
+    if not (slopes > np.maximum(slack / 2, 1e-150)).all():
+        raise AttackFailure(
+            "scores",
+            "an attention weight cannot be told from 0 or 1: W is large, or the answers are noisy",
+            "--weight-bound with a bound on the norm of W, or --method fit",
+        )
+    rng = target.random("score errors")
+    draws = own * rng.normal(size=(ERROR_DRAWS, len(own)))
+    draws -= (values.deviations * rng.normal(size=(ERROR_DRAWS, target.dim))) @ z.T
+    scores = [(w / (1 - w)).log().mid() for w in weights]
+    return Scores(scores, spread / slopes, draws / (gaps * slopes), remarks)

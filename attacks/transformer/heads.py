@@ -1,0 +1,106 @@
+"""What the head stage found, and the sequences that suit those heads."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+
+import numpy as np
+
+from attacks.conversation import Recovery, Target
+from attention_core.forward import FloatModel
+from attention_core.models import AttentionModel
+from attention_core.numbers import Floats, Numbers
+from attention_core.precision import Precision
+from attention_core.queries import Queries
+
+# Long sequences average the heads' differences away, so most are short.
+_LENGTHS = (1, 2, 2, 3, 3, 3, 4, 4, 4, 5, 5, 6, 8, 12, 16, 32)
+_SCORE_SPREAD = 2.0
+_SHORT = Precision.parse("digits:5")
+
+
+@dataclass(frozen=True)
+class Heads:
+    target: Target
+    recovery: Recovery
+
+    @property
+    def W(self) -> Numbers:
+        return self.recovery.model.W
+
+    @property
+    def score_error(self) -> Decimal:
+        return self._error(self.recovery.score_error)
+
+    @property
+    def value_error(self) -> Decimal:
+        return self._error(self.recovery.value_error)
+
+    @property
+    def noise(self) -> float:
+        """Of one answer. The head stage measured that of a difference of two."""
+        return max(self.target.noise, self.recovery.noise / 2**0.5)
+
+    @property
+    def roundoff(self) -> float:
+        """The share of `FloatModel.magnitude` lost by the endpoint's arithmetic, or by ours."""
+        compute = self.target.compute
+        declared = 0.5 * 10.0**-compute.digits if compute else 0.0
+        return max(declared, self.recovery.roundoff, 2.0**-53)
+
+    @property
+    def scale(self) -> tuple[float, float]:
+        """The usual norms of a token, and of a last token."""
+        token, last = self._norms(np.median(self._products(), keepdims=True))
+        return float(token[0]), float(last[0])
+
+    def draw(self, count: int, purpose: str, length: int | None = None) -> Queries:
+        """Random sequences, each sized so that some head neither averages nor saturates."""
+        rng, d = self.target.random(f"transformer/{purpose}"), self.target.dim
+        lengths = np.minimum(rng.choice(_LENGTHS, count), self.target.max_length or 32)
+        if length:
+            lengths[:] = length
+        token, last = self._norms(
+            rng.choice(self._products(), count) * 2 ** rng.uniform(-1, 1, count)
+        )
+        sizes = np.repeat(token, lengths)
+        sizes[np.cumsum(lengths) - 1] = last
+        drawn = rng.normal(size=(len(sizes), d)) * sizes[:, None] / d**0.5
+        tokens = self.target.admissible(_SHORT.round_numbers(Numbers(drawn)).values)
+        return Queries.from_lengths(Numbers(tokens), np.arange(len(tokens)), lengths)
+
+    def _products(self) -> Floats:
+        """Per head, the |x| |q| at which its scores have the wanted spread."""
+        d = self.target.dim
+        norms = np.linalg.norm(self.W.values, axis=(1, 2))
+        norms = norms[norms > max(10 * d * float(self.score_error), 1e-12 * norms.max(initial=0))]
+        return _SCORE_SPREAD * d / norms if len(norms) else np.array([float(d)])
+
+    def _norms(self, products: Floats) -> tuple[Floats, Floats]:
+        target, token = self.target, np.sqrt(products)
+        if self.recovery.scale and (self.noise or target.precision.kind == "decimals"):
+            # Larger tokens and a smaller query keep the scores, and outgrow an error of fixed size.
+            token = np.maximum(token, self.recovery.scale[0])
+        cap = target.max_norm or np.inf
+        token = np.minimum(token, cap)
+        return token, np.minimum(products / token, cap)
+
+    def _error(self, part: Decimal | float | None) -> Decimal:
+        figure = self.recovery.error if part is None else part
+        return figure if isinstance(figure, Decimal) else Decimal(float(figure))
+
+
+def pooling(W: Floats) -> FloatModel:
+    """A model with these scores, for its `pooled` and `attention_weights`."""
+    return FloatModel(AttentionModel(W, np.zeros(W.shape[:2])))
+
+
+def largest_norms(queries: Queries) -> Floats:
+    """The norm of each sequence's largest token."""
+    norms = np.linalg.norm(queries.tokens.values, axis=1)
+    return np.asarray(np.maximum.reduceat(norms[queries.indices], queries.offsets[:-1]))
+
+
+def score_reach(queries: Queries) -> Floats:
+    """Roughly how far a z_h moves when each entry of W_h is off by 1."""
+    last = np.linalg.norm(queries.tokens.values[queries.last], axis=1)
+    return np.asarray(largest_norms(queries) ** 2 * last)

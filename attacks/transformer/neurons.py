@@ -1,0 +1,170 @@
+"""The feed-forward layer as a function of the pooled tokens, and the search for its neurons.
+
+As relu(t) = (t + |t|) / 2, the layer is linear . y + sum_j sign_j |kink_j . y|. This form has no
+choice of orientation left to get wrong. Here y is Z after whitening, and outputs have size 1.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from attacks.transformer.least_squares import Block, descend
+from attention_core.numbers import Floats
+
+_TINY = 1e-300
+_ROUNDOFF = 1e-15  # of an output of size 1
+
+
+@dataclass(frozen=True)
+class Layer:
+    kinks: Floats  # (M, D): the normal of each neuron's hyperplane, as long as the neuron is strong
+    signs: Floats  # (M,)
+    linear: Floats  # (D,)
+
+    @property
+    def width(self) -> int:
+        return len(self.signs)
+
+    @property
+    def directions(self) -> Floats:
+        return _unit(self.kinks)
+
+    def outputs(self, Y: Floats) -> Floats:
+        return np.asarray(np.abs(Y @ self.kinks.T) @ self.signs + Y @ self.linear)
+
+    def gradients(self, Y: Floats) -> Floats:
+        return np.asarray((np.sign(Y @ self.kinks.T) * self.signs) @ self.kinks + self.linear)
+
+    def block(self, Y: Floats) -> Block:
+        return Block(np.column_stack([np.sign(Y @ self.kinks.T) * self.signs, np.ones(len(Y))]), Y)
+
+    def moved(self, change: Floats) -> "Layer":
+        return replace(self, kinks=self.kinks + change[:-1], linear=self.linear + change[-1])
+
+
+class Search:
+    """Fits layers to the answers `T` at the points `Y`, in the least-squares sense."""
+
+    def __init__(self, Y: Floats, T: Floats, rng: np.random.Generator) -> None:
+        self._Y, self._T, self._rng = Y, T, rng
+
+    def residual(self, layer: Layer) -> Floats:
+        return self._T - layer.outputs(self._Y)
+
+    def loss(self, layer: Layer) -> float:
+        return float(np.mean(self.residual(layer) ** 2))
+
+    def settled(self, layer: Layer) -> Layer:
+        """Descend and drop idle neurons in turn: spare ones make the descent slow."""
+        for _ in range(12):
+            before = self.loss(layer)
+            layer = descend(
+                layer,
+                self.residual,
+                lambda state: [state.block(self._Y)],
+                lambda state, changes: state.moved(changes[0]),
+                steps=15,
+            )
+            width, layer = layer.width, self._pruned(self._merged(layer))
+            if layer.width == width and self.loss(layer) >= 0.5 * before:
+                break
+        return layer
+
+    def grown(self, layer: Layer, count: int) -> Layer:
+        """Add neurons where they explain most of the residual."""
+        Y, residual, D = self._Y, self.residual(layer), self._Y.shape[1]
+        # A missing neuron bends the residual along its own direction. Two neurons that were taken
+        # for one leave their trace beside that one.
+        bends = np.linalg.eigh((Y * residual[:, None]).T @ Y)[1].T
+        near = np.repeat(layer.directions, 2, axis=0)
+        spread = 10 ** self._rng.uniform(-2.5, -0.3, (len(near), 1))
+        near += spread * _unit(self._rng.normal(size=near.shape))
+        pool = _unit(np.vstack([bends, near, self._rng.normal(size=(2 * count + 8, D))]))
+        basis = np.linalg.qr(self._features(layer.directions))[0]
+        new = np.abs(Y @ pool.T)
+        new -= basis @ (basis.T @ new)
+        gram, overlap = new.T @ new, new.T @ residual
+        chosen = []
+        for _ in range(count):
+            best = int(np.argmax(overlap**2 / (np.diag(gram).clip(0) + 1e-9 * len(Y))))
+            if gram[best, best] < 1e-9 * len(Y):
+                break
+            chosen.append(best)
+            share = gram[best] / gram[best, best]
+            overlap, gram = overlap - share * overlap[best], gram - np.outer(share, gram[best])
+        return self._rescaled(layer, pool[chosen], ridge=1e-4)
+
+    def thinned(self, layer: Layer) -> Layer:
+        """Drop neurons that only a new descent shows to be spare."""
+        for _ in range(layer.width):
+            limit = self.loss(layer) + self.insignificant(layer)
+            trials = [self._without(layer, int(np.argmin(self._drop_costs(layer))))]
+            trials += sorted(self._mergers(layer), key=self.loss)[:1]
+            thinner = next((t for t in map(self.settled, trials) if self.loss(t) <= limit), None)
+            layer = thinner or layer
+            if thinner is None or not layer.width:
+                break
+        return layer
+
+    def insignificant(self, layer: Layer) -> float:
+        """The loss that one more neuron could remove from pure noise."""
+        N, D = self._Y.shape
+        return float(3 * (D + 6) / N * max(self.loss(layer), _ROUNDOFF**2))
+
+    def _features(self, directions: Floats) -> Floats:
+        return np.column_stack([np.abs(self._Y @ directions.T), self._Y])
+
+    def _rescaled(self, layer: Layer, added: Floats, ridge: float = 1e-12) -> Layer:
+        """Solve for each neuron's strength and sign, as a correction so that no digit is lost."""
+        directions = np.vstack([layer.directions, added])
+        features = self._features(directions)
+        gram = features.T @ features + ridge * len(features) * np.eye(features.shape[1])
+        change = np.linalg.solve(gram, features.T @ self.residual(layer))
+        strengths = change[: len(directions)]
+        strengths[: layer.width] += layer.signs * np.linalg.norm(layer.kinks, axis=1)
+        kept = strengths != 0
+        kinks = directions * np.abs(strengths)[:, None]
+        return Layer(kinks[kept], np.sign(strengths[kept]), layer.linear + change[len(kinks) :])
+
+    def _drop_costs(self, layer: Layer) -> Floats:
+        """The rise in loss for each neuron, if the others' strengths make up for it."""
+        features = self._features(layer.directions)
+        gram = features.T @ features / len(features) + 1e-13 * np.eye(features.shape[1])
+        spread = np.abs(np.diag(np.linalg.inv(gram))[: layer.width])
+        return np.asarray((layer.kinks**2).sum(axis=1) / spread)
+
+    def _without(self, layer: Layer, j: int) -> Layer:
+        rest = Layer(np.delete(layer.kinks, j, axis=0), np.delete(layer.signs, j), layer.linear)
+        return self._rescaled(rest, layer.kinks[:0])
+
+    def _pruned(self, layer: Layer) -> Layer:
+        limit = self.insignificant(layer)
+        while layer.width and (costs := self._drop_costs(layer)).min() <= limit:
+            layer = self._without(layer, int(np.argmin(costs)))
+        return layer
+
+    def _merged(self, layer: Layer) -> Layer:
+        limit = self.insignificant(layer)
+        for _ in range(layer.width):
+            best = min(self._mergers(layer), key=self.loss, default=None)
+            if best is None or self.loss(best) > self.loss(layer) + limit:
+                break
+            layer = best
+        return layer
+
+    def _mergers(self, layer: Layer) -> list[Layer]:
+        """For the few most nearly parallel pairs, the layer with one neuron in their place."""
+        cosines = np.triu(layer.directions @ layer.directions.T, 1)
+        layers = []
+        for flat in np.argsort(-np.abs(cosines), axis=None)[:6]:
+            i, j = divmod(int(flat), layer.width)
+            if abs(cosines[i, j]) > 0.9:
+                kinks, signs = layer.kinks.copy(), layer.signs.copy()
+                total = signs[i] * kinks[i] + signs[j] * np.sign(cosines[i, j]) * kinks[j]
+                signs[i], kinks[i] = np.copysign(1.0, total @ kinks[i]), total
+                layers.append(Layer(np.delete(kinks, j, 0), np.delete(signs, j), layer.linear))
+        return layers
+
+
+def _unit(rows: Floats) -> Floats:
+    return np.asarray(rows / (np.linalg.norm(rows, axis=1, keepdims=True) + _TINY))

@@ -1,0 +1,66 @@
+"""Any head attack, run on T(X) - T(-X).
+
+Without biases, negating X keeps every score and negates every z_h. As relu(t) - relu(-t) = t,
+the difference is plain attention with v_h = A_h w.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from attacks.conversation import Attack, Conversation, NoMoreQueries, Reply, Round, Target
+from attention_core.numbers import Integers
+from attention_core.queries import Queries
+
+
+def attack_odd_part(target: Target, head_attack: Attack) -> Conversation:
+    """Relay the head attack's rounds, at two queries for each of its own."""
+    inner = head_attack(
+        replace(
+            target,
+            combined=True,
+            noise=target.noise * 2**0.5,
+            budget=None if target.budget is None else target.budget // 2,
+        )
+    )
+    try:
+        proposed = next(inner)
+        while True:
+            name, queries = f"heads/{proposed.name}", with_negatives(proposed.queries)
+            try:
+                reply = yield Round(name, queries, proposed.notes, proposed.optional)
+            except NoMoreQueries as refusal:
+                proposed = inner.throw(refusal)
+            else:
+                proposed = inner.send(differences(reply))
+    except StopIteration as finished:
+        return finished.value  # type: ignore[no-any-return]
+
+
+def with_negatives(queries: Queries) -> Queries:
+    """Each X followed by -X, so that a round that is cut short still holds pairs."""
+    count = len(queries)
+    both = Queries.concatenate([queries, -queries])
+    return _select(both, np.arange(2 * count).reshape(2, count).T.ravel())
+
+
+def differences(reply: Reply) -> Reply:
+    """The reply that an endpoint for the odd part would have given."""
+    plus = np.arange(0, len(reply.queries) - 1, 2)
+    queries = _select(reply.queries, plus)
+    # The negated tokens follow the others in the table, and are never more than those.
+    kept = max((len(queries.tokens) + 1) // 2, int(queries.indices.max(initial=0)) + 1)
+    return Reply(
+        replace(queries, tokens=queries.tokens[:kept]),
+        reply.answers[plus] - reply.answers[plus + 1],
+        reply.notes,
+        np.hypot(reply.rounding[plus], reply.rounding[plus + 1]),
+    )
+
+
+def _select(queries: Queries, chosen: Integers) -> Queries:
+    """As `Queries.take`, but the table keeps its rows: an attack may find its probes by row."""
+    starts, lengths = queries.offsets[chosen], queries.lengths[chosen]
+    shifts = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+    entries = np.arange(len(shifts)) + shifts
+    return Queries.from_lengths(queries.tokens, queries.indices[entries], lengths)
