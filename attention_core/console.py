@@ -1,5 +1,6 @@
 """How both commands end: one line and an exit status for an error, never a traceback."""
 
+import io
 import os
 import sys
 import traceback
@@ -23,6 +24,8 @@ def run_command(command: Callable[[], object]) -> None:
     """Run a Typer app and turn whatever it raises into a message and an exit status."""
     # The matrices are small: BLAS threads only fight each other and the worker processes.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command()
     except InputError as error:

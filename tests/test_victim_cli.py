@@ -1,5 +1,6 @@
 """The `victim-server` command."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -122,3 +123,11 @@ def test_a_victim_that_cannot_start_says_why():
 def test_help_and_the_grade_command_load_no_numpy():
     code = "import sys, victim_server.cli, extractor.lab.grading; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(tmp_path):
+    command = [sys.executable, "-m", "victim_server", "new", "-o", tmp_path / "модель.json"]
+    env = os.environ | {"PYTHONIOENCODING": "ascii"}
+    done = subprocess.run(command, capture_output=True, text=True, env=env)
+    assert done.returncode == 0
+    assert "\\u043c" in done.stdout
