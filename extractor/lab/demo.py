@@ -1,0 +1,253 @@
+"""`extractor demo`: real attacks on real servers. What it says of an outcome, it has measured."""
+
+import sys
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from attention_core.console import EXIT_INCOMPLETE, EXIT_NOT_RECOVERED, printable
+from attention_core.errors import InputError, Refusal
+from attention_core.evaluation import evaluate
+from attention_core.model_files import save_model
+from attention_core.models import AttentionModel, Model
+from attention_core.numbers import Numbers
+from attention_core.queries import Queries
+from attention_core.random_models import random_model, random_stream
+from extractor.api import attack
+from extractor.collector import Collector
+from extractor.comparison import compare
+from extractor.endpoints import Stopped
+from extractor.http import HttpEndpoint
+from extractor.lab.sweep.honest_cost import measure_cost, obeying
+from extractor.lab.sweep.spec import default_budget, describe_model
+from extractor.lab.sweep.trials import derived_seed, judged, was_cut_off
+from extractor.progress import Progress
+from extractor.report import build_report, wording
+from extractor.report.exports import write_exports
+from extractor.report.records import Cell, Defence, Entry, Grid, Trial
+from extractor.report.sweep_directory import SweepDirectory
+from extractor.results import Result, short
+from extractor.settings import flag
+from extractor.terminal import TerminalProgress, print_result
+from victim_server.process import victim_process
+
+_DIM, _HEADS = 8, 4
+_SHOWN_LENGTHS = (1, 3, 8)
+
+
+@dataclass(frozen=True)
+class Act:
+    name: str  # of its run directory
+    title: str
+    story: str
+    defence: Defence
+    method: str
+
+
+ACTS = (
+    Act(
+        "paper-180-digits",
+        "The paper's attack",
+        "The victim answers with 180 digits. The attack sends a fixed list of queries, and decodes "
+        "each head's scores from the poles of a rational function.",
+        Defence("digits:180"),
+        "paper",
+    ),
+    Act(
+        "paper-float64",
+        "The same attack on float64 answers",
+        "The attack tells heads apart by how an answer changes as a token is repeated. Heads look "
+        "nearly alike in that respect, so each one costs several digits, and a double has only 16.",
+        Defence("float64"),
+        "paper",
+    ),
+    Act(
+        "fit-float32",
+        "Is rounding a defence, then?",
+        "The victim now gives only float32. `fit` varies the probe token instead, where heads "
+        "differ plainly, and finds the weights by least squares.",
+        Defence("float32"),
+        "fit",
+    ),
+    Act(
+        "fit-noise-and-cap",
+        "Noise, with a cap on the tokens' norm",
+        "Large tokens would drown out noise, and bisection would undo rounding. So the victim adds "
+        "noise and refuses large tokens too, which leaves the attacker only averaging.",
+        Defence("float32", noise=0.05, max_norm=1.0),
+        "fit",
+    ),
+)
+
+
+def run_demo(
+    out: Path | None, *, seed: int, step: bool, url: str | None, max_heads: int, allow_remote: bool
+) -> int:
+    """Returns the exit status."""
+    demo = _Demo(_new_folder(out), seed, step)
+    if url is None:
+        return demo.play(random_model(_DIM, _HEADS, seed=seed), ACTS)
+    result = demo.attack_running(HttpEndpoint(url, allow_remote=allow_remote), max_heads)
+    if result.status != "recovered" or result.model is None or not result.model.heads:
+        return result.exit_status
+    _say(
+        "\nA running victim has one precision and one set of defences. So the other acts serve "
+        'the copy from local servers, and "true" there means that copy.'
+    )
+    return demo.play(result.model, ACTS[1:])
+
+
+class _Demo:
+    def __init__(self, out: Path, seed: int, step: bool) -> None:
+        self._out = out
+        self._seed = seed
+        self._step = step
+        self._numbers = count(1)
+
+    def attack_running(self, endpoint: HttpEndpoint, max_heads: int) -> Result:
+        """Its weights are secret, so the copy can be judged only by fresh queries."""
+        self._announce(
+            f"The victim at {endpoint.record()['url']}",
+            f"Its weights are not known here, so the attack allows for up to {max_heads} heads, "
+            "and the copy is checked on fresh queries alone.",
+        )
+        run = self._out / "running-victim"
+        with TerminalProgress() as progress:
+            result = attack(
+                endpoint, run, max_heads=max_heads, max_queries=50_000, progress=progress
+            )
+        print_result(result, run)
+        if result.model is not None:
+            with closing(endpoint), suppress(Stopped):  # a spent quota only costs the table
+                _show_outputs(endpoint, result.model)
+        if (run / "run.json").exists():
+            _say(f"Report on this run: {build_report(run)}")
+        return result
+
+    def play(self, model: Model, acts: tuple[Act, ...]) -> int:
+        truth = self._out / "victim.json"
+        save_model(model, truth)
+        shape, digest = describe_model(model)
+        cells = [Cell(shape, act.defence, act.method, default_budget(shape)) for act in acts]
+        entries = tuple(Entry(cell, 1) for cell in cells)
+        grid = Grid(self._seed, entries, "The demo: one model, four acts", truth.name, digest)
+        directory, trials = SweepDirectory(self._out), []
+        with directory.held(grid) as sweep:
+            for act, cell in zip(acts, cells, strict=True):
+                self._announce(act.title, act.story)
+                trial = self._attack(act, cell, model, truth)
+                if trial is None:
+                    return EXIT_INCOMPLETE
+                trials.append(trial)
+                cost = measure_cost(shape, act.defence, self._seed, model)
+                if act.defence.besides_precision():
+                    _say(f"Cost to honest users: {wording.honest_cost(act.defence, cost)}.")
+                for record in (trial, cost):
+                    directory.append(record)
+                    sweep.add(record)
+            write_exports(sweep, self._out)
+        _say(f"\nReport: {build_report(self._out)}")
+        _say(f"The first attack in detail: {build_report(self._out / acts[0].name, truth=truth)}")
+        _say("This was one model. `extractor sweep` measures many, or your own.")
+        return 0 if any(trial.outcome == "extracted" for trial in trials) else EXIT_NOT_RECOVERED
+
+    def _attack(self, act: Act, cell: Cell, model: Model, truth: Path) -> Trial | None:
+        """None if the server failed, which says nothing about its defence."""
+        settings = act.defence.flags() | {"noise_mode": None}
+        flags = [f"{flag(name)}={value}" for name, value in settings.items() if value]
+        with victim_process(truth.absolute(), *flags) as url:
+            _say(f"victim-server serve {truth} {' '.join(flags)}  ({url})", "dim")
+            with TerminalProgress() as progress:
+                result = attack(
+                    url,
+                    self._out / act.name,
+                    method=act.method,
+                    heads=model.heads,
+                    max_queries=cell.budget,
+                    seed=derived_seed("attack", self._seed, 0),
+                    progress=progress,
+                )
+            print_result(result)
+            if was_cut_off(result):
+                return None
+            trial = judged(cell, 0, model, result)
+            if trial.outcome == "extracted" and result.model is not None:
+                _show_weights(model, result.model)
+                with closing(HttpEndpoint(url)) as endpoint:
+                    _show_outputs(endpoint, result.model)
+        _say(_conclusion(trial), "bold")
+        return trial
+
+    def _announce(self, title: str, story: str) -> None:
+        number = next(self._numbers)
+        if self._step and number > 1:
+            print(f"\nPress Enter for act {number}.", end=" ", file=sys.stderr, flush=True)
+            sys.stdin.readline()
+        _say(f"\nAct {number}. {title}", "bold cyan")
+        _say(story)
+
+
+def _conclusion(trial: Trial) -> str:
+    error = wording.figure(trial.error)
+    if trial.outcome == "extracted":
+        return f"Extracted in {trial.queries:,} queries: the largest error of a weight is {error}."
+    if trial.cell.method == "paper":
+        return "The paper's attack did not extract it."
+    copy = "" if trial.error is None else f" The attacker's copy has weights off by up to {error}."
+    return f"Not extracted within {trial.cell.budget:,} queries by {trial.cell.method}.{copy}"
+
+
+def _show_weights(truth: Model, copy: Model) -> None:
+    """One weight of each head, in turn from W and from v."""
+    order = compare(truth, copy).order
+    assert order and isinstance(truth, AttentionModel) and isinstance(copy, AttentionModel)
+    rows = []
+    for h, match in enumerate(order[:4]):
+        i = h % truth.dim
+        if h % 2:
+            rows.append((f"v{h + 1}[{i}]", truth.v[h, i], copy.v[match, i]))
+        else:
+            rows.append((f"W{h + 1}[{i},0]", truth.W[h, i, 0], copy.W[match, i, 0]))
+    _side_by_side(("weight", "true", "recovered"), rows)
+
+
+def _show_outputs(endpoint: HttpEndpoint, copy: Model) -> None:
+    """A few new sequences, sent to the server and to the copy."""
+    info, rng = endpoint.describe(), random_stream("demo", 0)
+    caps = Defence("", max_norm=info.max_norm, max_length=info.max_length)
+    queries = Queries.of(obeying(rng.normal(size=(n, copy.dim)), caps) for n in _SHOWN_LENGTHS)
+    served = Collector(endpoint, None, Progress()).ask_unstored(queries)
+    precision = info.precision or "float64"
+    with suppress(Refusal):
+        ours = evaluate(copy, queries, precision)
+        rows = [(f"length {n}", served[i], ours[i]) for i, n in enumerate(queries.lengths)]
+        _side_by_side(("output", "victim", "copy"), rows)
+
+
+def _side_by_side(headers: tuple[str, str, str], rows: list[tuple[str, Numbers, Numbers]]) -> None:
+    numbers = (Column(header, justify="right") for header in (*headers[1:], "difference"))
+    table = Table(Column(headers[0], min_width=9), *numbers, box=box.SIMPLE_HEAD, show_edge=False)
+    for name, first, second in rows:
+        (a,), (b,), (gap,) = (x.reshape(1).decimals() for x in (first, second, first - second))
+        table.add_row(Text(name), f"{a:.15f}", f"{b:.15f}", short(abs(gap)))
+    Console(highlight=False).print("", table)
+
+
+def _say(text: str, style: str = "") -> None:
+    Console().print(Text(printable(text), style), soft_wrap=not sys.stdout.isatty())
+
+
+def _new_folder(out: Path | None) -> Path:
+    """An earlier demo's files are never overwritten."""
+    if out is None:
+        names = (Path("runs", f"demo-{n}" if n > 1 else "demo") for n in count(1))
+        return next(name for name in names if not name.exists())
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} is in use: give --out a new or empty folder")
+    return out

@@ -1,0 +1,88 @@
+"""`extractor sweep` in the terminal: progress on stderr, and the table on stdout."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from attention_core.console import EXIT_BUG, EXIT_INCOMPLETE, EXIT_INTERRUPTED, printable
+from attention_core.files import read_text
+from attention_core.models import Model
+from extractor.endpoints import Stopped
+from extractor.lab.sweep.running import run_sweep
+from extractor.lab.sweep.workers import Workers
+from extractor.report import wording
+from extractor.report.findings import Finding, find, tally_cells
+from extractor.report.records import Grid
+from extractor.report.sweep_directory import Sweep
+from extractor.terminal import TerminalProgress
+
+_COLOURS = {"not extracted": "blue", "inconclusive": "yellow"}
+
+
+def run_and_print(
+    grid: Grid, own_model: Model | None, out: Path, workers: Workers, *, as_json: bool
+) -> int:
+    """Returns the exit status."""
+    try:
+        with TerminalProgress() as progress:
+            sweep = run_sweep(grid, own_model, out, workers, progress)
+    except KeyboardInterrupt:
+        _say(f"Interrupted. The finished trials are in {out}; the same command resumes.")
+        return EXIT_INTERRUPTED
+    except Stopped as stop:
+        _say(f"The sweep is incomplete: {stop.cause}. Try: {stop.advice}.")
+        return EXIT_INCOMPLETE
+    if as_json:
+        print(read_text(out / "results.json"), end="")
+    else:
+        _print_findings(sweep)
+    _say(f"Wrote CSV tables and results.json in {out}.")
+    _say(f"For the plots: extractor report {shlex.quote(str(out))}")
+    return EXIT_BUG if any(trial.outcome == "error" for trial in sweep.trials.values()) else 0
+
+
+def _print_findings(sweep: Sweep) -> None:
+    # In a pipe nothing is wrapped, so that each defence stays on one line.
+    console = Console(width=None if sys.stdout.isatty() else 10_000, soft_wrap=False)
+    findings = find(sweep)
+    for shape, group in groupby(findings, lambda finding: finding.shape):
+        of_shape = list(group)
+        console.print(_text(f"\n{sweep.grid.model_name or 'Random models'}: {shape}", "bold"))
+        console.print(_table(of_shape))
+        for paragraph in wording.answer(of_shape):
+            console.print(_text(paragraph))
+    for warning in wording.warnings(findings, tally_cells(sweep)):
+        console.print(_text(f"Warning: {warning}", "yellow"))
+
+
+def _table(findings: Sequence[Finding]) -> Table:
+    headers = ("defence", "result", "by", "success (95%)", "queries", "error", "honest error")
+    columns = (Column(header, overflow="fold") for header in headers)
+    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for finding in findings:
+        attack, figures = finding.attack, ["-"] * 4
+        if attack:
+            queries = f"{attack.queries:,}" if finding.limit is None else f"> {finding.limit:,}"
+            figures = [attack.method, wording.success(attack), queries]
+            figures.append(wording.figure(attack.error))
+        table.add_row(
+            _text(finding.name),
+            _text(finding.verdict, _COLOURS.get(finding.verdict, "red")),
+            *map(_text, [*figures, wording.honest_error(finding.cost)]),
+        )
+    return table
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
+
+
+def _say(text: str) -> None:
+    print(printable(text), file=sys.stderr)

@@ -1,0 +1,201 @@
+"""From a sweep file and flags to the grid of cells.
+
+A setting is taken from the flags, else from its [[defence]] table, else from the top of the file.
+"""
+
+import hashlib
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from attention_core.errors import InputError
+from attention_core.model_files import load_model
+from attention_core.models import Model, TransformerModel
+from attention_core.random_models import MAX_WEIGHTS
+from extractor.lab.sweep.sweep_file import checked_table, read_toml
+from extractor.report.records import Cell, Defence, Entry, Grid, Shape
+from extractor.settings import flag
+from victim_server.victim import DEFAULT_PRECISION
+
+Table = dict[str, list[Any]]
+
+FORMAT = 1
+MAX_TRIALS = 1_000_000
+_DEFENCE = tuple(field.name for field in fields(Defence))
+_RANDOM_MODEL = ("shapes", "dim", "heads", "bias", "ffn")
+_CELL = ("methods", "budgets", "models", "rank", *_RANDOM_MODEL)
+_TOP = ("format", "title", "seed", "model", "defence", "paper_digits", *_CELL, *_DEFENCE)
+
+_DEFAULT_MODELS = 5
+_DEFAULT_SHAPE = (4, 2)
+_DEFAULT_DEFENCES = [
+    {"precision": "digits:180, float64, float32, float16, bfloat16, decimals:2"},
+    {"precision": "label:0.5"},
+    {"precision": "float32", "noise": 0.1, "methods": "fit"},
+    {"precision": "decimals:2", "max_norm": 1, "methods": "fit"},
+    {"precision": "float32", "noise": 0.05, "max_norm": 1, "methods": "fit"},
+]
+_DEFAULT_STUDY = {"dim": 3, "heads": [1, 2, 4, 6], "digits": [8, 16, 24, 32, 48, 64]}
+
+
+def read_grid(path: Path | None, flags: Mapping[str, Any]) -> tuple[Grid, Model | None]:
+    """The grid, and the user's own model if it is about one. None in `flags` means not given."""
+    given = checked_table({k: v for k, v in flags.items() if v is not None}, _TOP, flag)
+    top = checked_table(read_toml(path), _TOP, _within(path, "")) if path else {}
+    if "model" in top and path:
+        top["model"] = [path.parent / Path(name).expanduser() for name in top["model"]]
+    tables = [
+        checked_table(table, ("name", *_CELL, *_DEFENCE), _within(path, f"[[defence]] {n}"))
+        for n, table in enumerate(top.pop("defence", []), 1)
+    ]
+    studies = [
+        checked_table(table, (*_DEFAULT_STUDY, "models"), _within(path, "[paper_digits]"))
+        for table in top.pop("paper_digits", [])
+    ]
+    try:
+        return _grid(top, tables, studies, given)
+    except InputError as error:
+        raise InputError(f"{path}: {error}" if path else str(error)) from None
+
+
+def describe_model(model: Model, rank: int | None = None) -> tuple[Shape, str]:
+    """The shape of a given model, and a digest that changes whenever its weights do."""
+    model = model.canonical()
+    if not model.heads:
+        raise InputError("the model has no heads in canonical form, so there is nothing to extract")
+    # An attacker would know that W is a product of thin factors, and needs fewer queries then.
+    rank = rank or max(1, int(np.linalg.matrix_rank(model.W.values, rtol=1e-6).max()))
+    parts = [model.W, model.value_maps, model.b, model.offset]
+    ffn = None
+    if isinstance(model, TransformerModel):
+        parts, ffn = [*parts, model.w], len(model.w)
+    digest = hashlib.sha256(b"".join(part.values.astype("<f8").tobytes() for part in parts))
+    shape = Shape(model.dim, model.heads, rank if rank < model.dim else None, model.has_bias, ffn)
+    return shape, digest.hexdigest()
+
+
+def _within(path: Path | None, table: str) -> Any:
+    return lambda key: ", ".join(str(part) for part in (path, table, key) if part)
+
+
+def _grid(
+    top: Table, tables: list[Table], studies: list[Table], given: Table
+) -> tuple[Grid, Model | None]:
+    shared = _overlaid(top, given)
+    if _single(shared, "format", FORMAT) != FORMAT:
+        raise InputError(f"this release reads sweep files of format {FORMAT}")
+    if tables and (stray := [key for key in _DEFENCE if key in top]):
+        raise InputError(
+            f"{stray[0]} stands above the [[defence]] tables, where it could be their default or "
+            "a defence of its own: move it into a table"
+        )
+    if not (tables or studies or shared.keys() & _DEFENCE):
+        defaults = (checked_table(table, _TOP, str) for table in _DEFAULT_DEFENCES)
+        tables = [table | {k: top[k] for k in table.keys() & top} for table in defaults]
+        if not shared.keys() & {"model", "methods", "rank", *_RANDOM_MODEL}:
+            studies = [{}]
+    elif not tables and shared.keys() & _DEFENCE:
+        tables = [{}]
+
+    grid, model, shape = Grid(_single(shared, "seed", 0), (), _single(shared, "title")), None, None
+    if "model" in shared:
+        file = Path(_single(shared, "model"))
+        model = load_model(file)
+        shape, digest = describe_model(model, _single(shared, "rank"))
+        grid = replace(grid, model_name=file.name, model_digest=digest)
+        if studies:
+            raise InputError("[paper_digits] needs random models: drop it or the model file")
+
+    wanted = [_entries(_overlaid(top, table, given), shape) for table in tables]
+    wanted += [_study(_overlaid(_only(top, "models"), s, _only(given, "models"))) for s in studies]
+    entries: dict[Cell, Entry] = {}
+    total = 0
+    for entry in (entry for group in wanted for entry in group):
+        first = entries.setdefault(entry.cell, entry)
+        entries[entry.cell] = replace(first, models=max(first.models, entry.models))
+        total += entry.models
+        if total > MAX_TRIALS:
+            raise InputError(f"the grid has more than {MAX_TRIALS:,} trials")
+    return replace(grid, entries=tuple(entries.values())), model
+
+
+def _overlaid(*layers: Table) -> Table:
+    """Later layers win, and `shapes` counts as one setting with `dim` and `heads`."""
+    merged: Table = {}
+    for layer in layers:
+        if "shapes" in layer and layer.keys() & {"dim", "heads"}:
+            raise InputError("give either shapes, or dim and heads")
+        merged |= layer
+        if "shapes" in layer:
+            merged = {key: value for key, value in merged.items() if key not in ("dim", "heads")}
+    return merged
+
+
+def _only(table: Table, key: str) -> Table:
+    return {key: table[key]} if key in table else {}
+
+
+def _single(table: Table, key: str, default: Any = None) -> Any:
+    values = table.get(key, [default])
+    if len(values) > 1:
+        raise InputError(f"{key} takes one value, not a list")
+    return values[0]
+
+
+def _entries(table: Table, own: Shape | None) -> Iterator[Entry]:
+    if own and (clash := [key for key in _RANDOM_MODEL if key in table]):
+        raise InputError(f"{clash[0]} describes random models: drop it or the model file")
+    models, name = _single(table, "models", _DEFAULT_MODELS), _single(table, "name")
+    for shape in [own] if own else _shapes(table):
+        for defence in _defences(table):
+            exact = ["labels"] if defence.precision.startswith("label") else None
+            methods = table.get("methods") or exact or ["paper", "lean", "fit"]
+            for method, budget in product(methods, table.get("budgets", [default_budget(shape)])):
+                yield Entry(Cell(shape, defence, method, budget), models, name)
+
+
+def default_budget(shape: Shape) -> int:
+    """A round number with room for bisection, and for labels on small models."""
+    needed = max(10_000, 60 * shape.unknowns)
+    unit: int = 10 ** int(math.log10(needed))
+    return math.ceil(needed / unit) * unit
+
+
+def _shapes(table: Table) -> Iterator[Shape]:
+    sizes = (
+        size
+        for d, H in table.get("shapes", [_DEFAULT_SHAPE])
+        for size in product(table.get("dim", [d]), table.get("heads", [H]))
+    )
+    kinds = [table.get("rank", [None]), table.get("bias", [False]), table.get("ffn", [None])]
+    for (dim, heads), rank, bias, ffn in product(sizes, *kinds):
+        if rank and rank > dim:
+            raise InputError(f"the rank ({rank}) cannot exceed the dimension ({dim})")
+        if bias and ffn:
+            raise InputError("a Transformer has no biases: drop bias or ffn")
+        if heads * dim * (dim + (ffn or 1)) > MAX_WEIGHTS:
+            raise InputError(f"a model would have more than {MAX_WEIGHTS:,} weights")
+        yield Shape(dim, heads, rank, bias, ffn)
+
+
+def _defences(table: Table) -> Iterator[Defence]:
+    axes = {"precision": [DEFAULT_PRECISION]} | {k: table[k] for k in _DEFENCE if k in table}
+    for values in product(*axes.values()):
+        settings: dict[str, Any] = dict(zip(axes, values, strict=True))
+        defence = Defence(**settings)
+        yield defence if defence.noise else replace(defence, noise_mode="fresh")
+
+
+def _study(table: Table) -> Iterator[Entry]:
+    """`paper` alone, with the budget that it needs, at each head count and number of digits."""
+    table = checked_table(_DEFAULT_STUDY, _DEFAULT_STUDY, str) | table
+    models = _single(table, "models", _DEFAULT_MODELS)
+    for dim, heads, digits in product(table["dim"], table["heads"], table["digits"]):
+        budget = 4 * heads * dim**2 + 100
+        cell = Cell(Shape(dim, heads), Defence(f"digits:{digits}"), "paper", budget)
+        yield Entry(cell, models, study=True)

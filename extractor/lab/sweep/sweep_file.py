@@ -1,0 +1,230 @@
+"""Sweep files and flags as people write them, turned into checked lists of values."""
+
+import difflib
+import math
+import re
+import tomllib
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from attention_core.endpoint_info import EndpointInfo
+from attention_core.errors import InputError, excerpt
+from attention_core.files import read_text
+from attention_core.numbers import check_number
+from attention_core.precision import Precision
+from extractor.methods import check_name
+
+_ALIASES = {
+    "method": "methods",
+    "budget": "budgets",
+    "max_queries": "budgets",
+    "shape": "shapes",
+    "precisions": "precision",
+    "trials": "models",
+    "defences": "defence",
+    "defense": "defence",
+    "defenses": "defence",
+}
+_REALS = ("noise", "max_norm", "rate")
+_TEXTS = ("title", "name", "model")
+_MAY_BE_OFF = (*_REALS, "max_length", "quota", "compute", "input_precision", "rank", "ffn")
+# Strings and comments come first, so that nothing inside them is touched.
+_PIECES = re.compile(
+    r"""(?P<kept>"(?:[^"\\\n]|\\.)*"|'[^'\n]*'|\#.*)"""
+    r"""|[“”„‘’](?P<quoted>[^“”‘’"\n]*)[“”‘’]"""
+    r"""|(?P<end>;(?=[ \t]*(?:\#.*)?$))|(?P<semicolon>;)"""
+    r"""|(?P<space>[\u00a0\u202f])|\b(?P<truth>true|false)\b""",
+    re.IGNORECASE | re.MULTILINE,
+)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """Parse TOML, forgiving a title line, curly quotes, semicolons, `True` and odd spaces."""
+    lines = read_text(path).split("\n")
+    first = next((n for n, line in enumerate(lines) if line.strip()), 0)
+    words = re.findall(r"\w+", lines[first])
+    title = None
+    # A first line such as `models 50` is a mistyped setting, and must not pass for a title.
+    if words and not re.search(r"[=\[#]", lines[first]) and _spelled(words[0]) not in _READERS:
+        title, lines[first] = lines[first].strip(), ""
+    try:
+        data = tomllib.loads(_PIECES.sub(_repaired, "\n".join(lines)))
+    except tomllib.TOMLDecodeError as error:
+        hint = '. Text needs quotes, as in "float32"' if "Invalid value" in str(error) else ""
+        raise InputError(f"{path}: not valid TOML: {error}{hint}") from None
+    except (RecursionError, ValueError):
+        raise InputError(f"{path}: a value is too long or nested too deeply") from None
+    if not data:
+        raise InputError(f"{path} has no settings; leave the file out to run the default grid")
+    if title and "title" not in map(_spelled, data):
+        data["title"] = title
+    return data
+
+
+def _repaired(piece: re.Match[str]) -> str:
+    if piece.lastgroup == "quoted":
+        return f'"{piece["quoted"]}"'
+    fixed = {"end": "", "semicolon": ",", "space": " ", "truth": piece[0].lower()}
+    if piece.lastgroup == "end" and _inside_array(piece.string[: piece.start()]):
+        return ","
+    return fixed.get(piece.lastgroup or "", piece[0])
+
+
+def _inside_array(before: str) -> bool:
+    bare = _PIECES.sub("", before) if len(before) < 100_000 else ""
+    return bare.count("[") > bare.count("]")
+
+
+def checked_table(
+    table: Any, allowed: Collection[str], place: Callable[[str], str]
+) -> dict[str, list[Any]]:
+    """Each setting under its standard name, as a list. `place` says where a key was written."""
+    if not isinstance(table, Mapping):
+        raise InputError(f"{place('')}: expected a table of settings, not {excerpt(table)}")
+    checked: dict[str, list[Any]] = {}
+    for written, value in table.items():
+        key = _spelled(written)
+        try:
+            if key not in allowed:
+                raise InputError(_unknown(key, allowed))
+            if key in checked:
+                raise InputError("it is given twice")
+            checked[key] = _values(key, value)
+        except InputError as error:
+            raise InputError(f"{place(written)}: {error}") from None
+    return checked
+
+
+def _spelled(key: str) -> str:
+    name = re.sub(r"[\s_-]+", "_", key.strip().lower())
+    return _ALIASES.get(name, name)
+
+
+def _unknown(key: str, allowed: Collection[str]) -> str:
+    if key in _READERS:
+        return "this setting belongs at the top of the file, above the first table"
+    close = difflib.get_close_matches(key, allowed, 1)
+    return "unknown setting; " + (
+        f"did you mean {close[0]}?" if close else f"use {', '.join(allowed)}"
+    )
+
+
+def _values(key: str, value: Any) -> list[Any]:
+    items = value if isinstance(value, list) else [value]
+    if key in ("defence", "paper_digits"):
+        return items
+    if key == "shapes" and len(items) == 2 and all(type(item) is int for item in items):
+        items = [items]
+    if key not in _TEXTS:
+        items = [part for item in items for part in _split(key, item)]
+    if not items:
+        raise InputError("the list is empty")
+    return list(dict.fromkeys(_read(key, item) for item in items))
+
+
+def _split(key: str, item: Any) -> list[Any]:
+    """The values in a string such as `float32, bf16`."""
+    if not isinstance(item, str):
+        return [item]
+    text = item.strip()
+    if key in _REALS and re.fullmatch(r"\d+,\d+", text):
+        raise InputError(
+            f"{excerpt(text)} could be one number or two: write {text.replace(',', '.')} for one, "
+            f"or {text.replace(',', ';')!r} for two"
+        )
+    if key in ("budgets", "quota", "models") and re.fullmatch(r"\d{1,3}(,\d{3})+", text):
+        if ",0" not in text:
+            raise InputError(
+                f"{excerpt(text)} could be one number or several: write {text.replace(',', '')} "
+                f"for one, or {text.replace(',', ';')!r} for several"
+            )
+        return [text.replace(",", "")]
+    if re.fullmatch(r"\(\s*\d+\s*,\s*\d+\s*\)", text):
+        return [text]
+    separator = r";|,\s" if re.search(r";|,\s", text) else ","
+    parts = [part.strip() for part in re.split(separator, text) if part.strip()]
+    return parts if parts == [text] else [x for part in parts for x in _split(key, part)]
+
+
+def _read(key: str, item: Any) -> Any:
+    if key in _MAY_BE_OFF and (item is False or str(item).lower() in ("none", "off")):
+        return None
+    value = _READERS[key](item)
+    if key in (*_REALS, "max_length"):
+        EndpointInfo.from_json({key: value})
+    return value or None if key == "noise" else value
+
+
+def _real(item: Any) -> float:
+    return float(check_number(item))
+
+
+def _whole(least: int, most: int = 10**9) -> Callable[[Any], int]:
+    def read(item: Any) -> int:
+        if isinstance(item, str):
+            item = re.sub(r"(?i)(?<=\d)k$", "e3", re.sub(r"(?<=\d)[ _](?=\d{3})", "", item))
+        number = item if type(item) is int else _real(item)
+        if not least <= number <= most or number != math.floor(number):
+            raise InputError(f"{excerpt(item)} is not a whole number from {least} to {most:,}")
+        return int(number)
+
+    return read
+
+
+def _one_of(*choices: str) -> Callable[[Any], str]:
+    def read(item: Any) -> str:
+        if str(item).lower() not in choices:
+            raise InputError(f"{excerpt(item)} is not {' or '.join(choices)}")
+        return str(item).lower()
+
+    return read
+
+
+def _precision(item: Any) -> str:
+    return str(Precision.parse(item))
+
+
+def _input_precision(item: Any) -> str:
+    if Precision.parse(item).kind == "label":
+        raise InputError("inputs cannot be rounded to labels: use digits, decimals or a float")
+    return _precision(item)
+
+
+def _method(item: Any) -> str:
+    check_name(str(item).lower())
+    return str(item).lower()
+
+
+def _shape(item: Any) -> tuple[int, int]:
+    parts = item if isinstance(item, list) else re.split(r"[xX×,]", str(item).strip("() "))
+    if len(parts) != 2:
+        raise InputError(f"{excerpt(item)} is not a shape: write dimension x heads, as in 8x4")
+    return _READERS["dim"](parts[0]), _READERS["heads"](parts[1])
+
+
+def _text(item: Any) -> str:
+    if not isinstance(item, str) or not item.strip():
+        raise InputError(f"expected text in quotes, not {excerpt(item)}")
+    return " ".join(item.split()) if "\n" in item else item.strip()
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(_TEXTS, _text),
+    **dict.fromkeys(_REALS, _real),
+    **dict.fromkeys(("budgets", "max_length", "rank", "ffn"), _whole(1)),
+    "format": _whole(1),
+    "seed": _whole(0, 2**63),
+    "models": _whole(1, 100_000),
+    "quota": _whole(0),
+    "dim": _whole(1, 4096),
+    "heads": _whole(1, 128),
+    "digits": _whole(1, 2000),
+    "precision": _precision,
+    "input_precision": _input_precision,
+    "compute": lambda item: _one_of("float32", "float64")(_precision(item)),
+    "noise_mode": _one_of("fresh", "fixed"),
+    "bias": lambda item: _one_of("true", "false", "yes", "no")(item) in ("true", "yes"),
+    "methods": _method,
+    "shapes": _shape,
+}

@@ -1,0 +1,127 @@
+"""Where trials run: in local processes, or on a Dask cluster. A result never depends on which."""
+
+import ipaddress
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import BrokenExecutor, as_completed
+from contextlib import suppress
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from joblib import cpu_count
+from joblib.externals.loky import ProcessPoolExecutor
+
+from attention_core.errors import InputError, excerpt
+from attention_core.models import Model
+from extractor.endpoints import Stopped
+
+T = TypeVar("T")
+Job = Callable[[Model | None], T]  # it is given the user's own model, if there is one
+
+_ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+_SECONDS_TO_CONNECT = 10
+_SECONDS_FOR_A_WORKER = 60
+
+
+class Workers:
+    def __init__(
+        self, count: int | None = None, scheduler: str | None = None, allow_remote: bool = False
+    ) -> None:
+        if count and scheduler:
+            raise InputError("--workers counts local processes: drop it or --scheduler")
+        self._count = count or cpu_count()
+        self._scheduler = None if scheduler is None else _checked(scheduler, allow_remote)
+
+    def run(self, jobs: Sequence[Job[T]], model: Model | None) -> Generator[T, None, None]:
+        """Results as they finish. Closing the generator ends the work; a fault raises `Stopped`."""
+        if jobs and self._scheduler:
+            yield from _on_cluster(jobs, model, self._scheduler)
+        elif min(self._count, len(jobs)) > 1:
+            yield from _in_processes(jobs, model, min(self._count, len(jobs)))
+        else:
+            yield from (job(model) for job in jobs)
+
+
+def _in_processes(
+    jobs: Sequence[Job[T]], model: Model | None, count: int
+) -> Generator[T, None, None]:
+    pool = ProcessPoolExecutor(
+        count, initializer=_follow_parent, initargs=(os.getpid(),), env=_ONE_THREAD
+    )
+    try:
+        for future in as_completed([pool.submit(job, model) for job in jobs]):
+            yield future.result()
+    except BrokenExecutor:
+        raise Stopped(
+            "a worker process was killed, perhaps for lack of memory",
+            "the same command, which resumes, with fewer --workers",
+        ) from None
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+def _follow_parent(parent: int) -> None:
+    """Leave Ctrl-C to the parent, and end with it even if it is killed outright."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _on_cluster(
+    jobs: Sequence[Job[T]], model: Model | None, address: str
+) -> Generator[T, None, None]:
+    try:
+        import distributed
+    except ImportError:
+        raise InputError("--scheduler needs Dask: pip install '.[cluster]' in a clone") from None
+    try:
+        client = distributed.Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
+    except OSError:
+        raise Stopped(f"no Dask scheduler answers at {address}", "starting it first") from None
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"cannot use the scheduler {address}: {error}") from None
+    try:
+        client.wait_for_workers(1, timeout=_SECONDS_FOR_A_WORKER)
+        shared: Any = model and client.scatter(model, broadcast=True, hash=False)
+        futures = [client.submit(job, shared, pure=False) for job in jobs]
+        for future in distributed.as_completed(futures, loop=client.loop):
+            yield future.result()
+    except Exception as error:  # a trial catches its own, so this one is the cluster's
+        raise Stopped(
+            f"the Dask cluster failed ({type(error).__name__}: {error})",
+            "checking that it has workers with this package installed; the same command resumes",
+        ) from None
+    finally:
+        with suppress(OSError):
+            client.close(timeout=_SECONDS_TO_CONNECT)
+
+
+def _checked(scheduler: str, allow_remote: bool) -> str:
+    """Dask runs whatever the other side sends, so another host must be asked for by name."""
+    address = scheduler.strip().rstrip("/")
+    address = address if "://" in address else f"tcp://{address}"
+    try:
+        parts = urlsplit(address)
+        host, port = parts.hostname, parts.port
+    except ValueError:
+        host = port = None
+    if not host or not port or "@" in address or parts.path:
+        raise InputError(f"--scheduler must look like tcp://127.0.0.1:8786: {excerpt(scheduler)}")
+    if not allow_remote and not _is_loopback(host):
+        raise InputError(f"{host} is not loopback. If that cluster is yours, add --allow-remote")
+    return address
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,92 @@
+"""What both pages share: the templates, the look of the plots, and writing them out."""
+
+import base64
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib.figure import Figure
+
+from attention_core.console import printable
+from attention_core.files import write_atomically
+from extractor.report import wording
+
+# Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
+BLUE, RED, GREEN, ORANGE, PURPLE, SKY = (
+    "#0072b2",
+    "#d55e00",
+    "#009e73",
+    "#e69f00",
+    "#cc79a7",
+    "#56b4e9",
+)
+GREY = "#66707a"
+
+_STYLE: Any = {
+    "axes.axisbelow": True,
+    "axes.edgecolor": "#aab2ba",
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 11,
+    "axes.titleweight": "bold",
+    "axes.unicode_minus": False,
+    "figure.constrained_layout.use": True,
+    "font.size": 10,
+    "grid.color": "#e6e9ec",
+    "legend.frameon": False,
+    "svg.hashsalt": "report",  # the same results give the same files
+    "text.parse_math": False,
+    "xtick.minor.size": 0,
+    "ytick.minor.size": 0,
+}
+
+
+@dataclass(frozen=True)
+class Plot:
+    name: str  # of its files
+    title: str
+    caption: str
+    figure: Figure
+
+
+@contextmanager
+def plot_style() -> Iterator[None]:
+    """Draw and save inside this, whatever the user's own matplotlib settings are."""
+    with matplotlib.rc_context():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(_STYLE)
+        yield
+
+
+def write_page(template: str, out: Path, plots: Sequence[Plot], **content: Any) -> Path:
+    """Write each plot as SVG and PNG, and the page with the plots inside it."""
+    environment = Environment(
+        loader=PackageLoader("extractor.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["count"] = lambda n: f"{n:,}" if isinstance(n, int) else "-"
+    images = [(plot, _saved(plot, out / "plots")) for plot in plots]
+    page = environment.get_template(template).render(content, plots=images, wording=wording)
+    write_atomically(out / "report.html", page)
+    return out / "report.html"
+
+
+def _saved(plot: Plot, folder: Path) -> str:
+    """Returns the PNG as a data URL."""
+    svg, png = io.BytesIO(), io.BytesIO()
+    plot.figure.savefig(png, format="png", dpi=180)
+    plot.figure.set_layout_engine("none")  # laying out takes most of the time, and is done
+    plot.figure.savefig(svg, format="svg", metadata={"Date": None})
+    write_atomically(folder / f"{plot.name}.svg", svg.getvalue())
+    write_atomically(folder / f"{plot.name}.png", png.getvalue())
+    return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()

@@ -1,0 +1,110 @@
+"""The report on one run. It reads run.json, result.json and model.json, and never the victim."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from attention_core.errors import InputError
+from attention_core.model_files import load_model
+from extractor.comparison import Comparison, compare
+from extractor.report import run_plots
+from extractor.report.page import plot_style, write_page
+from extractor.report.records import SUCCESS
+from extractor.results import Status
+from extractor.run_directory import RunDirectory
+
+
+@dataclass(frozen=True)
+class StoredResult:
+    """The fields of result.json that the page shows."""
+
+    status: Status
+    method: str
+    heads: int | None = None
+    queries: int = 0
+    verification_queries: int = 0
+    queries_sent: int = 0
+    stage: str | None = None
+    cause: str | None = None
+    advice: str | None = None
+    why_method: str | None = None
+    precision: str | None = None
+    error_estimate: str | None = None
+    relative_error_estimate: str | None = None
+    verification_error: str | None = None
+    remarks: tuple[str, ...] = ()
+    rounds: dict[str, int] = field(default_factory=dict)
+    diagnostics: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Stage:
+    name: str
+    rounds: int = 0
+    queries: int = 0
+
+
+def write_run_page(directory: Path, out: Path, truth_file: Path | None) -> Path:
+    folder = RunDirectory(directory)
+    record, result = folder.read(), _stored_result(folder)
+    has_copy = result is not None and result.heads is not None and result.status != "failed"
+    copy = load_model(directory / "model.json").canonical() if has_copy else None
+    truth = load_model(truth_file).canonical() if truth_file else None
+    if truth and truth.dim != record.info.dim:
+        raise InputError(f"{truth_file} has d = {truth.dim}, but the run has d = {record.info.dim}")
+    comparison = compare(truth, copy) if truth and copy else None
+    diagnostics = result.diagnostics if result else {}
+    with plot_style():
+        plots = [
+            run_plots.weights_plot(copy, truth, comparison.order if comparison else None),
+            run_plots.poles_plot(diagnostics),
+            run_plots.residuals_plot(diagnostics),
+            run_plots.verification_plot(diagnostics),
+        ]
+        return write_page(
+            "run.html",
+            out,
+            [plot for plot in plots if plot],
+            name=directory.resolve().name,
+            url=record.endpoint.get("url") if isinstance(record.endpoint, dict) else None,
+            info=record.info.to_json(),
+            settings={k: v for k, v in record.settings.to_json().items() if v not in (None, False)},
+            result=result,
+            stages=stages_of(result.rounds if result else {}),
+            figures={k: v for k, v in diagnostics.items() if isinstance(v, str | int | float)},
+            comparison=comparison and comparison.to_json(),
+            contradicted=result and comparison and _contradicted(result, comparison),
+        )
+
+
+def stages_of(rounds: Mapping[str, int]) -> list[Stage]:
+    """Rounds such as `fit/anchor/2`, added up under `fit/anchor`, in the order of first use."""
+    stages: dict[str, Stage] = {}
+    for round_name, queries in rounds.items():
+        name = "/".join(round_name.split("/")[:2])
+        stage = stages.setdefault(name, Stage(name))
+        stage.rounds += 1
+        stage.queries += queries
+    return list(stages.values())
+
+
+def _contradicted(result: StoredResult, comparison: Comparison) -> bool:
+    # Labels may leave the length of v open, and a Transformer's last layer is never unique.
+    labels = (result.precision or "").startswith("label")
+    error = comparison.score_error if labels or comparison.error is None else comparison.error
+    return result.status == "recovered" and (error is None or error >= SUCCESS)
+
+
+def _stored_result(folder: RunDirectory) -> StoredResult | None:
+    data = folder.read_result()
+    try:
+        return None if data is None else TypeAdapter(StoredResult).validate_python(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(
+            f"{folder.path / 'result.json'} is damaged ({first['loc'][0]}: {first['msg']}); "
+            "`extractor recover` writes it again"
+        ) from None

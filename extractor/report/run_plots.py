@@ -1,0 +1,174 @@
+"""The plots of a run. Any attack may write the diagnostics, so what is unreadable is left out."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from attention_core.models import AttentionModel, Model
+from attention_core.numbers import Floats, Numbers
+from extractor.report.page import BLUE, GREY, RED, Plot
+from extractor.results import short
+
+_MOST_HEADS = 12
+_POWER_OF_TEN = FuncFormatter(lambda power, _: f"1e{power:.0f}" if power else "1")
+
+
+def weights_plot(
+    copy: Model | None, truth: Model | None, order: Sequence[int] | None
+) -> Plot | None:
+    """`order` gives, for each true head, its match in the copy."""
+    models = {"true": truth, "recovered": copy}
+    present = {name: model for name, model in models.items() if model and model.heads}
+    if not present:
+        return None
+    with_v = all(isinstance(model, AttentionModel) for model in present.values())
+    with_b = any(model.has_bias for model in present.values())
+    rows = {name: _panels(model, with_v, with_b) for name, model in present.items()}
+    heads = max(map(len, rows.values()))
+    limits = dict.fromkeys(rows, max(np.abs(row.values).max() for row in rows.values()) or 1.0)
+    caption = "Each head's W"
+    caption += ", with v as a row below it" * with_v + " and b below that" * (with_v and with_b)
+    caption += f". Colours run from {-limits[next(iter(rows))]:.2g} (blue) to the same above zero."
+    shown = {name: row.values for name, row in rows.items()}
+    if order:
+        shown["recovered"] = shown["recovered"][list(order)]
+        shown["difference"], largest = _difference(rows["true"], rows["recovered"][list(order)])
+        limits["difference"] = 1.0
+        caption += f" Heads are matched. The difference has its own scale, up to {short(largest)}."
+    if heads > _MOST_HEADS:
+        caption += f" Only the first {_MOST_HEADS} of {heads} heads are shown."
+    columns = min(heads, _MOST_HEADS)
+    side = min(1.9, 8.5 / columns)
+    figure = Figure((9, 0.4 + len(shown) * side * (1.35 if with_v else 1.05)))
+    grid = figure.subplots(len(shown), columns, squeeze=False)
+    dim = next(iter(present.values())).dim
+    for line, (name, panels) in zip(grid, shown.items(), strict=True):
+        for h, axes in enumerate(line):
+            axes.set(xticks=[], yticks=[])
+            axes.spines[:].set_visible(False)
+            if h < len(panels):
+                _heat_map(axes, panels[h], dim, limits[name])
+        line[0].set_ylabel(name)
+    for h, axes in enumerate(grid[0]):
+        axes.set_title(f"head {h + 1}", loc="center", fontweight="normal", fontsize=9)
+    return Plot("weights", "The weights", caption, figure)
+
+
+def _panels(model: Model, with_v: bool, with_b: bool) -> Numbers:
+    """Per head, the rows of W and then v and b."""
+    parts = [model.W]
+    if with_v and isinstance(model, AttentionModel):
+        parts += [x.reshape(model.heads, 1, model.dim) for x in (model.v, model.b)[: 1 + with_b]]
+    return Numbers.concatenate([part.transpose(1, 0, 2) for part in parts]).transpose(1, 0, 2)
+
+
+def _difference(truth: Numbers, copy: Numbers) -> tuple[Floats, Decimal]:
+    """Scaled to at most 1, since it may be too small for a double."""
+    rough = copy.values - truth.values
+    if np.abs(rough).max() > 1e-12 * np.abs(truth.values).max():
+        return rough / np.abs(rough).max(), Decimal(np.abs(rough).max())
+    exact = (copy - truth).decimals()
+    largest = max(map(abs, exact))
+    return np.array([float(x / (largest or 1)) for x in exact]).reshape(rough.shape), largest
+
+
+def _heat_map(axes: Axes, panel: Floats, dim: int, limit: float) -> None:
+    thick = max(1, dim // 12)  # v and b stay visible beside a large W
+    rows = [panel[:dim]]
+    for vector in panel[dim:]:
+        rows += [np.full((thick, dim), np.nan), np.tile(vector, (thick, 1))]
+    axes.imshow(np.vstack(rows), cmap="RdBu_r", vmin=-limit, vmax=limit, interpolation="nearest")
+
+
+def poles_plot(diagnostics: Mapping[str, Any]) -> Plot | None:
+    pairs = diagnostics.get("poles")
+    rows = [_logs(pair) for pair in pairs] if isinstance(pairs, list) else []
+    if not any(np.isfinite(row).any() for row in rows):
+        return None
+    figure = Figure((9, 3))
+    axes = figure.subplots()
+    for h in range(max(map(len, rows))):
+        scores = [row[h] * math.log(10) if h < len(row) else np.nan for row in rows]
+        axes.plot(range(1, len(rows) + 1), scores, "o", markersize=4, alpha=0.85)
+    axes.set(xlabel="probe pair (u, q)", ylabel="score, log r")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid(axis="y")
+    caption = (
+        "Each probe pair gives one pole per head, r = exp(u · W q). A colour is one head. Poles "
+        "that lie close together are the ones that cost digits."
+    )
+    return Plot("poles", "The decoded poles", caption, figure)
+
+
+def residuals_plot(diagnostics: Mapping[str, Any]) -> Plot | None:
+    residuals = np.empty(0)
+    with suppress(TypeError, ValueError):
+        residuals = np.array(diagnostics.get("residuals", []), dtype=float).ravel()
+    residuals = residuals[np.abs(residuals) < 1e300]
+    if not len(residuals):
+        return None
+    figure = Figure((9, 3))
+    axes = figure.subplots()
+    reach = max(4.0, float(np.abs(residuals).max()))
+    edges, x = np.linspace(-reach, reach, 49), np.linspace(-4, 4, 200)
+    axes.hist(residuals, edges.tolist(), color=BLUE, alpha=0.75, label="residuals")
+    if reach < 40:
+        expected = len(residuals) * (edges[1] - edges[0]) * np.exp(-x * x / 2) / math.tau**0.5
+        axes.plot(x, expected, color=GREY, linestyle="--", label="Gaussian noise at the floor")
+    axes.set(xlabel="residual, in units of the noise floor", ylabel="answers")
+    axes.legend()
+    caption = (
+        f"A sample of {len(residuals):,} residuals, with an RMS of "
+        f"{reach * np.sqrt(np.mean((residuals / reach) ** 2)):.2g}. At about 1, the copy explains "
+        "all that the answers' rounding and noise leave to explain."
+    )
+    return Plot("residuals", "The fit's residuals", caption, figure)
+
+
+def verification_plot(diagnostics: Mapping[str, Any]) -> Plot | None:
+    record = diagnostics.get("verification")
+    if not isinstance(record, Mapping):
+        return None
+    lengths, misses, allowed = (_logs(record.get(key)) for key in ("lengths", "misses", "allowed"))
+    if not (len(lengths) == len(misses) == len(allowed) and np.isfinite([misses, allowed]).any()):
+        return None
+    order = np.argsort(lengths, kind="stable")
+    lengths, misses, allowed, x = (
+        lengths[order],
+        misses[order],
+        allowed[order],
+        np.arange(len(order)),
+    )
+    figure = Figure((9, 3))
+    axes = figure.subplots()
+    outside = misses > allowed
+    axes.plot(x, allowed, "_", color=GREY, markersize=7, label="allowed")
+    axes.plot(x[~outside], misses[~outside], "o", color=BLUE, markersize=4, label="miss")
+    if outside.any():
+        axes.plot(x[outside], misses[outside], "x", color=RED, label="too large")
+    logs, starts, counts = np.unique(lengths, return_index=True, return_counts=True)
+    axes.set_xticks(starts + (counts - 1) / 2, [f"{10**log:.0f}" for log in logs])
+    axes.set(xlabel="tokens in the fresh query", ylabel="difference in output")
+    axes.yaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.yaxis.set_major_formatter(_POWER_OF_TEN)
+    figure.legend(loc="outside right upper")
+    caption = (
+        f"On {len(x) - int(outside.sum())} of {len(x)} fresh queries, the copy misses the answer "
+        "by no more than rounding, noise and its own error estimate allow. A miss of exactly zero "
+        "is not drawn."
+    )
+    return Plot("verification", "Verification", caption, figure)
+
+
+def _logs(figures: Any) -> Floats:
+    """log10 of numbers or their text, which may be too small for a double."""
+    with suppress(TypeError, ValueError, ArithmeticError):
+        return np.array([float(Decimal(figure).log10()) for figure in figures])
+    return np.empty(0)
