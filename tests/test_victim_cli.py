@@ -103,14 +103,14 @@ def test_serve_applies_every_flag(run):
     }
 
 
-@pytest.mark.parametrize("how", ["Ctrl-C", "the parent dies"])
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, "the parent dies"])
 def test_the_default_server_stops_cleanly(how):
     with server_process("serve") as (url, process):
         assert httpx.get(f"{url}/v1/info", trust_env=False, timeout=60).json()["dim"] == 8
-        if how == "Ctrl-C":
-            process.send_signal(signal.SIGINT)
-        else:
+        if how == "the parent dies":
             process.stdin.close()
+        else:
+            process.send_signal(how)
         assert process.wait(60) == 0
         assert process.stdout.read() == ""
 

@@ -1,6 +1,7 @@
 """The `victim-server` command. Commands import what they need, so that `--help` is quick."""
 
 import os
+import signal
 import sys
 import threading
 from contextlib import suppress
@@ -205,6 +206,8 @@ def _run(asgi: Any, info: "EndpointInfo", listener: "socket", stop_with_stdin: b
             pass
         server.should_exit = True
 
+    # uvicorn raises the signal again once it has stopped. By default that would skip clean-up.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     print(f"Serving d = {info.dim} at {info.precision} on {url_of(listener)}", flush=True)
     _note("Try it at /docs. Ctrl-C stops it.")
     if stop_with_stdin:
