@@ -18,6 +18,7 @@ from attention_core.queries import Queries
 from attention_core.random_models import random_stream
 
 PINNED = 1e-2  # a copy counts as recovered only if its weights are certain to this
+OPEN_ENDED_LIMIT = 100_000  # without a budget, an adaptive attack stops asking for more here
 
 
 def _ignore_progress(stage: str, done: int, total: int) -> None:
@@ -79,7 +80,7 @@ class Target:
         snapped = np.zeros_like(tokens)
         pending = np.arange(len(tokens))
         for shrink in (1.0, 1 - 1e-6, *(1 - 1e-3 * 1.4 ** np.arange(21))):
-            trial = rounding.round_numbers(Numbers(tokens[pending] * shrink)).values
+            trial = rounding.round_numbers(Numbers(tokens[pending] * shrink), binary=True).values
             inside = np.linalg.norm(trial, axis=1) <= cap
             snapped[pending[inside]] = trial[inside]
             pending = pending[~inside]

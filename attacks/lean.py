@@ -48,7 +48,7 @@ def _pairs(target: Target) -> list[Entry]:
 
 def _plan(target: Target) -> Round:
     accuracy.check_length(target)
-    bases, d, H = Bases.draw(target), target.dim, target.heads
+    bases, H = Bases.draw(target), target.heads
     places = max(1, min(8, int(target.digits / 10)))  # e = 10^-places
     U = bases.U[0] * 10**places + np.vstack([0 * bases.U[0], bases.U[1:]])
     Q = bases.Q[0] * 10**places + np.vstack([0 * bases.Q[0], bases.Q[1:], bases.Q[0]])

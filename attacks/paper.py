@@ -162,7 +162,7 @@ def match(decoded: Decoded) -> Matched:
             if j == 0:
                 values[i] = [values[i][g] for g in found.order]
         rounding = median_low(decoded._score_shifts)
-        _check_sums(residuals, rounding, decoded)
+        _check_sums(residuals, decoded)
         errors = {e: max(residuals.get(e, rounding), rounding) for e in entries(d, rank)}
         errors[0, 0] = max(decoded._score_shifts)
         scores = {entry: _logs(labelled.get(entry, [])) for entry in errors}
@@ -193,11 +193,13 @@ def _logs(r: Balls) -> Balls:
     return [x.log().mid() for x in r]
 
 
-def _check_sums(residuals: dict[Entry, Any], rounding: Any, decoded: Decoded) -> None:
+def _check_sums(residuals: dict[Entry, Any], decoded: Decoded) -> None:
     """Valid poles alone can hide a wrong model; their sums cannot."""
     target = decoded._target
     down = [residual for (_, j), residual in residuals.items() if j == 0]
     along = [residual for (_, j), residual in residuals.items() if j > 0]
+    # Conditioning varies from pair to pair by orders of magnitude, the more so with more heads.
+    rounding = max(decoded._score_shifts) * 10**decoded.heads
     # Baselines that were derived, not asked, carry the first column's error into the others.
     amplified = rounding
     if along and not target.direct:

@@ -167,6 +167,8 @@ class Precision:
         """Round in float64. The result is NaN or infinite where that cannot be done."""
         if self.kind == "label":
             return (values > self.threshold).astype(np.float64)
+        if self.argument == "float32":
+            return values.astype(np.float32).astype(np.float64)
         if self.kind == "float":
             step = self.step(values)
             rounded = np.rint(values / step) * step

@@ -59,6 +59,12 @@ class Result:
     rounds: Mapping[str, int] = field(default_factory=dict)  # answers used, by round, in order
     diagnostics: Mapping[str, Any] = field(default_factory=dict, repr=False)
     model: Model | None = None
+    _rejected: Model | None = field(default=None, repr=False)  # the model of a `failed` run
+
+    @property
+    def last_copy(self) -> Model | None:
+        """The attack's model whatever the verdict: noise can hide that a copy is right."""
+        return self.model or self._rejected
 
     @property
     def reason(self) -> str | None:
@@ -71,7 +77,7 @@ class Result:
 
     def to_json(self) -> dict[str, Any]:
         record: dict[str, Any] = {"format": RESULT_FORMAT}
-        for name in (f.name for f in fields(self) if f.name != "model"):
+        for name in (f.name for f in fields(self) if f.name not in ("model", "_rejected")):
             value = getattr(self, name)
             if name == "stage":
                 record["reason"] = self.reason

@@ -8,6 +8,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from attacks.conversation import (
+    OPEN_ENDED_LIMIT,
     Attack,
     AttackFailure,
     Conversation,
@@ -51,6 +52,7 @@ class Runner:
         self._store = store
         self._progress = progress
         self._plugin = plugin
+        self._quota = info.quota
         self._needs_survey = info.precision is None
         self._target = _target(settings, info, progress)
         self._choice: methods.Choice = (settings.method, "as asked")
@@ -123,16 +125,22 @@ class Runner:
 
     def _start(self) -> Conversation:
         attack = self._plugin or methods.load(self._choice[0], self._settings, self._target)
-        target = self._target
-        if self._collector.room < np.inf:
-            spare = sum(self._collector.used.values()) + self._verification_size
-            total = self._collector.sent + int(self._collector.room)
-            target = replace(target, budget=max(0, total - spare))
+        target = replace(self._target, budget=self._budget())
         if self._settings.transformer:
             from attacks.transformer import attack_transformer
 
             return attack_transformer(target, attack)
         return attack(target)
+
+    def _budget(self) -> int | None:
+        """What this method may spend. Offline too, it must see the limit that it saw online."""
+        limit = self._settings.max_queries
+        if self._quota is not None and self._quota < (limit or OPEN_ENDED_LIMIT):
+            limit = self._quota
+        if limit is None:
+            return None
+        limit = int(min(limit, self._collector.sent + self._collector.room))
+        return max(0, limit - sum(self._collector.used.values()) - self._verification_size)
 
     def _attempt(self, stop_after_final: bool) -> Result | None:
         conversation, shortage = self._start(), None
@@ -196,6 +204,7 @@ class Runner:
             self._result(verdict.status, verdict.failure),
             heads=recovery.model.heads,
             model=None if verdict.status == "failed" else recovery.model,
+            _rejected=recovery.model,
             error_estimate=verdict.error,
             relative_error_estimate=verdict.relative_error,
             verification_error=verdict.miss,

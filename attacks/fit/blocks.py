@@ -1,0 +1,188 @@
+"""Fitting a large model in cells of fixed size, so that cost grows in line with the unknowns.
+
+A column is one attention query q_j, for which a_h = W_h q_j + b_h is sought; a block is up to 16
+directions of a random basis for u. The first block, the anchor, is part of every cell: it keeps
+the heads' labels. The first column also gives v. At low rank, only the leading rows and columns
+are fitted, and the rest follows from them.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from attacks.conversation import (
+    OPEN_ENDED_LIMIT,
+    Asking,
+    AttackFailure,
+    Conversation,
+    NoMoreQueries,
+    Round,
+    Target,
+)
+from attacks.fit import verdicts
+from attacks.fit.calibration import Calibration, measured_errors
+from attacks.fit.cells import CellSamples, Given, cell_problem, fit_cell, with_error_draws
+from attacks.fit.grid import Cell, Grid
+from attacks.numeric.joint import Estimate, residual_sample
+from attacks.numeric.probes import Probes
+from attacks.numeric.search import AT_THE_FLOOR, Found, fewest, search
+from attacks.numeric.sigmoids import Heads
+
+_ROUND_NUMBERS = 4_000_000  # token entries per round, which bounds the memory
+_ANCHOR_SAMPLES, _CELL_SAMPLES = 6, 3  # per unknown
+_MOST_PASSES = 8
+
+
+def fit_in_blocks(target: Target, calibration: Calibration) -> Conversation:
+    fit = _BlockFit(target, calibration)
+    yield from fit.find_anchor()
+    yield from fit.sweep(1.0)
+    weights, estimate, doubt = fit.grid.assemble(fit.a, fit.v, fit.t)
+    limit = max(OPEN_ENDED_LIMIT, 4 * fit.spent) if target.budget is None else np.inf
+    for _ in range(_MOST_PASSES):
+        shortfall = estimate.shortfall(target.tolerance)
+        if doubt or shortfall <= 1 or 1.3 * fit.spent > limit:
+            break
+        room = min(limit, target.budget or np.inf) / fit.spent - 1
+        try:
+            yield from fit.sweep(max(0.1, min(1.2 * shortfall**2 - 1, 3, room)))
+        except NoMoreQueries:
+            break
+        weights, estimate, doubt = fit.grid.assemble(fit.a, fit.v, fit.t)
+    H = len(weights.v)
+    if doubt is None and estimate.shortfall() > 1:
+        doubt = verdicts.not_pinned(estimate, fit.spent)
+    misfit = float(np.median(list(fit.misfits.values())))
+    return estimate.recovery(
+        weights,
+        fit.grid.scale,
+        doubt=doubt,
+        remarks=tuple(verdicts.remarks(target, estimate, H)),
+        diagnostics={"residuals": fit.residuals, "misfit": misfit, **calibration.diagnostics()},
+        **measured_errors(calibration, weights.to_model(), fit.anchor_probes, misfit),
+    )
+
+
+class _BlockFit:
+    """The arrays hold a value and then draws of its error, along their first axis."""
+
+    def __init__(self, target: Target, calibration: Calibration) -> None:
+        self._target = target
+        self._calibration = calibration
+        self._samples: dict[Cell, CellSamples] = {}
+        self._rounds = 0
+        self._floor = 1.0
+        self.grid = Grid.draw(target, calibration)
+        self.spent = 0
+        self.misfits: dict[Cell, float] = {}
+        self.residuals: list[float] = []
+
+    def find_anchor(self) -> Asking[None]:
+        """Search for the heads in the first cell, with more samples if that fails."""
+        target, cell = self._target, Cell(0, 0)
+        count = _ANCHOR_SAMPLES * 2 * target.heads * len(self.grid.blocks[0]) + 16
+        for attempt in range(3):
+            self.anchor_probes = (yield from self._ask({cell: count << attempt}, False))[:200]
+            problem = cell_problem(self._samples[cell], Given(*np.zeros((2, 1, 1, 0))))
+            found = search(
+                problem, target.heads, target.heads_known, target.random(f"anchor/{attempt}")
+            )
+            if found.converged or found.heads_needed:
+                break
+        if not found.converged:
+            raise verdicts.not_converged(target, found)
+        H = len(found.heads)
+        if np.median(problem.sd) < 1e-5 and (enough := len(fewest(problem, found.heads))) < H:
+            raise verdicts.spare_heads(H, enough)
+        self._floor = max(1.0, found.misfit)
+        self.a, self.v, self.t = self.grid.empty(H)
+        rows = self.grid.blocks[0]
+        self.a[0, :, rows, 0], self.v[0, :, rows] = found.heads.a.T, found.heads.v.T
+        self._fit(cell)
+
+    def sweep(self, share: float) -> Asking[None]:
+        """Sample and fit every cell. After the first sweep, add `share` times the samples so far."""
+        first, H = len(self.misfits) == 1, self.v.shape[1]
+        counts = {}
+        for cell in self.grid.cells()[first:]:
+            unknowns = H * len(self.grid.blocks[cell.block]) * (2 if cell.column == 0 else 1)
+            base = (
+                len(self._samples[cell].y)
+                if cell in self._samples
+                else _CELL_SAMPLES * unknowns + 12
+            )
+            counts[cell] = max(1, int(share * base))
+        done = 0
+        for group in _groups(counts, _ROUND_NUMBERS // self._target.dim):
+            yield from self._ask(group, optional=not first)
+            for cell in group:
+                self._target.progress("fitting", done := done + 1, len(counts))
+                yield from self._settle(cell)
+
+    def _settle(self, cell: Cell) -> Asking[None]:
+        for _ in range(2):
+            found = self._fit(cell)
+            if found.misfit <= AT_THE_FLOOR * self._floor:
+                return
+            yield from self._ask({cell: 2 * len(self._samples[cell].y)}, False)
+        found = self._fit(cell)
+        if found.misfit > AT_THE_FLOOR * self._floor:
+            where = f" in column {cell.column + 1}, block {cell.block + 1}"
+            raise verdicts.not_converged(self._target, found, where)
+
+    def _ask(self, counts: dict[Cell, int], optional: bool) -> Asking[Probes]:
+        self._rounds += 1
+        name = f"cells/{self._rounds}"
+        rng = self._target.random(name)
+        drawn = [self.grid.draw_probes(cell, count, rng) for cell, count in counts.items()]
+        notes = {"cells": [[cell.column, cell.block, count] for cell, count in counts.items()]}
+        if self._rounds == 1:
+            notes |= self.grid.to_notes()
+        reply = yield Round(name, Probes.concatenate(drawn).to_queries(), notes, optional=optional)
+        if self._rounds == 1:
+            self.grid = self.grid.from_notes(reply.notes)
+        probes, signal, start = Probes.from_queries(reply.queries), self._calibration.signal, 0
+        y, sd = reply.answers.values / signal, self._calibration.floor.sd(reply.rounding) / signal
+        for column, block, count in reply.notes["cells"]:
+            cell, part = Cell(column, block), slice(start, start := start + count)
+            u = self.grid.coordinates(cell, probes[part])
+            new = CellSamples(u, probes[part].log_odds, y[part], sd[part])
+            self._samples[cell] = self._samples[cell] + new if cell in self._samples else new
+        self.spent += len(probes)
+        return probes
+
+    def _fit(self, cell: Cell) -> Found:
+        if cell not in self._samples:
+            raise AttackFailure("fit", "the stored rounds belong to another plan", "--fresh")
+        j, rows = cell.column, self.grid.blocks[cell.block]
+        anchor = self.grid.blocks[0] if cell.block else rows[:0]
+        known_v = np.append(anchor, rows) if j else anchor
+        given = Given(self.a[:, :, anchor, j], self.v[:, :, known_v])
+        samples = self._samples[cell]
+        problem = cell_problem(samples, given)
+        origin = j if cell in self.misfits else 0
+        start = Heads(
+            self.a[0][:, rows, origin], self.v[0][:, rows[:0] if j else rows], np.zeros(1)
+        )
+        rng = self._target.random(f"cell/{j}/{cell.block}")
+        heads = fit_cell(problem, start, self._floor, rng)
+        a, v, t = with_error_draws(problem, samples, given, heads, rng)
+        self.a[:, :, rows, j] = a
+        if j == 0:
+            self.v[:, :, rows] = v
+        if cell == Cell(0, 0):
+            self.t, self.residuals = t[:, 0], residual_sample(problem, heads)
+        self.misfits[cell] = problem.misfit(heads)
+        return Found(heads, self.misfits[cell])
+
+
+def _groups(counts: dict[Cell, int], most: int) -> Iterator[dict[Cell, int]]:
+    group: dict[Cell, int] = {}
+    for cell, count in counts.items():
+        if group and sum(group.values()) + count > most:
+            yield group
+            group = {}
+        group[cell] = count
+    if group:
+        yield group

@@ -1,0 +1,150 @@
+"""The columns and blocks of a large fit, and the way from their entries back to the weights."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from attacks.conversation import AttackFailure, Target
+from attacks.fit.calibration import Calibration
+from attacks.fit.cells import DRAWS, VALUE_UNIT
+from attacks.numeric.joint import Estimate, Weights
+from attacks.numeric.probes import Probes, Scale, draw_copies
+from attention_core.numbers import Floats, Integers
+
+_BLOCK = 16
+_SPARE = 4  # rows and columns beyond the rank: they steady the completion and expose a wrong rank
+_COLUMN_STEP = 0.5  # small enough that the first column is a good start for the others
+
+
+class Cell(NamedTuple):
+    column: int
+    block: int
+
+
+def saves_queries(target: Target) -> bool:
+    """Whether the rank is low enough that most entries need not be fitted."""
+    return target.dim > _BLOCK and 2 * _leading(target) <= target.dim
+
+
+def _leading(target: Target) -> int:
+    """How many rows and columns are fitted in full. A bias adds one to the rank of [W b]."""
+    return target.rank + target.bias + _SPARE if target.rank else target.dim + 1
+
+
+@dataclass(frozen=True)
+class Grid:
+    target: Target
+    scale: Scale
+    signal: float
+    basis: Floats  # orthonormal rows, the directions for u
+    columns: Floats  # the q_j
+    blocks: list[Integers]
+
+    @classmethod
+    def draw(cls, target: Target, calibration: Calibration) -> "Grid":
+        d, rng, scale = target.dim, target.random("grid"), calibration.scale
+        if target.max_norm:  # shrinking a token to fit the cap would take u out of its block
+            q = min(scale.q, 0.55 * target.max_norm)
+            scale = Scale(min(scale.u, 0.75 * target.max_norm), q)
+        basis, axes = (np.linalg.qr(rng.normal(size=(d, d)))[0] for _ in range(2))
+        if target.input_precision and target.input_precision.digits < 7:
+            basis = np.eye(d)[rng.permutation(d)]  # so would rounding, but for the axes' blocks
+        steps = np.vstack([np.zeros(d), axes[1:], axes[: int(target.bias)]])
+        columns = target.admissible(scale.q * (axes[0] + _COLUMN_STEP * steps))
+        anchor, leading = min(d, _BLOCK), min(d, max(_BLOCK, _leading(target)))
+        blocks = [np.arange(anchor)]
+        for part in (np.arange(anchor, leading), np.arange(leading, d)):
+            blocks += np.array_split(part, -(-len(part) // _BLOCK)) if len(part) else []
+        return cls(target, scale, calibration.signal, basis, columns, blocks)
+
+    def to_notes(self) -> dict[str, Any]:
+        return {"basis": self.basis.tolist(), "columns": self.columns.tolist()}
+
+    def from_notes(self, notes: Mapping[str, Any]) -> "Grid":
+        return replace(self, basis=np.array(notes["basis"]), columns=np.array(notes["columns"]))
+
+    def cells(self) -> list[Cell]:
+        """In an order in which each comes after those that it builds on."""
+        return [
+            Cell(j, block)
+            for j in range(len(self.columns))
+            for block, rows in enumerate(self.blocks)
+            if min(j, rows[0]) < _leading(self.target)
+        ]
+
+    def empty(self, H: int) -> tuple[Floats, Floats, Floats]:
+        shape = (1 + DRAWS, H, self.target.dim)
+        return np.zeros((*shape, len(self.columns))), np.zeros(shape), np.zeros(1 + DRAWS)
+
+    def draw_probes(self, cell: Cell, count: int, rng: np.random.Generator) -> Probes:
+        directions = self._directions(cell)
+        u = (
+            rng.normal(size=(count, len(directions)))
+            @ directions
+            * self.scale.u
+            / len(directions) ** 0.5
+        )
+        q = self.columns[cell.column]
+        if self.target.max_norm:  # the longest multiple of u that stays inside
+            size, along = (u * u).sum(axis=1), u @ q
+            room = along**2 + size * ((0.999 * self.target.max_norm) ** 2 - q @ q)
+            u *= np.minimum(1, (np.sqrt(room) - along) / size)[:, None]
+        x = self.target.admissible(q + u)
+        return Probes(x, np.broadcast_to(q, x.shape), *draw_copies(self.target, count, rng))
+
+    def coordinates(self, cell: Cell, probes: Probes) -> Floats:
+        return (probes.x - probes.q) @ self._directions(cell).T / self.scale.u
+
+    def assemble(
+        self, a: Floats, v: Floats, t: Floats
+    ) -> tuple[Weights, Estimate, AttackFailure | None]:
+        """The weights, their error, and a doubt if the fitted rows exceed the rank."""
+        extended = self.columns
+        if self.target.bias:
+            extended = np.hstack([extended, np.ones((len(extended), 1))])
+        inverse = np.linalg.pinv(extended).T
+
+        def weights(draw: int) -> Weights:
+            entries, values, baseline = (p[0] + p[draw] * (draw > 0) for p in (a, v, t))
+            scores = self.basis.T @ self._completed(entries) @ inverse / self.scale.u
+            values = values @ self.basis * VALUE_UNIT * self.signal / self.scale.u
+            offset = baseline * self.signal - values.sum(axis=0) @ self.columns[0]
+            return Weights(scores, values, float(offset) * self.target.bias)
+
+        centre = weights(0)
+        draws = np.array([(weights(draw) - centre).sizes() for draw in range(1, len(a))])
+        # So few draws say little about the tail.
+        estimate = Estimate.from_draws(centre, draws)
+        return centre, replace(estimate, margin=max(3.0, estimate.margin)), self._rank_doubt(a)
+
+    def _directions(self, cell: Cell) -> Floats:
+        anchor = self.blocks[0] if cell.block else self.blocks[0][:0]
+        return self.basis[np.append(anchor, self.blocks[cell.block])]
+
+    @property
+    def _fitted_rows(self) -> int:
+        return max(_BLOCK, _leading(self.target))
+
+    def _completed(self, entries: Floats) -> Floats:
+        """The fitted rows give each head's row space; the fitted columns place the rest in it."""
+        leading = _leading(self.target)
+        if self._fitted_rows >= self.target.dim:
+            return entries
+        row_space = np.linalg.svd(entries[:, : self._fitted_rows], False)[2][:, : leading - _SPARE]
+        completed = entries[:, :, :leading] @ np.linalg.pinv(row_space[:, :, :leading]) @ row_space
+        completed[:, : self._fitted_rows] = entries[:, : self._fitted_rows]
+        return np.asarray(completed)
+
+    def _rank_doubt(self, a: Floats) -> AttackFailure | None:
+        if self._fitted_rows >= self.target.dim:
+            return None
+        rows = a[:2, :, : self._fitted_rows]
+        beyond = np.linalg.svd(rows[0], compute_uv=False)[:, _leading(self.target) - _SPARE]
+        if (
+            beyond <= 10 * np.linalg.norm(rows[1], axis=(1, 2)) + 1e-6 * np.abs(rows[0]).max()
+        ).all():
+            return None
+        cause = f"the fitted rows of W have a rank above {self.target.rank}"
+        return AttackFailure("reconstruct", cause, "a larger --rank")

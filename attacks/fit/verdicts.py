@@ -1,0 +1,58 @@
+"""Why a fit falls short. A solver that is stuck and answers that say too little differ in cure."""
+
+from attacks.conversation import AttackFailure, Target
+from attacks.numeric.joint import Estimate
+from attacks.numeric.search import Found
+
+
+def not_converged(target: Target, found: Found, where: str = "") -> AttackFailure:
+    if found.heads_needed:
+        return AttackFailure(
+            "fit",
+            f"{target.heads} heads cannot explain the answers, and {found.heads_needed} can",
+            f"--heads {found.heads_needed}",
+        )
+    options = "a larger --max-heads, " + ("" if target.bias else "--bias, ")
+    return AttackFailure(
+        "fit",
+        f"the solver did not converge{where}: its best model misses the answers by "
+        f"{found.misfit:.3g} times their noise",
+        f"{options}another --seed, or checking that the endpoint is one attention block",
+    )
+
+
+def another_head_shows(count: int) -> AttackFailure:
+    return AttackFailure(
+        "fit",
+        f"the solver did not converge: one more head than {count} fits the answers clearly better",
+        "a larger --max-heads",
+    )
+
+
+def spare_heads(heads: int, enough: int) -> AttackFailure:
+    return AttackFailure(
+        "estimate",
+        f"these answers cannot pin the weights down: {enough} heads fit them as well as {heads}",
+        f"--max-heads {heads}, unless two heads are nearly equal or one is very faint",
+    )
+
+
+def not_pinned(estimate: Estimate, queries: int) -> AttackFailure:
+    return AttackFailure(
+        "estimate",
+        f"these answers cannot pin the weights down: after {queries:,} queries the model fits "
+        f"them, but its estimated error is {estimate.error:.2g} ({estimate.relative:.2g} relative)",
+        "a larger --max-queries, or more precise answers",
+    )
+
+
+def remarks(target: Target, estimate: Estimate, heads: int) -> list[str]:
+    said = []
+    if target.tolerance and estimate.error > target.tolerance:
+        said.append(f"The tolerance of {target.tolerance:g} was not reached.")
+    if not target.heads_known and heads < target.heads:
+        said.append(
+            "With only a bound on the heads, any that are closer together or fainter than the "
+            "answers resolve count as merged."
+        )
+    return said

@@ -1,0 +1,1 @@
+"""The least-squares machinery that `fit` and `labels` share."""
