@@ -2,7 +2,7 @@
 
 import sys
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
@@ -38,6 +38,7 @@ from extractor.terminal import TerminalProgress, print_result
 from victim_server.process import victim_process
 
 _DIM, _HEADS = 8, 4
+_MOST_QUERIES = 50_000
 _SHOWN_LENGTHS = (1, 3, 8)
 
 
@@ -120,7 +121,7 @@ class _Demo:
         run = self._out / "running-victim"
         with TerminalProgress() as progress:
             result = attack(
-                endpoint, run, max_heads=max_heads, max_queries=50_000, progress=progress
+                endpoint, run, max_heads=max_heads, max_queries=_MOST_QUERIES, progress=progress
             )
         print_result(result, run)
         if result.model is not None:
@@ -134,9 +135,12 @@ class _Demo:
         truth = self._out / "victim.json"
         save_model(model, truth)
         shape, digest = describe_model(model)
-        cells = [Cell(shape, act.defence, act.method, default_budget(shape)) for act in acts]
+        budget = min(default_budget(shape), _MOST_QUERIES)
+        cells = [Cell(shape, act.defence, act.method, budget) for act in acts]
         entries = tuple(Entry(cell, 1) for cell in cells)
-        grid = Grid(self._seed, entries, "The demo: one model, four acts", truth.name, digest)
+        grid = Grid(
+            self._seed, entries, "The demo: one model behind each defence", truth.name, digest
+        )
         directory, trials = SweepDirectory(self._out), []
         with directory.held(grid) as sweep:
             for act, cell in zip(acts, cells, strict=True):
@@ -173,7 +177,7 @@ class _Demo:
                     seed=derived_seed("attack", self._seed, 0),
                     progress=progress,
                 )
-            print_result(result)
+            print_result(replace(result, advice=None))  # its flags are not the demo's
             if was_cut_off(result):
                 return None
             trial = judged(cell, 0, model, result)

@@ -71,8 +71,9 @@ def write_run_page(directory: Path, out: Path, truth_file: Path | None) -> Path:
             name=directory.resolve().name,
             url=record.endpoint.get("url") if isinstance(record.endpoint, dict) else None,
             info=record.info.to_json(),
-            settings={k: v for k, v in record.settings.to_json().items() if v not in (None, False)},
+            settings={k: v for k, v in record.settings.to_json().items() if v is not False},
             result=result,
+            steps=_steps(result) if result else {},
             stages=stages_of(result.rounds if result else {}),
             figures={k: v for k, v in diagnostics.items() if isinstance(v, str | int | float)},
             comparison=comparison and comparison.to_json(),
@@ -89,6 +90,22 @@ def stages_of(rounds: Mapping[str, int]) -> list[Stage]:
         stage.rounds += 1
         stage.queries += queries
     return list(stages.values())
+
+
+def _steps(result: StoredResult) -> dict[str, str]:
+    """How each step of the run went. A stage that is not the runner's belongs to the attack."""
+    steps = ["plan", "collect", "recover", "verify"]
+    stage = {"survey": "plan", "connect": "collect", "estimate": "verify"}.get(
+        result.stage or "", result.stage
+    )
+    if stage is None:
+        return dict.fromkeys(steps, "done")
+    stop = steps.index(stage if stage in steps else "recover")
+    later = "done" if result.verification_error else "not reached"
+    return {
+        step: result.status if n == stop else "done" if n < stop else later
+        for n, step in enumerate(steps)
+    }
 
 
 def _contradicted(result: StoredResult, comparison: Comparison) -> bool:

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
@@ -31,31 +33,32 @@ def weights_plot(
     with_v = all(isinstance(model, AttentionModel) for model in present.values())
     with_b = any(model.has_bias for model in present.values())
     rows = {name: _panels(model, with_v, with_b) for name, model in present.items()}
-    heads = max(map(len, rows.values()))
-    limits = dict.fromkeys(rows, max(np.abs(row.values).max() for row in rows.values()) or 1.0)
-    caption = "Each head's W"
-    caption += ", with v as a row below it" * with_v + " and b below that" * (with_v and with_b)
-    caption += f". Colours run from {-limits[next(iter(rows))]:.2g} (blue) to the same above zero."
     shown = {name: row.values for name, row in rows.items()}
+    largest = max(float(np.abs(panels).max()) for panels in shown.values()) or 1.0
+    scales = dict.fromkeys(shown, (largest, f"{largest:.2g}"))
+    caption = "Each head's W" + ", with its vectors as rows below it" * with_v + "."
     if order:
         shown["recovered"] = shown["recovered"][list(order)]
-        shown["difference"], largest = _difference(rows["true"], rows["recovered"][list(order)])
-        limits["difference"] = 1.0
-        caption += f" Heads are matched. The difference has its own scale, up to {short(largest)}."
+        shown["difference"], gap = _difference(rows["true"], rows["recovered"][list(order)])
+        scales["difference"] = (1.0, short(gap))
+        caption += f" Heads are matched. The difference has its own scale, up to {short(gap)}."
+    heads = max(map(len, shown.values()))
     if heads > _MOST_HEADS:
         caption += f" Only the first {_MOST_HEADS} of {heads} heads are shown."
     columns = min(heads, _MOST_HEADS)
-    side = min(1.9, 8.5 / columns)
-    figure = Figure((9, 0.4 + len(shown) * side * (1.35 if with_v else 1.05)))
+    side = min(1.5, 7.2 / columns)
+    figure = Figure((9, 0.4 + len(shown) * (0.15 + 1.25 * side)), layout="compressed")
     grid = figure.subplots(len(shown), columns, squeeze=False)
-    dim = next(iter(present.values())).dim
     for line, (name, panels) in zip(grid, shown.items(), strict=True):
+        limit, label = scales[name]
+        colours = ScalarMappable(Normalize(-limit, limit), "RdBu_r")
         for h, axes in enumerate(line):
-            axes.set(xticks=[], yticks=[])
-            axes.spines[:].set_visible(False)
+            axes.set_visible(h < len(panels))
             if h < len(panels):
-                _heat_map(axes, panels[h], dim, limits[name])
+                _heat_map(axes, panels[h], colours, labelled=h == 0)
         line[0].set_ylabel(name)
+        bar = figure.colorbar(colours, ax=list(line), aspect=12, pad=0.03)
+        bar.set_ticks([-limit, 0, limit], labels=[f"-{label}", "0", label], fontsize=8)
     for h, axes in enumerate(grid[0]):
         axes.set_title(f"head {h + 1}", loc="center", fontweight="normal", fontsize=9)
     return Plot("weights", "The weights", caption, figure)
@@ -79,12 +82,18 @@ def _difference(truth: Numbers, copy: Numbers) -> tuple[Floats, Decimal]:
     return np.array([float(x / (largest or 1)) for x in exact]).reshape(rough.shape), largest
 
 
-def _heat_map(axes: Axes, panel: Floats, dim: int, limit: float) -> None:
-    thick = max(1, dim // 12)  # v and b stay visible beside a large W
-    rows = [panel[:dim]]
-    for vector in panel[dim:]:
-        rows += [np.full((thick, dim), np.nan), np.tile(vector, (thick, 1))]
-    axes.imshow(np.vstack(rows), cmap="RdBu_r", vmin=-limit, vmax=limit, interpolation="nearest")
+def _heat_map(axes: Axes, panel: Floats, colours: ScalarMappable, *, labelled: bool) -> None:
+    """W fills the unit square, and each vector a strip below it, whatever the dimension."""
+    dim = panel.shape[1]
+    parts = [panel[:dim], *panel[dim:, None]]
+    spans = [(0.0, 1.0), (1.05, 1.17), (1.22, 1.34)][: len(parts)]
+    for part, (top, bottom) in zip(parts, spans, strict=True):
+        axes.imshow(colours.to_rgba(part), extent=(0, 1, bottom, top), interpolation="nearest")
+    axes.set(xticks=[], yticks=[], ylim=(spans[-1][1], 0))
+    if labelled:
+        axes.set_yticks([sum(span) / 2 for span in spans], "Wvb"[: len(parts)], fontsize=8)
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
 
 
 def poles_plot(diagnostics: Mapping[str, Any]) -> Plot | None:

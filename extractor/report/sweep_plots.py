@@ -143,7 +143,7 @@ def tradeoff_plots(findings: Sequence[Finding]) -> Iterator[Plot]:
 def _tradeoff_figure(findings: list[Finding]) -> Figure:
     figure = Figure((9, max(4.6, 0.22 * len(findings) + 0.6)))
     axes = figure.subplots()
-    places: dict[tuple[int, int], tuple[float, float, list[str]]] = {}
+    labels: dict[tuple[float, float], list[str]] = {}
     keys, heights = [], []
     for number, finding in enumerate(findings, 1):
         assert finding.attack and finding.cost
@@ -157,12 +157,12 @@ def _tradeoff_figure(findings: list[Finding]) -> Figure:
         axes.plot(x, y, markersize=8, markeredgecolor="white", **style)
         keys.append(Line2D([], [], linestyle="", label=f"{number}  {finding.defence}", **style))
         # Markers that nearly coincide share one label.
-        spot = round(2 * math.log10(x)), round(8 * math.log10(y))
-        places.setdefault(spot, (x, y, []))[2].append(str(number))
+        near = (p for p in labels if 1 / 3 < p[0] / x < 3 and 0.75 < p[1] / y < 1.33)
+        labels.setdefault(next(near, (x, y)), []).append(str(number))
         heights.append(y)
-    for x, y, numbers in places.values():
+    for place, numbers in labels.items():
         label = ",".join(numbers)
-        axes.annotate(label, (x, y), (0, 7), textcoords="offset points", ha="center", fontsize=9)
+        axes.annotate(label, place, (0, 7), textcoords="offset points", ha="center", fontsize=9)
     axes.set(xscale="log", yscale="log", ylim=(min(heights) / 2, max(heights) * 2))
     axes.set_xlim(_LEAST_LOSS / 4, max(3, axes.get_xlim()[1]))
     axes.set_xticks([_LEAST_LOSS, 1e-6, 1e-4, 1e-2, 1], ["≤ 1e-9", "1e-6", "0.01%", "1%", "100%"])

@@ -82,7 +82,7 @@ def judged(cell: Cell, index: int, truth: Model, result: Result) -> Trial:
         error_estimate=_finite(result.error_estimate),
         reason=result.reason,
     )
-    copy = result.model
+    copy = result.last_copy
     if copy is None:
         return trial
     comparison = compare(_knowable(truth, cell.defence), _knowable(copy, cell.defence))

@@ -1,0 +1,82 @@
+"""The worksheet's own code blocks, run in order as a student would run them."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from victim_server.process import victim_process
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def blocks(page, *languages):
+    found = re.findall(r"^```(\w*)\n(.*?)^```$", (DOCS / page).read_text(), re.M | re.S)
+    return [text for language, text in found if language in languages]
+
+
+def files(page):
+    """A block whose first line is `# name.py` is that file."""
+    return {text.split()[1]: text for text in blocks(page, "python", "toml")}
+
+
+def shell(command, folder):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return subprocess.run(
+        ["bash", "-ec", command],
+        cwd=folder,
+        env=os.environ | {"PATH": path, "no_proxy": "*"},
+        capture_output=True,
+        text=True,
+    )
+
+
+def write(folder, contents):
+    for name, text in contents.items():
+        (folder / name).write_text(text)
+
+
+def test_every_command_runs_and_gives_the_worked_answers(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, files("worksheet.md") | files("worksheet-answers.md"))
+    urls, printed = {}, ""
+    with ExitStack() as servers:
+        for command in blocks("worksheet.md", "bash"):
+            if command.startswith("victim-server serve"):
+                *arguments, _, port = shlex.split(command)[2:]
+                urls[port] = servers.enter_context(victim_process(*arguments))
+                continue
+            done = shell(re.sub(r"http://127\.0\.0\.1:(\d+)", lambda m: urls[m[1]], command), ".")
+            assert done.returncode == ("# exits with 1" in command), command + done.stderr
+            printed += done.stdout
+
+    assert '"error":{' not in printed  # curl's status does not show a refusal
+    quoted = "".join(blocks("worksheet-answers.md", "text")).splitlines()
+    assert quoted and [line for line in quoted if line not in printed] == []
+    assert "through 3 of the 4 defences" in printed
+    assert "float32 + noise 0.05 + norm cap 1: Not extracted within 5,000 queries" in printed
+    assert (tmp_path / "paper-run/report.html").exists()
+    assert (tmp_path / "defences/report.html").exists()
+
+
+@pytest.mark.parametrize("page", ["worksheet.md", "worksheet-answers.md"])
+def test_no_block_escapes_the_run(page):
+    assert not blocks(page, "", "sh", "shell", "console")
+
+
+def test_the_unfinished_attack_is_not_taken_for_a_solution(tmp_path):
+    write(tmp_path, files("worksheet.md"))
+    assert "H = 1: recovered is False" in shell("python try_attack.py", tmp_path).stdout
+
+
+def test_every_question_has_an_answer():
+    asked, answered = (
+        re.findall(r"^\*\*(\d[a-z])\.\*\*", (DOCS / page).read_text(), re.M)
+        for page in ("worksheet.md", "worksheet-answers.md")
+    )
+    assert asked == answered and len(asked) > 10
