@@ -1,5 +1,6 @@
 """`attack`, `plan`, `collect` and `recover`: the commands of the same names, as functions."""
 
+import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -95,7 +96,10 @@ def collect(
             _online(run, source, chosen, progress, plugin) as (folder, runner),
         ):
             result = runner.collect()
-            return _saved(folder, result) if result and result.status == "incomplete" else None
+            if result and result.status == "incomplete":
+                return _saved(folder, result)
+            folder.forget_being_incomplete()
+            return None
     except Stopped as stop:
         return unreachable(chosen.method, stop)
 
@@ -169,9 +173,20 @@ def _online(
         store = folder.store
         collector = Collector(source, store, progress, settings.max_queries, info.quota_remaining)
         if asks and store.answered_rounds():
-            identity.check_same_victim(store, collector, info)
+            try:
+                identity.check_same_victim(store, collector, info, _copy_miss(folder))
+            except Stopped as stop:
+                stop.queries_sent = collector.sent
+                raise
         folder.write(RunRecord(settings, info, source.record()))
         yield folder, Runner(settings, info, collector, store, progress, plugin)
+
+
+def _copy_miss(folder: RunDirectory) -> float:
+    try:
+        return float(folder.earlier("verification_error"))
+    except (TypeError, ValueError):
+        return math.inf
 
 
 def _saved(folder: RunDirectory, result: Result) -> Result:
@@ -188,7 +203,14 @@ def _saved(folder: RunDirectory, result: Result) -> Result:
 
 def unreachable(method: str, stop: Stopped) -> Result:
     """The run could not start, so whatever result it holds is left as it is."""
-    return Result("incomplete", method, stage="connect", cause=stop.cause, advice=stop.advice)
+    return Result(
+        "incomplete",
+        method,
+        queries_sent=stop.queries_sent,
+        stage="connect",
+        cause=stop.cause,
+        advice=stop.advice,
+    )
 
 
 def _settings(method: str | Attack, given: dict[str, Any]) -> tuple[Settings, Attack | None]:

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from attention_core.console import EXIT_INTERRUPTED, printable, run_command
+from attention_core.errors import InputError
 from extractor import options
 from extractor.lab.commands import demo, report, sweep
 from extractor.lab.grading import grade
@@ -27,6 +29,20 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+class _Discreet(TyperCommand):
+    """The usual error quotes stray arguments, and the rest of an unquoted header is a key."""
+
+    allow_extra_args = True
+
+    def invoke(self, ctx: Any) -> Any:
+        if ctx.args:
+            raise InputError(
+                "there are more arguments than the command takes; "
+                "a header needs quotes, as in --header 'Name: value'"
+            )
+        return super().invoke(ctx)
 
 
 def _show_version(asked: bool) -> None:
@@ -47,8 +63,10 @@ def _before_any_command(
     pass
 
 
-@app.command("plan", help="Store the first round and print its cost. No query is sent.")
-@app.command("attack", help="Ask, recover and verify. Running it again resumes.")
+@app.command(
+    "plan", cls=_Discreet, help="Store the first round and print its cost. No query is sent."
+)
+@app.command("attack", cls=_Discreet, help="Ask, recover and verify. Running it again resumes.")
 def attack_or_plan(
     context: typer.Context,
     url: options.Url,
@@ -111,7 +129,7 @@ def attack_or_plan(
         print(f"{cost}\nNo query was sent. Next: {_command('collect', run)}")
 
 
-@app.command()
+@app.command(cls=_Discreet)
 def collect(
     context: typer.Context,
     run: options.StoredRun,

@@ -20,6 +20,7 @@ class Stopped(Exception):
         super().__init__(cause, advice)
         self.cause = cause
         self.advice = advice
+        self.queries_sent = 0  # over the whole run, filled in by whoever has it open
 
     def __str__(self) -> str:
         return self.cause
@@ -76,6 +77,8 @@ class VictimEndpoint(Endpoint):
             try:
                 return self._answer(batch)
             except Refusal as refusal:
+                if refusal.code == "wrong_dimension":
+                    raise InputError(str(refusal)) from None
                 if refusal.retry_after is None:
                     raise Stopped(f"the victim refused: {refusal}") from None
                 time.sleep(refusal.retry_after)

@@ -39,23 +39,29 @@ def info_changes(stored: EndpointInfo, now: EndpointInfo) -> list[str]:
     ]
 
 
-def check_same_victim(store: Store, collector: Collector, info: EndpointInfo) -> None:
-    """Ask a few stored queries again, and stop if the answers have changed."""
+def check_same_victim(
+    store: Store, collector: Collector, info: EndpointInfo, copy_miss: float = np.inf
+) -> None:
+    """Ask a few stored queries again, and stop if the answers have changed.
+
+    `copy_miss` is the most by which an earlier copy missed a fresh query. It bounds the old noise.
+    """
     # One label is one bit, so it takes many to tell two models apart.
     labels = (info.precision or "").startswith("label")
     queries, before = _stored_sample(store, 8 * CHECKS if labels else CHECKS)
     now = collector.ask_unstored(queries)
     if (now - before).is_zero():
         return
-    misses = np.abs(now.values - before.values)
+    misses = np.abs((now - before).values)  # exact first: doubles would hide lost digits
     if labels:
         same = bool(info.noise or info.compute) and misses.mean() <= 0.25
     else:
         slack = _slack(info, store.fact("precision"), before)
         if misses.max() > slack and info.noise is None:
             # Undeclared noise shows as answers that differ from one request to the next.
-            repeats = [now.values, *(collector.ask_unstored(queries).values for _ in range(2))]
-            slack += 10 * float(np.sqrt(np.var(repeats - now.values, axis=0, ddof=1).mean()))
+            repeats = [now, *(collector.ask_unstored(queries) for _ in range(2))]
+            variance = np.var([(x - now).values for x in repeats], axis=0, ddof=1).mean()
+            slack += min(10 * float(np.sqrt(variance)), 4 * copy_miss)
         same = slack > 0 and misses.max() <= slack
     if not same:
         n = max(range(len(misses)), key=lambda n: abs((now[n] - before[n]).decimals()[0]))

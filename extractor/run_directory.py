@@ -19,7 +19,7 @@ from attention_core.files import read_text, write_atomically
 from attention_core.model_files import save_model
 from extractor.results import Result
 from extractor.settings import Settings
-from extractor.store import Store
+from extractor.store import Store, damaged
 
 FORMAT = 1
 _STORE_FILES = ("answers.sqlite", "answers.sqlite-wal", "answers.sqlite-shm")
@@ -69,7 +69,10 @@ class RunDirectory:
     @property
     def store(self) -> Store:
         if self._store is None:
-            self._store = Store(self.path / "answers.sqlite")
+            path = self.path / "answers.sqlite"
+            if self.earlier("queries") and not (path.is_file() and path.stat().st_size):
+                raise damaged(path, "it is missing or empty, yet result.json counts answers")
+            self._store = Store(path)
         return self._store
 
     def read(self) -> RunRecord:
@@ -78,8 +81,12 @@ class RunDirectory:
             info = EndpointInfo.from_json(data["info"])
             if info.dim is None:
                 raise KeyError("dim")
+            if not isinstance(data["endpoint"], dict | None):
+                raise TypeError("endpoint must be an object")
             return RunRecord(Settings.checked(**data["settings"]), info, data["endpoint"])
-        except (InputError, KeyError, TypeError, AttributeError) as error:
+        except KeyError as error:
+            raise InputError(f"{self.path / 'run.json'} is damaged: it lacks {error}") from None
+        except (InputError, TypeError, AttributeError) as error:
             raise InputError(f"{self.path / 'run.json'} is damaged: {error}") from None
 
     def write(self, record: RunRecord) -> None:
@@ -95,14 +102,33 @@ class RunDirectory:
         """The content of result.json, if the run has one."""
         return self._read_json("result.json") if (self.path / "result.json").exists() else None
 
+    def earlier(self, field: str) -> Any:
+        """A field of the last result, or None. A damaged result is simply made again."""
+        try:
+            return (self.read_result() or {}).get(field)
+        except InputError:
+            return None
+
     def write_result(self, result: Result) -> None:
-        # A result must never stand beside a model that it does not describe.
-        if result.model is not None:
-            (self.path / "result.json").unlink(missing_ok=True)
-            save_model(result.model, self.path / "model.json")
-        write_atomically(self.path / "result.json", json.dumps(result.to_json(), indent=2) + "\n")
-        if result.status == "failed":
-            (self.path / "model.json").unlink(missing_ok=True)
+        """Both files are written out before an old one is touched, in case the disk is full."""
+        model, summary = self.path / "model.json", self.path / "result.json"
+        new_model, new_summary = (path.with_suffix(".new") for path in (model, summary))
+        try:
+            write_atomically(new_summary, json.dumps(result.to_json(), indent=2) + "\n")
+            if result.model is not None:
+                save_model(result.model, new_model)
+                summary.unlink(missing_ok=True)  # it must never describe another model
+                new_model.replace(model)
+            elif result.status == "failed":
+                model.unlink(missing_ok=True)
+            new_summary.replace(summary)
+        finally:
+            new_model.unlink(missing_ok=True)
+            new_summary.unlink(missing_ok=True)
+
+    def forget_being_incomplete(self) -> None:
+        if self.earlier("status") == "incomplete":
+            (self.path / "result.json").unlink()
 
     def set_aside(self) -> Path:
         """Move the run's files into a new folder `previous-N` inside the directory."""

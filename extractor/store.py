@@ -94,7 +94,7 @@ class Store:
         with self._explained():
             data = b"".join(part for (part,) in parts)
             if zlib.crc32(data, zlib.crc32(text.encode())) != checksum:
-                raise self._damaged(f"the queries of round {name} fail their checksum")
+                raise damaged(self._path, f"the queries of round {name} fail their checksum")
             return _unpack(data), json.loads(text)
 
     def add_answers(self, name: str, positions: Integers, texts: list[str]) -> None:
@@ -119,7 +119,9 @@ class Store:
         with self._explained():
             for position, text, checksum in rows:
                 if zlib.crc32(text.encode(), position) != checksum:
-                    raise self._damaged(f"answer {position} of round {name} fails its checksum")
+                    raise damaged(
+                        self._path, f"answer {position} of round {name} fails its checksum"
+                    )
         return np.array([row[0] for row in rows], dtype=np.int64), [row[1] for row in rows]
 
     def _prepare(self) -> None:
@@ -128,7 +130,9 @@ class Store:
         if version > FORMAT:
             raise InputError(f"{self._path} has format {version}, which needs a newer release")
         if not empty and (version != FORMAT or self._select("PRAGMA quick_check(1)") != [("ok",)]):
-            raise self._damaged("it fails SQLite's integrity check, or is not an answer store")
+            raise damaged(
+                self._path, "it fails SQLite's integrity check, or is not an answer store"
+            )
         with self._explained():
             if empty:
                 self._db.execute("PRAGMA journal_mode = WAL")
@@ -154,13 +158,14 @@ class Store:
                 ) from None
             if code in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_BUSY):
                 raise InputError(f"cannot use {self._path}: {error}") from None
-            raise self._damaged(str(error)) from None
+            raise damaged(self._path, str(error)) from None
 
-    def _damaged(self, detail: str) -> InputError:
-        return InputError(
-            f"{self._path} is damaged ({detail}). It was left as it is: restore a copy, "
-            "or start again with --fresh, which keeps the old run aside"
-        )
+
+def damaged(path: Path, detail: str) -> InputError:
+    return InputError(
+        f"{path} is damaged ({detail}). It was left as it is: restore a copy, "
+        "or start again with --fresh, which keeps the old run aside"
+    )
 
 
 def _pack(queries: Queries) -> memoryview:

@@ -88,8 +88,9 @@ class HttpEndpoint(Endpoint):
                 "the run's URL had a password or a query string, which is never stored: "
                 "give the whole URL again with --url"
             )
+        stored["allow_remote"] = False
         try:
-            return cls(**stored | {"allow_remote": False} | changes)
+            return cls(**stored | changes)
         except TypeError as error:
             raise InputError(f"the endpoint in run.json is damaged: {error}") from None
 
@@ -161,12 +162,13 @@ class HttpEndpoint(Endpoint):
             return Stopped(cause, "resuming with a larger --timeout or a smaller --batch-size")
         if isinstance(fault, faults.Refused) and status is None:
             return Stopped(cause, "--ca-bundle with the certificate of the server's authority")
-        if first and isinstance(fault, faults.Refused | faults.Garbled):
+        if first and isinstance(fault, faults.Refused | faults.WrongShape):
             return InputError(f"{cause}\nCheck {flags}.")
         if isinstance(fault, faults.Refused):
             limits = "if the server limits its inputs, a new run with --max-length or --max-norm"
             return Stopped(cause, f"resuming once that is mended; or, {limits}")
-        if first and status:  # many servers meet a wrong shape with a 500
+        # Many servers meet tokens of the wrong shape with a 500, and a wrong path with a page.
+        if first and (status == 500 or isinstance(fault, faults.Garbled)):
             return Stopped(cause, f"the server's log, or checking {flags}")
         return Stopped(cause, f"checking that the server is up, then {_RESUME}")
 
