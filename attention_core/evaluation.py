@@ -1,6 +1,6 @@
 """Correctly rounded answers, by the cheapest arithmetic that can vouch for them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -31,9 +31,13 @@ class Evaluator:
         return ExactModel(self._model)
 
     def answers(
-        self, queries: Queries, precision: Precision, noise: Floats | None = None
+        self,
+        queries: Queries,
+        precision: Precision,
+        noise: Floats | None = None,
+        on_near_tie: Callable[[], None] | None = None,
     ) -> Numbers:
-        """Each output, plus its `noise`, rounded once."""
+        """Each output, plus its `noise`, rounded once. See `ExactModel.rounded` for the hook."""
         shift = np.zeros(len(queries)) if noise is None else noise
         if not len(queries):
             return Numbers(shift)
@@ -52,7 +56,7 @@ class Evaluator:
         texts: list[str] = []
         for span in rest.spans(_EXACT_CHUNK_TOKENS):
             added = None if noise is None else noise[doubtful[span]]
-            texts += self._exact.rounded(rest.take(span), precision, added)
+            texts += self._exact.rounded(rest.take(span), precision, added, on_near_tie)
         return precision.patch(rounded, doubtful, texts)
 
 

@@ -6,6 +6,7 @@ those queries are split into an exact fraction and a remainder whose sign decide
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,9 +57,16 @@ class ExactModel:
         self._w = model.w if isinstance(model, TransformerModel) else None
 
     def rounded(
-        self, queries: Queries, precision: Precision, noise: Floats | None = None
+        self,
+        queries: Queries,
+        precision: Precision,
+        noise: Floats | None = None,
+        on_near_tie: Callable[[], None] | None = None,
     ) -> list[str]:
-        """Each true output, plus its `noise`, rounded to `precision`."""
+        """Each true output, plus its `noise`, rounded to `precision`.
+
+        `on_near_tie` is called before each answer that needs the slow path. It may raise.
+        """
         shifts = [self._offset] * len(queries)
         if noise is not None:
             shifts = [self._offset + fmpq(*x.as_integer_ratio()) for x in noise.tolist()]
@@ -75,7 +83,10 @@ class ExactModel:
                 balls = self._balls(projections, list(group.values()), last)
                 for (position, counts), ball in zip(group.items(), balls, strict=True):
                     shift = shifts[position]
-                    answers[position] = _round_ball(ball + shift, precision) or self._settle(
+                    answer = _round_ball(ball + shift, precision)
+                    if not answer and on_near_tie:
+                        on_near_tie()
+                    answers[position] = answer or self._settle(
                         projections, counts, shift, precision, bits
                     )
         return answers
