@@ -12,10 +12,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from attention_core import AttentionModel, Numbers, Precision, Queries, Refusal
+from attention_core import AttentionModel, Numbers, Precision, Queries, Refusal, random_model
 from tests.servers import serve_in_thread
 from tests.test_victim_http import MODEL, ask, client_of, refusal
-from victim_server import Victim, app, create_app
+from victim_server import Victim, app, create_app, limits
 from victim_server.defences import Defence
 from victim_server.limits import MAX_BODY_BYTES, MAX_WORK, STEP_WORK
 from victim_server.parsing import parse_request
@@ -120,6 +120,29 @@ def test_a_slice_pays_for_the_tokens_that_it_shares_with_earlier_slices():
     assert schedule.work == pytest.approx(separately, rel=0.05)
     grouped = model.schedule(once.take(np.repeat(np.arange(200), 5)))
     assert grouped.work < schedule.work / 3
+
+
+def near_ties(count):
+    """Opposite tokens and a tiny last one, so that each output is almost zero."""
+    last = [[f"{n + 1}e-280", "0"] for n in range(count)]
+    return Queries.of([[1, 2], [-1, -2], token] for token in last)
+
+
+def test_a_slice_of_near_ties_is_cut_short_and_gives_the_same_answers(monkeypatch):
+    monkeypatch.setattr(limits, "NEAR_TIE_SECONDS", 0)
+    victim, queries = Victim(random_model(2, 2, seed=0)), near_ties(10)
+    assert sum(1 for _ in victim.answer_in_steps(queries)) == 10
+    assert finish(victim.answer_in_steps(queries)) == victim.answer(queries).strings().tolist()
+
+
+def test_processor_time_is_capped_whatever_the_price_was(monkeypatch):
+    monkeypatch.setattr(limits, "NEAR_TIE_SECONDS", 0)
+    monkeypatch.setattr(limits, "MAX_CPU_SECONDS", -1)
+    victim = Victim(random_model(2, 2, seed=0))
+    with pytest.raises(Refusal) as refused:
+        finish(victim.answer_in_steps(near_ties(2)))
+    assert (refused.value.status, refused.value.code) == (413, "out_of_time")
+    assert len(finish(victim.answer_in_steps(near_ties(1)))) == 1
 
 
 class Gate(Defence):

@@ -13,4 +13,9 @@ MAX_WORK = 10_000_000
 MAX_SEQUENCE_WORK = 1_000_000  # a sequence cannot be cut into steps
 STEP_WORK = 40_000
 
+# An answer very near a rounding boundary can cost 100 times its price, and no shape shows that.
+# So processor time is measured too.
+MAX_CPU_SECONDS = 30.0
+NEAR_TIE_SECONDS = 0.1  # in one step, which is then cut shorter
+
 BODY_SECONDS = 60.0  # for the body to arrive

@@ -2,7 +2,8 @@
 
 import hashlib
 import threading
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,10 +15,9 @@ from attention_core.numbers import Numbers
 from attention_core.precision import Precision
 from attention_core.queries import Queries
 from attention_core.random_models import random_stream
-from victim_server import defences
-from victim_server.limits import DEFAULT_MAX_LENGTH, MAX_BATCH
+from victim_server import defences, limits
 from victim_server.steps import Steps, build_in_steps
-from victim_server.work import WorkModel
+from victim_server.work import NearTieWatch, SliceTooSlow, WorkModel, out_of_time
 
 DEFAULT_PRECISION = "digits:180"
 
@@ -75,7 +75,7 @@ class Victim:
         stated: dict[str, Any] = {"precision": str(self._precision), "compute": self._compute}
         for defence in self._defences:
             stated |= defence.describe()
-        stated["max_batch"] = min(MAX_BATCH, stated.get("max_batch", MAX_BATCH))
+        stated["max_batch"] = min(limits.MAX_BATCH, stated.get("max_batch", limits.MAX_BATCH))
         return EndpointInfo(dim=self._model.dim, **stated)
 
     def answer(self, sequences: Queries | Iterable[Any]) -> Numbers:
@@ -96,19 +96,32 @@ class Victim:
         )
         queries = replace(queries, tokens=seen)
         self._charge(len(queries))
+        return (yield from self._evaluate_slices(queries, schedule.slices))
+
+    def _evaluate_slices(self, queries: Queries, slices: list[range]) -> Steps[list[str]]:
         outputs: list[str] = []
-        for span in schedule.slices:
-            if outputs:
-                yield
-            outputs += self._precision.render(self._evaluate(queries.take(span)))
-        return outputs
+        pending, spent = slices[::-1], 0.0
+        while True:
+            span, start = pending.pop(), time.thread_time()
+            watch = NearTieWatch()
+            try:
+                outputs += self._precision.render(self._evaluate(queries.take(span), watch))
+            except SliceTooSlow:
+                size = max(1, watch.settled // 2)
+                pending += [span[i : i + size] for i in range(0, len(span), size)][::-1]
+            if not pending:
+                return outputs
+            spent += time.thread_time() - start
+            if spent > limits.MAX_CPU_SECONDS:
+                raise out_of_time()
+            yield
 
     def _check(self, queries: Queries) -> None:
         if queries.dim != self._model.dim:
             message = f"tokens have {queries.dim} entries, but the model needs {self._model.dim}"
             raise Refusal("wrong_dimension", message)
-        if len(queries) > MAX_BATCH:
-            message = f"the request has {len(queries)} sequences; the limit is {MAX_BATCH}"
+        if len(queries) > limits.MAX_BATCH:
+            message = f"the request has {len(queries)} sequences; the limit is {limits.MAX_BATCH}"
             raise Refusal("batch_too_large", message, status=413)
         for defence in self._defences:
             defence.check(queries)
@@ -125,15 +138,17 @@ class Victim:
             for defence in self._defences:
                 defence.charge(count)
 
-    def _evaluate(self, queries: Queries) -> Numbers:
+    def _evaluate(self, queries: Queries, on_near_tie: Callable[[], None] | None = None) -> Numbers:
         """Answer an accepted request, or any part of one."""
         draws = [defence.noise(queries) for defence in self._defences]
         noise = next((draw for draw in draws if draw is not None), None)
-        return self._evaluator.answers(queries, self._precision, noise)
+        return self._evaluator.answers(queries, self._precision, noise, on_near_tie)
 
 
 def _build_defences(asked: EndpointInfo, model: Model, seed: int | None) -> list[defences.Defence]:
-    chosen: list[defences.Defence] = [defences.LengthCap(asked.max_length or DEFAULT_MAX_LENGTH)]
+    chosen: list[defences.Defence] = [
+        defences.LengthCap(asked.max_length or limits.DEFAULT_MAX_LENGTH)
+    ]
     if asked.max_norm:
         chosen.append(defences.NormCap(float(asked.max_norm)))
     if asked.input_precision:

@@ -6,6 +6,7 @@ Of the model, only its sizes count: dimension, heads, width and the length of it
 """
 
 import math
+import time
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -16,6 +17,7 @@ from attention_core.models import Model
 from attention_core.numbers import Floats, Integers, Numbers
 from attention_core.precision import Precision
 from attention_core.queries import Queries
+from victim_server import limits
 from victim_server.limits import MAX_SEQUENCE_WORK, MAX_WORK, STEP_WORK
 
 _DIGITS_OF_A_DOUBLE = 17
@@ -118,6 +120,33 @@ class WorkModel:
             pair=d * (to_integer + H * (M + 1) * product + 3 * H * _long(span))
             + H * (exp + M * ball),
         )
+
+
+class SliceTooSlow(Exception):
+    """Near ties have used up a step's time; the slice must be cut shorter."""
+
+
+class NearTieWatch:
+    """Called before each near tie of one slice. The first is always allowed, so work advances."""
+
+    def __init__(self) -> None:
+        self.settled = 0
+        self._deadline = math.inf
+
+    def __call__(self) -> None:
+        now = time.thread_time()
+        if now >= self._deadline:
+            raise SliceTooSlow
+        self._deadline = min(self._deadline, now + limits.NEAR_TIE_SECONDS)
+        self.settled += 1
+
+
+def out_of_time() -> Refusal:
+    message = (
+        f"the request used over {limits.MAX_CPU_SECONDS:g} seconds of processor time; "
+        "send a smaller batch"
+    )
+    return Refusal("out_of_time", message, status=413)
 
 
 class _Bill:
