@@ -41,7 +41,8 @@ _POINTS = 4  # on the boundary, per unknown
 _MOST_UNKNOWNS = 1500
 _MOST_ROUNDS = 12
 _ATTEMPTS = 6
-_CALIBRATION_PROBES = 48
+_CALIBRATION_PROBES = 80
+_FAINT = 4.0  # calibration looks for scores this many times too small, where labels show their size
 
 
 @dataclass(frozen=True)
@@ -79,13 +80,16 @@ def attack(target: Target) -> Conversation:
         labelled = labelled + ends if labelled else ends
         boundary = boundary + crossings if boundary else crossings
         if len(boundary) < 2 * unknowns + 4:
+            wanted = _POINTS * unknowns + 16 - len(boundary)
             continue
         fit = _solve(target, joint, labelled, boundary, outcome[0] if outcome else None)
         weights = partial(_weights, target, joint)
         estimate = estimate_error(fit.problem, fit.heads, weights, target.random("estimate"))[0]
         outcome, failures = (fit, estimate), failures + (fit.misfit > AT_THE_FLOOR)
+        # Sharp points that leave the weights wide open point to a spare head; more will not help.
+        hopeless = fit.misfit <= AT_THE_FLOOR and number > 1 and estimate.shortfall() > 100
         done = fit.misfit <= AT_THE_FLOOR and estimate.shortfall(target.tolerance) <= 1
-        if done or failures > 1 or (target.budget is None and spent > 0.9 * limit):
+        if done or hopeless or failures > 1 or (target.budget is None and spent > 0.9 * limit):
             break
         wanted, steps = len(boundary), min(steps + 6, bisection.most_steps(target, scale, scale.u))
     if outcome is None:
@@ -98,34 +102,38 @@ def attack(target: Target) -> Conversation:
 
 
 def _calibrate(target: Target) -> Asking[Scale]:
-    """Grow u until both labels are common, then size q by how often its sign matters."""
-    stretch = 1.0 if target.bias else 8.0  # a short q keeps f([q]) out of the labels
-    if target.precision.threshold == 0 and not target.bias:
-        stretch = max(stretch, 1e5 * target.noise)
-    scale = (
-        Scale(SPREAD * target.dim**0.5 * target.probe_scale, 1.0).stretched(stretch).within(target)
-    )
-    went = 0
-    for number in range(1, 17):
+    """Grow u until f often passes the threshold, then size q by how often its sign matters."""
+    scale = Scale(SPREAD * target.dim**0.5 * target.probe_scale, 1.0)
+    if not target.bias:  # a short q keeps f([q]) out of the labels, and a long u drowns noise
+        stretch = max(8.0, 1e5 * target.noise * (target.precision.threshold == 0))
+        scale = Scale(scale.u, 1 / _FAINT).stretched(stretch)
+    scale, went = scale.within(target), 0
+    for number in range(1, 6 if target.bias else 17):
         probes = draw_probes(target, scale, _CALIBRATION_PROBES, target.random("calibrate"))
         mirrored = Probes(target.admissible(probes.x - 2 * probes.q), -probes.q, probes.k, probes.m)
-        reply = yield Round(f"calibrate/{number}", (probes + mirrored).to_queries(), vars(scale))
-        scale, labels = Scale(**reply.notes), reply.answers.values.reshape(2, -1)
+        negated = Probes(-probes.x, -probes.q, probes.k, probes.m)
+        queries = (probes + mirrored + negated).to_queries()
+        reply = yield Round(f"calibrate/{number}", queries, vars(scale))
+        scale, labels = Scale(**reply.notes), reply.answers.values.reshape(3, -1)
         flips = np.mean(labels[0] != labels[1])  # 0.15 at a spread of 0.5, and 0.32 at 1.6
-        if abs(labels.mean() - 0.5) > 0.3:
+        # Without biases f is odd, so X and -X get the same label only if |f| is below |T|.
+        one_sided = np.mean(labels[0] == labels[2]) > 0.4
+        if abs(labels.mean() - 0.5) > 0.4 if target.bias else one_sided:
             moved = Scale(4 * scale.u, scale.q / (1 if target.bias else 4))
-        elif target.bias or scale.u < 4 * scale.q:  # then flips say little about the scores
+        elif target.bias:
+            return scale
+        elif scale.u < 8 * scale.q:  # then flips say little about the scores
             break
-        elif flips > 0.25 and went <= 0:
+        elif flips > 0.16 and went <= 0:
             moved, went = Scale(scale.u, scale.q / 3), -1
-        elif flips < 0.08 and went >= 0:
+        elif flips < 0.05 and went >= 0:
             moved, went = Scale(3 * scale.u, scale.q), 1
         else:
-            return Scale(scale.u, scale.q * 2.5).within(target)
+            break
         if (moved := moved.within(target)) == scale:
             break
         scale = moved
-    return scale
+    return scale if target.bias else Scale(scale.u, scale.q * _FAINT).within(target)
 
 
 def _cross(

@@ -117,7 +117,8 @@ def _output_error(a: Model, b: Model) -> Decimal:
     error, relative = _gap(*rough)
     if relative > 1e-8:
         return error
-    texts = [m.W.text for m in (a, b) if m.W.text is not None and m.heads]
+    parts = (part for m in (a, b) for part in (m.W, m.b, m.value_maps, m.offset))
+    texts = [part.text for part in parts if part.text is not None and part.text.size]
     digits = min(MAX_DIGITS, 20 + max([20, *(max(map(len, text.ravel())) for text in texts)]))
     fine = Precision.parse(f"digits:{digits}")
     return _gap(*(Evaluator(m).answers(queries, fine) for m in (a, b)))[0]

@@ -105,7 +105,9 @@ def _misses(
         return list(map(Decimal, np.abs(past * wrong).tolist())), 2 * float(wrong.mean())
     misses = [abs(x) for x in (outputs - answers).decimals()]
     sizes = np.abs(answers.values) + np.abs(outputs.values) + 1e-300
-    return misses, 2 * float(np.quantile(np.abs(outputs.values - answers.values) / sizes, 0.75))
+    blur = 2 * max(recovery.noise, target.noise) + target.precision.step(answers.values) / 2
+    beyond = np.maximum(np.abs(outputs.values - answers.values) - blur, 0)
+    return misses, 2 * float(np.quantile(beyond / sizes, 0.75))
 
 
 def _allowances(

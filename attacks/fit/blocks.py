@@ -7,7 +7,6 @@ are fitted, and the rest follows from them.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -24,7 +23,7 @@ from attacks.fit import verdicts
 from attacks.fit.calibration import Calibration, measured_errors
 from attacks.fit.cells import CellSamples, Given, cell_problem, fit_cell, with_error_draws
 from attacks.fit.grid import Cell, Grid
-from attacks.numeric.joint import Estimate, residual_sample
+from attacks.numeric.joint import residual_sample
 from attacks.numeric.probes import Probes
 from attacks.numeric.search import AT_THE_FLOOR, Found, fewest, search
 from attacks.numeric.sigmoids import Heads
@@ -102,7 +101,7 @@ class _BlockFit:
         self._fit(cell)
 
     def sweep(self, share: float) -> Asking[None]:
-        """Sample and fit every cell. After the first sweep, add `share` times the samples so far."""
+        """Sample and fit every cell. A later sweep adds `share` times the samples so far."""
         first, H = len(self.misfits) == 1, self.v.shape[1]
         counts = {}
         for cell in self.grid.cells()[first:]:

@@ -172,12 +172,13 @@ def _measure_floor(target: Target, scale: Scale, signal: float) -> Asking[Floor]
         if coarse.excess > max(1e-5 * signal, 2 * excess):
             excess = coarse.excess
     noise = target.noise
-    if excess > max(1e-5 * signal, 2 * noise):
+    if excess > 2 * noise:  # undeclared: see whether it shrinks with the tokens
         faint = Scale(scale.u / 100, scale.q / 100).within(target)
         unscaled = yield from roughness(target, faint, "calibrate/floor/faint", FINE_STEP)
         if unscaled.excess > excess / 4:
             noise = rms(np.array([excess, unscaled.excess]))
-    roundoff = excess if excess > 2 * noise else 0.0
+    # Float arithmetic on an offset looks like faint noise, but still grows with the tokens.
+    roundoff = excess if excess > 2 * noise or excess < 2e-6 * signal else 0.0
     if target.compute:
         roundoff = max(roundoff, 10.0**-target.compute.digits * fine.size)
     # Our own float64 arithmetic sets a floor too.

@@ -55,7 +55,7 @@ def cell_problem(samples: CellSamples, given: Given) -> SigmoidSum:
 
 
 def fit_cell(problem: SigmoidSum, start: Heads, floor: float, rng: np.random.Generator) -> Heads:
-    """Descend from `start`, and from other points near it while the misfit stays above the floor."""
+    """Descend from `start`, and from points near it while the misfit stays above the floor."""
     eased = problem.with_sd(np.maximum(problem.sd, 1e-3))
     start = Heads(start.a, start.v, start.t + np.mean(problem.y - problem.predict(start)))
     best = start

@@ -20,10 +20,12 @@ from attacks.numeric.joint import Estimate, Joint, estimate_error, residual_samp
 from attacks.numeric.probes import Samples
 from attacks.numeric.search import Found, fewest, search, with_one_more, without_weakest
 from attacks.numeric.sigmoids import Heads, SigmoidSum, descend
+from attention_core.models import AttentionModel
 
 _MOST_ROUNDS = 40
 _CALIBRATION_QUERIES = 200  # about; the runner cuts a round that is too long anyway
 _SEARCH_SAMPLES = 24  # per unknown; beyond that, samples only polish
+_NIL = 1e-30  # only a floating format can show that answers of 0 are not merely small
 _PRECISE = 1e-5  # with an error or a floor below this, a wrong model cannot hide in the noise
 
 
@@ -43,6 +45,13 @@ def fit_whole(target: Target, calibration: Calibration) -> Conversation:
     samples = yield from sampler.plain(first, None)
     while len(samples) < 1.3 * unknowns + 8:  # an earlier, smaller budget cut the round short
         samples += yield from sampler.plain(first - len(samples), None)
+    if (
+        not target.heads_known
+        and not samples.y.any()
+        and calibration.floor.total < _NIL * joint.scale.u
+    ):
+        d = target.dim
+        return Recovery(AttentionModel(np.zeros((0, d, d)), np.zeros((0, d))), 0.0)
     state, failures = _solve(target, joint, samples, None), 0
     for _ in range(_MOST_ROUNDS):
         failures += state.doubt is not None
@@ -133,9 +142,8 @@ def _more(
         lines = min(3 * unknowns, (left - _CALIBRATION_QUERIES) // (steps + 2))
         if lines >= unknowns / 4:
             return (yield from sampler.bisected(lines, guide, steps))
-    if target.budget is None:
-        wanted = max(8, min(wanted, left))
-    repeats = max(1, min(wanted, left) // (4 * unknowns)) if sampler.can_average else 1
+    wanted = max(8, min(wanted, left))
+    repeats = max(1, wanted // (4 * unknowns)) if sampler.can_average else 1
     return (yield from sampler.plain(-(-wanted // repeats), guide, repeats))
 
 

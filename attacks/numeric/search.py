@@ -73,7 +73,7 @@ def grown(
     a = rng.normal(0, 0.6, (count, problem.F.shape[1]))
     v = rng.normal(0, 0.03 * size, (count, problem.P.shape[1]))
     if base is None:
-        return Heads(a, v, np.linalg.lstsq(problem.E, problem.y)[0])
+        return Heads(a, v, np.asarray(np.linalg.lstsq(problem.E, problem.y)[0], dtype=np.float64))
     return Heads(np.vstack([base.a, a]), np.vstack([base.v, v]), base.t)
 
 
