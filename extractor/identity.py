@@ -58,8 +58,10 @@ def check_same_victim(
     else:
         slack = _slack(info, store.fact("precision"), before)
         if misses.max() > slack and info.noise is None:
-            # Undeclared noise shows as answers that differ from one request to the next.
-            repeats = [now, *(collector.ask_unstored(queries) for _ in range(2))]
+            # Undeclared noise shows as answers that differ from one request to the next,
+            # and float kernels that depend on the batch as answers that differ when asked alone.
+            alone = [collector.ask_unstored(queries.take([n])) for n in range(len(queries))]
+            repeats = [now, collector.ask_unstored(queries), Numbers.concatenate(alone)]
             variance = np.var([(x - now).values for x in repeats], axis=0, ddof=1).mean()
             slack += min(10 * float(np.sqrt(variance)), 4 * copy_miss)
         same = slack > 0 and misses.max() <= slack

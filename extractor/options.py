@@ -38,7 +38,9 @@ MaxHeads = Annotated[int | None, _value(_MODEL, "H0", "A bound, if the number is
 Rank = Annotated[int | None, _value(_MODEL, "R", "A bound on the rank of each W.")]
 Bias = Annotated[bool, _switch(_MODEL, "--bias", "It may have query biases and an offset.")]
 Transformer = Annotated[bool, _switch(_MODEL, "--transformer", "A ReLU layer follows the heads.")]
-WeightBound = Annotated[float | None, _value(_MODEL, "B", "A bound on the size of the weights.")]
+WeightBound = Annotated[
+    float | None, _value(_MODEL, "B", "A bound on |W|, for single and sensing.")
+]
 
 Method = Annotated[str, _value(_ATTACK, "M", "auto, paper, lean, fit, single, sensing or labels.")]
 Seed = Annotated[int | None, _value(_ATTACK, "S", "Fixes the attack's random choices. Default: 0.")]

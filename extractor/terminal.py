@@ -4,7 +4,7 @@ import json
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -68,9 +68,9 @@ def print_result(result: Result, run: Path | None = None) -> None:
     model = result.model
     shape = f": {model.kind}, d = {model.dim}, H = {model.heads}" if model else ""
     _print_headline(result.status + shape, _COLOURS[result.status])
-    relative = _figure(result.relative_error_estimate)
-    estimate = _figure(result.error_estimate)
-    miss = _figure(result.verification_error)
+    method = result.method
+    if result.precision:
+        method += f", on {result.precision} answers"
     spent = (
         f"{result.queries:,} for the attack, {result.verification_queries:,} to verify; "
         f"{result.queries_sent:,} sent in all"
@@ -80,16 +80,9 @@ def print_result(result: Result, run: Path | None = None) -> None:
             ("stage", result.stage),
             ("cause", result.cause),
             ("try", result.advice),
-            (
-                "method",
-                result.method + (f", on {result.precision} answers" * bool(result.precision)),
-            ),
+            ("method", method),
             ("queries", spent if result.queries or result.queries_sent else None),
-            (
-                "weight error",
-                estimate and f"about {estimate}" + f" ({relative} relative)" * bool(relative),
-            ),
-            ("output error", miss and f"at most {miss} on the fresh queries"),
+            *_error_rows(result),
             *(("note", remark) for remark in result.remarks),
             ("model", str(run / "model.json") if run and model else None),
         ]
@@ -107,6 +100,15 @@ def print_comparison(comparison: "Comparison") -> None:
             ("note", comparison.reason),
         ]
     )
+
+
+def _error_rows(result: Result) -> Iterator[tuple[str, str]]:
+    estimate, relative = result.error_estimate, result.relative_error_estimate
+    # An estimate that verification has just refuted must not read as a fact.
+    if estimate is not None and relative is not None and result.stage != "verify":
+        yield "weight error", f"about {short(estimate)} ({short(relative)} relative)"
+    if (miss := result.verification_error) is not None:
+        yield "output error", f"{f'at most {short(miss)}' if miss else 'none'} on the fresh queries"
 
 
 def _figure(value: Decimal | None) -> str | None:

@@ -184,9 +184,7 @@ def test_answers_in_flight_are_kept_when_another_request_is_refused(tmp_path):
     all_in_flight = threading.Barrier(4)
 
     def script(exchange):
-        if 1 <= exchange.number <= 4 and all_in_flight.wait(60) == 0:
-            exchange.reply(403, b"")
-        elif exchange.number > 4:
+        if (1 <= exchange.number <= 4 and all_in_flight.wait(60) == 0) or exchange.number > 4:
             exchange.reply(403, b"")
         else:
             time.sleep(0.1)

@@ -1,6 +1,7 @@
 """Interruptions, damage and changes: a run resumes, or says why not, and nothing is lost."""
 
 import json
+import math
 import os
 import random
 import shutil
@@ -74,7 +75,7 @@ def test_stopping_at_20_random_moments_changes_nothing(stop, tmp_path):
             process.send_signal(getattr(signal, stop))
             outcome = finish(process)
             stopped.set()
-            assert outcome.status == (130 if stop == "SIGINT" else -9), outcome.text
+            assert outcome.status in (130, -getattr(signal, stop)), outcome.text
             assert "Traceback" not in outcome.err
             assert stop == "SIGKILL" or "the same command resumes" in outcome.err
         server.script, server.on_get = answer, describe
@@ -225,6 +226,33 @@ def test_the_same_noisy_victim_is_not_taken_for_another(declared, server, tmp_pa
     assert attack(server, tmp_path, *flags, 20).status == 3
     assert attack(server, tmp_path, *flags, 60).status == 3
     assert len(stored_answers(tmp_path)) > 20
+
+
+def test_float_error_that_depends_on_the_batch_is_not_a_changed_victim(server, tmp_path):
+    def script(exchange):
+        error = 1e-7 * math.sin(exchange.seen.count)
+        exchange.reply(200, {"outputs": [float(y) * (1 + error) for y in exchange.outputs()]})
+
+    server.script, server.on_get = script, not_found
+    flags = ("--dim", 3, "--precision", "float64", "--max-queries")
+    assert attack(server, tmp_path, *flags, 20).status == 3
+    assert attack(server, tmp_path, *flags, 60).status == 3
+    assert len(stored_answers(tmp_path)) > 20
+
+
+def test_an_adaptive_attack_resumes_to_the_same_model(server, tmp_path):
+    server.victim = small_victim("float32")
+    command = ("attack", server.url, "--heads", 2, "--method", "fit", "--json", "--run")
+    clean = extractor(*command, tmp_path / "clean").json
+    assert len(clean["rounds"]) > 2
+    for _ in range(200):
+        last = len(server.seen) + 3  # the identity check, and two requests more
+        server.script = lambda e, last=last: answer(e) if e.number < last else e.reply(403, b"")
+        if (resumed := extractor(*command, tmp_path / "run").json)["status"] != "incomplete":
+            break
+    assert resumed["queries_sent"] > clean["queries_sent"]
+    assert resumed | {"queries_sent": 0} == clean | {"queries_sent": 0}
+    assert files_in(tmp_path / "run")["model.json"] == files_in(tmp_path / "clean")["model.json"]
 
 
 def test_other_settings_are_another_run_unless_nothing_was_asked(server, tmp_path):

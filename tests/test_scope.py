@@ -190,7 +190,8 @@ def test_collect_asks_again_for_a_url_that_held_a_secret(tmp_path):
 def test_https_needs_the_right_authority(tmp_path):
     authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(tls)
-    authority.cert_pem.write_to_path(tmp_path / "right.pem")
+    as_windows_saves_it = "# Tanúsítvány\n" + authority.cert_pem.bytes().decode()
+    (tmp_path / "right.pem").write_text(as_windows_saves_it, "utf-16", newline="\r\n")
     trustme.CA().cert_pem.write_to_path(tmp_path / "wrong.pem")
     (tmp_path / "junk.pem").write_text("junk")
     with scripted_server(small_victim(), tls=tls) as server:

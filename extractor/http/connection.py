@@ -10,11 +10,13 @@ import os
 import ssl
 from collections.abc import Callable
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import httpx
 
 from attention_core.errors import InputError
+from attention_core.files import read_text
 from extractor.http import faults
 from extractor.http.pacing import Pacer, retry_after
 from extractor.http.redaction import Redactor
@@ -138,12 +140,14 @@ class Connection:
 
 def tls_context(url: httpx.URL, ca_bundle: str | None) -> ssl.SSLContext:
     if ca_bundle is not None:
+        # Bundles have comments in any language, and `ssl` reads only ASCII.
+        text = read_text(Path(ca_bundle)).encode("ascii", "ignore").decode()
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         try:
-            return ssl.create_default_context(cafile=ca_bundle)
-        except ssl.SSLError:
+            context.load_verify_locations(cadata="\n".join(map(str.strip, text.splitlines())))
+        except (ssl.SSLError, ValueError):
             raise InputError(f"the CA bundle {ca_bundle} holds no PEM certificates") from None
-        except OSError as error:
-            raise InputError(f"cannot read the CA bundle {ca_bundle}: {error.strerror}") from None
+        return context
     if url.scheme == "http":  # never used, and loading the usual authorities is slow
         return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     return httpx.create_ssl_context(trust_env=False)

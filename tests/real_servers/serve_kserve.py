@@ -1,0 +1,46 @@
+"""Serve a model file with kserve, v1 and v2. Arguments: the file, and a listening socket's fd."""
+
+import socket
+import sys
+
+import kserve
+import numpy as np
+import uvicorn
+from block import Block
+from kserve.model_server import app
+from kserve.protocol.dataplane import DataPlane
+from kserve.protocol.model_repository_extension import ModelRepositoryExtension
+from kserve.protocol.rest.server import RESTServer
+
+
+class Served(kserve.Model):
+    """Over v2 it returns two numbers per sequence, and the second is the block's."""
+
+    def __init__(self, model_file):
+        super().__init__("block")
+        self.block = Block(model_file)
+        self.ready = True
+
+    async def get_input_types(self):
+        return [{"name": "tokens", "datatype": "FP32", "shape": [-1, -1, self.block.v.shape[1]]}]
+
+    async def get_output_types(self):
+        return [{"name": "scores", "datatype": "FP32", "shape": [-1, 2]}]
+
+    def predict(self, payload, headers=None):
+        if not isinstance(payload, kserve.InferRequest):
+            return {"predictions": self.block(payload["instances"]).tolist()}
+        y = self.block(payload.get_input_by_name("tokens").as_numpy())
+        scores = kserve.InferOutput("scores", [len(y), 2], "FP32")
+        scores.set_data_from_numpy(np.stack([np.zeros_like(y), y], axis=1), binary_data=False)
+        return kserve.InferResponse(payload.id or "0", self.name, [scores])
+
+
+if __name__ == "__main__":
+    # kserve's own start-up binds every interface, so its application is served here instead.
+    models = kserve.ModelRepository()
+    models.update(Served(sys.argv[1]))
+    rest = RESTServer(app, DataPlane(models), ModelRepositoryExtension(models), http_port=0)
+    rest.create_application()
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+    server.run([socket.socket(fileno=int(sys.argv[2]))])
