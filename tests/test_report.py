@@ -112,11 +112,21 @@ def test_a_fitted_run_shows_its_residuals_and_a_wrong_truth_is_flagged(tmp_path)
 
 def test_a_failed_run_names_its_stage_and_foreign_text_stays_text(tmp_path):
     folder = run(tmp_path, "digits:60", method="paper", heads=1)
+    (folder / "plots").mkdir()
+    (folder / "plots/weights.svg").write_text("from an earlier result")
     edit(folder / "result.json", lambda result: result.update(remarks=[HOSTILE]))
     page = Page(build_report(folder))
     assert "did not recover" in page.text and "stopped at the stage" in page.text
     assert "collect done → recover failed → verify not reached" in page.text
     assert HOSTILE in page.text and "weights" not in page.plots
+
+
+def test_a_run_that_ran_out_of_queries_without_a_model(tmp_path):
+    victim = Victim(random_model(3, 2, seed=1), "float32", noise=0.3, max_norm=1, seed=0)
+    result = extractor.attack(victim, tmp_path, heads=2, max_queries=1000)
+    assert (result.status, result.model) == ("incomplete", None)
+    page = Page(build_report(tmp_path))
+    assert "ran out" in page.text and "weights" not in page.plots
 
 
 def test_a_planned_run_and_an_empty_folder(tmp_path):

@@ -150,11 +150,12 @@ def test_a_killed_sweep_leaves_no_worker_and_resumes_to_the_same_results(tmp_pat
     command = [sys.executable, "-m", "extractor", "sweep", f"--out={out}", "--workers=2", *flags]
     for how, status in ((signal.SIGKILL, -9), (signal.SIGINT, 130)):
         enough = len(lines(out)) + 4
-        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
             wait_until(lambda: len(lines(out)) >= enough)  # noqa: B023
             children = psutil.Process(process.pid).children(recursive=True)
             process.send_signal(how)
-            assert process.wait() == status
+            assert "Traceback" not in process.communicate(timeout=120)[1]
+            assert process.returncode == status
         assert len(children) >= 2
         wait_until(lambda: all(map(is_gone, children)))  # noqa: B023
     assert len(lines(out)) < 82

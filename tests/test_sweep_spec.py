@@ -51,6 +51,7 @@ SAVED_AS = {
     "capitals": PLAIN.upper().replace("CAPPED; NOISY", "capped; noisy"),
     "spaces and empty rows": PLAIN.replace("\n", " \u00a0\n\n  ").replace('"fit"', '" fit "'),
     "title row": "\nOur API, second try\n" + PLAIN,
+    "pasted from Markdown": f"```toml\ntitle = ''\n{PLAIN}```\n",
     "semicolons in lists": PLAIN.replace(", ", "; "),
     "semicolons end lines": PLAIN.replace("\n", ";\n"),
     "semicolons in a long list": PLAIN.replace("1000, ", "\n1000;\n"),

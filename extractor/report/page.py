@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -27,6 +28,9 @@ BLUE, RED, GREEN, ORANGE, PURPLE, SKY = (
 )
 GREY = "#66707a"
 
+_OUR_FILES = re.compile(
+    r"(precision|tradeoff|digits|weights|poles|residuals|verification)(-\d+)?\.(png|svg)"
+)
 _STYLE: Any = {
     "axes.axisbelow": True,
     "axes.edgecolor": "#aab2ba",
@@ -75,6 +79,9 @@ def write_page(template: str, out: Path, plots: Sequence[Plot], **content: Any) 
         lstrip_blocks=True,
     )
     environment.filters["count"] = lambda n: f"{n:,}" if isinstance(n, int) else "-"
+    for old in out.glob("plots/*"):  # a plot of an earlier result must not outlive it
+        if _OUR_FILES.fullmatch(old.name):
+            old.unlink()
     images = [(plot, _saved(plot, out / "plots")) for plot in plots]
     page = environment.get_template(template).render(content, plots=images, wording=wording)
     write_atomically(out / "report.html", page)

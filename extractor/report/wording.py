@@ -114,6 +114,8 @@ def answer(findings: Sequence[Finding]) -> list[str]:
         cost = honest_cost(only.defence, only.cost)
         return [f"{only.name}: {outcome(only)} Cost to honest users: {cost}."]
     opening = f"The model was extracted through {len(fell)} of the {len(findings)} defences."
+    if partly := sum(f.verdict == "sometimes extracted" for f in findings):
+        opening += f" For {partly} of those, only some trials succeeded."
     if unknown:
         opening += f" For {unknown}, the sweep is inconclusive."
     paragraphs = [opening]

@@ -64,7 +64,7 @@ def _print_findings(sweep: Sweep) -> None:
 
 def _table(findings: Sequence[Finding]) -> Table:
     headers = ("defence", "result", "by", "success (95%)", "queries", "error", "honest error")
-    columns = (Column(header, overflow="fold") for header in headers)
+    columns = (Column(h, overflow="fold", no_wrap=h.startswith("success")) for h in headers)
     table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for finding in findings:
         attack, figures = finding.attack, ["-"] * 4

@@ -40,8 +40,8 @@ _PIECES = re.compile(
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """Parse TOML, forgiving a title line, curly quotes, semicolons, `True` and odd spaces."""
-    lines = read_text(path).split("\n")
+    """Parse TOML, forgiving a title line, code fences, curly quotes, semicolons and `True`."""
+    lines = [re.sub(r"^\s*```\w*\s*$", "", line) for line in read_text(path).split("\n")]
     first = next((n for n, line in enumerate(lines) if line.strip()), 0)
     words = re.findall(r"\w+", lines[first])
     title = None
@@ -149,6 +149,8 @@ def _split(key: str, item: Any) -> list[Any]:
 
 def _read(key: str, item: Any) -> Any:
     if key in _MAY_BE_OFF and (item is False or str(item).lower() in ("none", "off")):
+        return None
+    if key in ("name", "title") and isinstance(item, str) and not item.strip():
         return None
     value = _READERS[key](item)
     if key in (*_REALS, "max_length"):

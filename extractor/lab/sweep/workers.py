@@ -6,8 +6,9 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import BrokenExecutor, as_completed
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import suppress
+from itertools import islice
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -48,30 +49,46 @@ class Workers:
 def _in_processes(
     jobs: Sequence[Job[T]], model: Model | None, count: int
 ) -> Generator[T, None, None]:
-    pool = ProcessPoolExecutor(
-        count, initializer=_follow_parent, initargs=(os.getpid(),), env=_ONE_THREAD
-    )
+    pool, waiting = _started_pool(count), iter(jobs)
+    active: set[Future[T]] = set()
     try:
-        for future in as_completed([pool.submit(job, model) for job in jobs]):
-            yield future.result()
+        # loky prints a traceback if it is killed with jobs that have not reached its short queue.
+        while active := active | {
+            pool.submit(job, model) for job in islice(waiting, 2 * count - len(active))
+        }:
+            finished, active = wait(active, return_when=FIRST_COMPLETED)
+            yield from (future.result() for future in finished)
     except BrokenExecutor:
         raise Stopped(
             "a worker process was killed, perhaps for lack of memory",
             "the same command, which resumes, with fewer --workers",
         ) from None
     finally:
+        wait(active, timeout=0.1)  # the last job submitted gets to that queue
         pool.shutdown(kill_workers=True)
 
 
+def _started_pool(count: int) -> Any:
+    """Its workers inherit an ignored Ctrl-C, so that even while starting they leave it to us."""
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        pool = ProcessPoolExecutor(
+            count, initializer=_follow_parent, initargs=(os.getpid(),), env=_ONE_THREAD
+        )
+        pool.submit(int)  # the first job starts every worker
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    return pool
+
+
 def _follow_parent(parent: int) -> None:
-    """Leave Ctrl-C to the parent, and end with it even if it is killed outright."""
+    """End with the parent, even if it is killed outright."""
 
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)
         os._exit(1)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
 
 
