@@ -50,7 +50,6 @@ class Stage:
 def write_run_page(directory: Path, out: Path, truth_file: Path | None) -> Path:
     folder = RunDirectory(directory)
     record, result = folder.read(), _stored_result(folder)
-    # A run that ran out of queries may have counted heads and still saved no model.
     described = result is not None and result.heads is not None and result.status != "failed"
     has_copy = described and (directory / "model.json").exists()
     copy = load_model(directory / "model.json").canonical() if has_copy else None
