@@ -36,6 +36,14 @@ def check_use(method: str, target: Target) -> None:
         raise AttackFailure("plan", cause, "an endpoint that takes two tokens")
 
 
+def likely_roundoff(target: Target) -> float:
+    """Of one operation. An endpoint that answers in float32 or float64 may compute in it, too."""
+    precision = target.precision
+    wide = precision if precision.kind == "float" and precision.digits > 7 else None
+    compute = target.compute or wide
+    return float(10.0**-compute.digits) if compute else 0.0
+
+
 @dataclass(frozen=True)
 class Accuracy:
     """How exact the answers are. Errors are doubles in units of `unit`, so none underflows."""
@@ -57,11 +65,7 @@ class Accuracy:
 
     @property
     def roundoff(self) -> float:
-        """An endpoint that answers in float32 or float64 may well compute in it, too."""
-        precision = self.target.precision
-        wide = precision if precision.kind == "float" and precision.digits > 7 else None
-        compute = self.target.compute or wide
-        return (2 if self.target.combined else 0.5) * 10.0**-compute.digits if compute else 0.0
+        return (2 if self.target.combined else 0.5) * likely_roundoff(self.target)
 
     def of(self, reply: Reply, magnitude: Floats) -> Floats:
         """Each answer's standard deviation. `magnitude` is the size of the terms it sums."""
@@ -133,7 +137,7 @@ def sendable(target: Target, tokens: Floats, smallest: float) -> Numbers:
         raise AttackFailure("plan", "the cap on token norm leaves no room", "a larger --max-norm")
     exponent = int(np.floor(np.log10(smallest))) - 4
     whole = np.frompyfunc(int, 1, 1)(np.rint(tokens / 10.0**exponent))
-    short = Numbers.from_scaled(whole, exponent)
+    short = Numbers.from_scaled(np.asarray(whole), exponent)
     return Numbers(target.admissible(short.values))
 
 

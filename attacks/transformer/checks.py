@@ -25,8 +25,7 @@ def check_odd_part(heads: Heads) -> Asking[None]:
     queries, digits = reply.queries, min(MAX_DIGITS, max(11, int(target.digits) + 4))
     outputs = Evaluator(model).answers(queries, Precision.parse(f"digits:{digits}"))
     magnitude = FloatModel(model).magnitude(queries) + np.abs(reply.answers.values)
-    roundoff = heads.roundoff if target.compute or heads.recovery.roundoff else 0.0
-    noise = 8 * (reply.rounding + 2 * heads.noise) + _SLACK * roundoff * magnitude
+    noise = 8 * (reply.rounding + 2 * heads.noise) + _SLACK * heads.roundoff * magnitude
     to_scores = score_reach(queries) * np.linalg.norm(model.value_maps.values)
     to_values = largest_norms(queries) * model.heads
     last_digit = Decimal(10) ** (6 - digits)  # stands in where `rounding` underflows

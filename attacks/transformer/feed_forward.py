@@ -26,6 +26,7 @@ _CHECK_SIZE = 2000
 _SMALLEST_CHECK = 256  # a round that the budget cuts below this confirms nothing
 _MOST_ROUNDS = 8
 _MOST_NUMBERS = 20_000_000  # answers times H d, which bounds the memory
+_AFFORDABLE = 50_000  # answers spent on sharpening W, if the user sets no budget
 _MARGIN = 3.0
 
 
@@ -55,27 +56,34 @@ def recover_feed_forward(heads: Heads) -> Conversation:
         # A layer that is merely wide is predicted better with each doubling of the answers.
         if not fit.explained and n > 2 and miss > 0.8 * history[-3]["miss"]:
             break
-        fit.improve()
+        if confirmed > len(fresh.queries):
+            fit.polish()
+        else:
+            fit.improve()
         if confirmed >= _SMALLEST_CHECK and fit.explained:
             recovery = _conclusion(heads, fit, confirmed, history)
-            if not _worth_more_answers(heads, recovery, _MOST_ROUNDS - n):
+            if not _worth_more_answers(heads, recovery, fit):
                 return recovery
         if 2 * len(fit) * D > _MOST_NUMBERS:
             break
     return _conclusion(heads, fit, confirmed, history)
 
 
-def _worth_more_answers(heads: Heads, recovery: Recovery, rounds_left: int) -> bool:
-    """Whether W is short of the goal by a factor that the remaining doublings can make up."""
+def _worth_more_answers(heads: Heads, recovery: Recovery, fit: Fit) -> bool:
+    """Whether W is short of the goal, by a factor that affordable answers can make up."""
     error, relative = float(recovery.error), float(recovery.relative_error or 0)
-    shortfall = 1.05 * _MARGIN * max(error, relative) / PINNED
+    shortfall = _MARGIN * max(error, relative) / PINNED
     if heads.target.tolerance:
         shortfall = max(shortfall, error / heads.target.tolerance)
-    return bool(1 < shortfall < 2 ** (rounds_left / 2))
+    if shortfall <= 1:
+        return False
+    refitted = error if fit.refits_W else fit.errors(with_W=True)[0]
+    needed = len(fit) * max(2, (shortfall * refitted / error) ** 2)
+    return needed <= (heads.target.budget or _AFFORDABLE)
 
 
 def _conclusion(heads: Heads, fit: Fit, confirmed: int, history: list[dict[str, Any]]) -> Recovery:
-    model, (refitted_error, value_error) = fit.model(), fit.errors()
+    model, (refitted_error, value_error) = fit.model(), fit.errors(with_W=fit.refits_W)
     score_error = Decimal(refitted_error) if fit.refits_W else heads.score_error
     size = Decimal(float(np.sqrt(np.mean(model.W.values**2))))
     # A W that is zero to within a negligible error has no ratio to speak of.
@@ -88,7 +96,7 @@ def _conclusion(heads: Heads, fit: Fit, confirmed: int, history: list[dict[str, 
         relative_error=relative,
         margin=_MARGIN if fit.refits_W else heads.recovery.margin,
         noise=heads.noise,
-        roundoff=heads.roundoff,
+        roundoff=fit.roundoff,
         scale=heads.scale,
         doubt=_doubt(fit, confirmed),
         remarks=(*heads.recovery.remarks, *_remarks(fit, model)),

@@ -71,7 +71,16 @@ class Fit:
 
     @property
     def explained(self) -> bool:
-        return self.residual <= 1.5 * self.floor
+        """Whether the misfit is noise: a rarely firing neuron shows only in the worst answer."""
+        deviations = self._deviations(self._queries, self._rounding)
+        at_floor = self.residual <= 1.5 * _rms(deviations)
+        return at_floor and not _outliers(self._residuals(self._state), deviations)
+
+    @property
+    def roundoff(self) -> float:
+        """As a share of `magnitude`, which adds up H M d terms whose errors partly cancel."""
+        terms = max(1, self.width) * len(self._whitening)
+        return float(max(self._heads.roundoff / terms**0.5, 2.0**-53))
 
     def add(self, reply: Reply) -> None:
         self._queries = Queries.concatenate([self._queries, reply.queries])
@@ -86,33 +95,38 @@ class Fit:
         for _ in range(_MOST_CYCLES):
             self._heads.target.progress("finding neurons", self.width, capacity)
             search, before = self._search(), self._state
-            goal = search.loss(before.layer) - search.insignificant(before.layer)
-            count = min(max(6, self.width // 2), capacity - self.width)
-            if count < 1 or goal <= 0:
+            goal, each = search.loss(before.layer), search.insignificant(before.layer)
+            count = min(1 if self.explained else max(6, self.width // 2), capacity - self.width)
+            if count < 1 or goal <= each:
                 break
             self._settle(search.grown(before.layer, count))
             loss = _rms(self._residuals(self._state)) ** 2
-            if loss > goal:
-                self._state = before
             idle = idle + 1 if loss > 0.8 * goal else 0
-            if idle >= (1 if loss > goal and self.explained else 3):
+            added = self.width - before.layer.width
+            useless = loss > goal - min(goal / 2, each * max(1, added))
+            if useless:
+                self._state = before
+            if idle >= (1 if useless and self.explained else 3):
                 break
         if self.explained:
             self._settle(self._search().thinned(self._state.layer))
+
+    def polish(self) -> None:
+        """Take new answers into account, with the neurons that there are."""
+        self._settle(self._state.layer)
 
     def misses(self, fresh: Reply) -> tuple[int, float]:
         """How many fresh answers the copy misses by more than noise explains, and its rms miss."""
         outputs = FloatModel(self.model()).outputs(fresh.queries)
         missed = (outputs - fresh.answers.values) * self._weights(fresh.queries) / self._unit
-        allowed = 8 * np.hypot(self._deviations(fresh.queries, fresh.rounding), self.floor)
-        return int((~(np.abs(missed) <= allowed)).sum()), _rms(missed)
+        return _outliers(missed, self._deviations(fresh.queries, fresh.rounding)), _rms(missed)
 
     def model(self) -> TransformerModel:
         negligible = 2 * min(self.floor, max(self.residual, 1e-14))
         return self._transformer(*relu_units(self._state.layer, negligible))
 
-    def errors(self) -> tuple[float, float]:
-        """The likely largest errors of W (0 unless it was refitted) and of a neuron's weights.
+    def errors(self, *, with_W: bool) -> tuple[float, float]:
+        """The likely largest errors of W (0 unless `with_W`) and of a neuron's weights.
 
         The residuals, with random signs, are as good a draw of the noise as the real one was.
         """
@@ -122,8 +136,8 @@ class Fit:
         draws = []
         for _ in range(_ERROR_DRAWS):
             noise = residuals * self._rng.choice([-1, 1], len(self))
-            changes = solve(blocks[: 1 + self.refits_W], noise, LEAST_DAMPING, iterations=150)
-            scores = np.abs(changes[1] * steps[:, None]).max() if self.refits_W else 0.0
+            changes = solve(blocks[: 1 + with_W], noise, LEAST_DAMPING, iterations=150)
+            scores = np.abs(changes[1] * steps[:, None]).max() if with_W else 0.0
             draws.append((scores, np.abs(2 * self._unit * changes[0] @ self._whitening.T).max()))
         scores, values = np.sqrt(np.mean(np.square(draws), axis=0))
         return float(scores), float(values)
@@ -164,7 +178,7 @@ class Fit:
 
     def _points(self, W: Floats, queries: Queries) -> Floats:
         Z = pooling(W).pooled(queries).reshape(len(queries), -1)
-        return (Z * self._weights(queries)[:, None]) @ self._whitening
+        return np.asarray((Z * self._weights(queries)[:, None]) @ self._whitening)
 
     def _outputs(self) -> Floats:
         return np.asarray(self._answers * self._weights(self._queries) / self._unit)
@@ -210,13 +224,18 @@ class Fit:
         layer, heads = self._state.layer, self._heads
         units = 2 * np.vstack([layer.kinks, layer.linear / 2])
         magnitude = FloatModel(self._transformer(units, np.ones(len(units)))).magnitude(queries)
-        noise = np.hypot(np.hypot(rounding, heads.noise), heads.roundoff * magnitude)
+        noise = np.hypot(np.hypot(rounding, heads.noise), self.roundoff * magnitude)
         scores = 0.0 if self.refits_W else self._score_deviations(queries)
         return np.asarray(np.hypot(noise * self._weights(queries) / self._unit, scores) + 1e-15)
 
     def _transformer(self, units: Floats, w: Floats) -> TransformerModel:
         A = (self._unit * self._whitening @ units.T).reshape(*self._state.W.shape[:2], -1)
         return TransformerModel(self._state.W if self.refits_W else self._heads.W, A, w)
+
+
+def _outliers(misses: Floats, deviations: Floats) -> int:
+    """The copy's own error is spread over all answers, so the typical deviation is added."""
+    return int((~(np.abs(misses) <= 8 * np.hypot(deviations, _rms(deviations)))).sum())
 
 
 def _rms(values: Floats) -> float:

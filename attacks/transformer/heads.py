@@ -6,6 +6,7 @@ from decimal import Decimal
 import numpy as np
 
 from attacks.conversation import Recovery, Target
+from attacks.one_head import likely_roundoff
 from attention_core.forward import FloatModel
 from attention_core.models import AttentionModel
 from attention_core.numbers import Floats, Numbers
@@ -42,10 +43,8 @@ class Heads:
 
     @property
     def roundoff(self) -> float:
-        """The share of `FloatModel.magnitude` lost by the endpoint's arithmetic, or by ours."""
-        compute = self.target.compute
-        declared = 0.5 * 10.0**-compute.digits if compute else 0.0
-        return max(declared, self.recovery.roundoff, 2.0**-53)
+        """The share of `FloatModel.magnitude` that the endpoint's arithmetic may lose."""
+        return max(likely_roundoff(self.target), self.recovery.roundoff)
 
     @property
     def scale(self) -> tuple[float, float]:

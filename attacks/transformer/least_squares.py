@@ -102,6 +102,7 @@ def descend(
             state, residual, damping = trial, after, max(damping / 5, LEAST_DAMPING)
             blocks = blocks_of(state)
         else:
+            slow += bool(after @ after < 1.001 * (residual @ residual))
             damping = max(10 * damping, 1e-5)
         if slow == 2 or damping > 10:
             break

@@ -97,12 +97,20 @@ class Search:
     def thinned(self, layer: Layer) -> Layer:
         """Drop neurons that only a new descent shows to be spare."""
         for _ in range(layer.width):
-            limit = self.loss(layer) + self.insignificant(layer)
-            trials = [self._without(layer, int(np.argmin(self._drop_costs(layer))))]
-            trials += sorted(self._mergers(layer), key=self.loss)[:1]
-            thinner = next((t for t in map(self.settled, trials) if self.loss(t) <= limit), None)
-            layer = thinner or layer
-            if thinner is None or not layer.width:
+            loss, each, costs = self.loss(layer), self.insignificant(layer), self._drop_costs(layer)
+            # Neurons that fit noise lean on each other, so they look spare only as a group.
+            weak = np.flatnonzero(costs < 30 * each).tolist()
+            groups = [weak] * (len(weak) > 1) + [[int(np.argmin(costs))]]
+            trials = [self._without(layer, group) for group in groups]
+            for trial in map(
+                self.settled, trials + sorted(self._mergers(layer), key=self.loss)[:1]
+            ):
+                if self.loss(trial) <= loss + each * (layer.width - trial.width):
+                    layer = trial
+                    break
+            else:
+                break
+            if not layer.width:
                 break
         return layer
 
@@ -133,14 +141,14 @@ class Search:
         spread = np.abs(np.diag(np.linalg.inv(gram))[: layer.width])
         return np.asarray((layer.kinks**2).sum(axis=1) / spread)
 
-    def _without(self, layer: Layer, j: int) -> Layer:
-        rest = Layer(np.delete(layer.kinks, j, axis=0), np.delete(layer.signs, j), layer.linear)
+    def _without(self, layer: Layer, group: list[int]) -> Layer:
+        rest = Layer(np.delete(layer.kinks, group, 0), np.delete(layer.signs, group), layer.linear)
         return self._rescaled(rest, layer.kinks[:0])
 
     def _pruned(self, layer: Layer) -> Layer:
         limit = self.insignificant(layer)
         while layer.width and (costs := self._drop_costs(layer)).min() <= limit:
-            layer = self._without(layer, int(np.argmin(costs)))
+            layer = self._without(layer, [int(np.argmin(costs))])
         return layer
 
     def _merged(self, layer: Layer) -> Layer:
