@@ -100,7 +100,7 @@ def _error_axis(axes: Axes) -> None:
     line = math.log10(SUCCESS)
     axes.axhline(line, color=GREY, linestyle="--", linewidth=1)
     place = axes.get_yaxis_transform()
-    axes.text(0.005, line - 0.4, "extracted below this", transform=place, va="top", color=GREY)
+    axes.text(0.005, line + 0.4, "extracted if below", transform=place, color=GREY)
 
 
 def _error_height(error: float) -> float:
@@ -143,7 +143,7 @@ def tradeoff_plots(findings: Sequence[Finding]) -> Iterator[Plot]:
 def _tradeoff_figure(findings: list[Finding]) -> Figure:
     figure = Figure((9, max(4.6, 0.22 * len(findings) + 0.6)))
     axes = figure.subplots()
-    labels: dict[tuple[float, float], list[str]] = {}
+    labels: dict[tuple[float, float], list[tuple[float, int]]] = {}
     keys, heights = [], []
     for number, finding in enumerate(findings, 1):
         assert finding.attack and finding.cost
@@ -158,10 +158,10 @@ def _tradeoff_figure(findings: list[Finding]) -> Figure:
         keys.append(Line2D([], [], linestyle="", label=f"{number}  {finding.defence}", **style))
         # Markers that nearly coincide share one label.
         near = (p for p in labels if 1 / 3 < p[0] / x < 3 and 0.75 < p[1] / y < 1.33)
-        labels.setdefault(next(near, (x, y)), []).append(str(number))
+        labels.setdefault(next(near, (x, y)), []).append((x, number))
         heights.append(y)
     for place, numbers in labels.items():
-        label = ",".join(numbers)
+        label = ",".join(str(number) for _, number in sorted(numbers))
         axes.annotate(label, place, (0, 7), textcoords="offset points", ha="center", fontsize=9)
     axes.set(xscale="log", yscale="log", ylim=(min(heights) / 2, max(heights) * 2))
     axes.set_xlim(_LEAST_LOSS / 4, max(3, axes.get_xlim()[1]))
