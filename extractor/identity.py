@@ -95,4 +95,4 @@ def _slack(info: EndpointInfo, inferred: str | None, before: Numbers) -> float:
         return 0.0
     # Float arithmetic may depend on the batch, but by far less than a narrower format would.
     digits = Precision.parse(info.compute).digits if info.compute else precision.digits
-    return step + 100 * 10.0 ** -max(digits, 7.0) * float(np.abs(before.values).max())
+    return step + float(100 * 10.0 ** -max(digits, 7.0) * np.abs(before.values).max())
