@@ -11,12 +11,11 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from attention_core.endpoint_info import EndpointInfo
 from attention_core.errors import InputError
 from attention_core.files import read_text, write_atomically
 from attention_core.model_files import save_model
+from extractor.locks import locked
 from extractor.results import Result
 from extractor.settings import Settings
 from extractor.store import Store, damaged
@@ -42,22 +41,14 @@ class RunDirectory:
 
     @contextmanager
     def held(self, *, create: bool = False) -> Iterator["RunDirectory"]:
-        """Lock the run. The system drops the lock if the process dies."""
+        """Lock the run, and close its store afterwards."""
         if not create and not self.exists():
             raise InputError(f"{self.path} is not a run directory: it has no run.json")
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / ".lock", timeout=0)
-            lock.acquire()
-        except Timeout:
-            raise InputError(f"another process is using {self.path}; wait for it to end") from None
-        except OSError as error:
-            raise InputError(f"cannot use {self.path} for a run: {error.strerror}") from None
-        try:
-            yield self
-        finally:
-            self._close_store()
-            lock.release()
+        with locked(self.path, "a run"):
+            try:
+                yield self
+            finally:
+                self._close_store()
 
     def exists(self) -> bool:
         return (self.path / "run.json").is_file()
@@ -119,7 +110,7 @@ class RunDirectory:
                 save_model(result.model, new_model)
                 summary.unlink(missing_ok=True)  # it must never describe another model
                 new_model.replace(model)
-            elif result.status == "failed":
+            elif result.status == "failed" or result.heads is not None:  # a newer copy was rejected
                 model.unlink(missing_ok=True)
             new_summary.replace(summary)
         finally:

@@ -67,6 +67,19 @@ def test_defences_that_fall(precision, victim, tactic):
     assert tactic is None or tactic in " ".join(result.diagnostics["tactics"])
 
 
+def test_noise_does_not_protect_a_model_with_biases():
+    result, error = fit(BIASED, "float32", {"noise": 0.3}, bias=True, max_queries=30_000)
+    assert result.status == "recovered" and error < 1e-2
+    assert "long probes across a head's scores" in result.diagnostics["tactics"]
+
+
+@pytest.mark.parametrize(("seed", "precision"), [(4, "float16"), (13, "float16"), (11, "bfloat16")])
+def test_a_descent_that_stalls_between_close_heads_claims_nothing_false(seed, precision):
+    truth = with_close_heads(random_model(4, 2, seed=seed), 2e-4)
+    result, error = fit(truth, precision, max_queries=4000)
+    assert result.status != "recovered" or error < 1e-2
+
+
 def test_noise_that_the_endpoint_does_not_declare():
     victim = Victim(SMALL, "float64", noise=0.05, seed=0)
     endpoint = extractor.CallableEndpoint(lambda X: victim.answer(X).values, batched=True)
@@ -135,6 +148,8 @@ def test_what_two_token_probes_cannot_see_is_caught_by_verification():
         ({"dim": 20, "heads": 3}, {"max_heads": 4}, "float64", {}, 1e-12),
         ({"dim": 20, "heads": 3}, {}, "bfloat16", {"input_precision": "float16"}, 1e-2),
         ({"dim": 20, "heads": 3}, {}, "float32", {"max_norm": 2}, 1e-3),
+        ({"dim": 20, "heads": 4}, {}, "float32", {"max_length": 2}, 1e-4),
+        ({"dim": 20, "heads": 3}, {}, "decimals:2", {"max_norm": 2}, 1e-2),
         (
             {"dim": 40, "heads": 2, "rank": 3, "bias": True},
             {"rank": 3, "bias": True},

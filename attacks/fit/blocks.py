@@ -7,6 +7,7 @@ are fitted, and the rest follows from them.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,17 +17,16 @@ from attacks.conversation import (
     AttackFailure,
     Conversation,
     NoMoreQueries,
-    Round,
     Target,
 )
 from attacks.fit import verdicts
 from attacks.fit.calibration import Calibration, measured_errors
-from attacks.fit.cells import CellSamples, Given, cell_problem, fit_cell, with_error_draws
+from attacks.fit.cell_sampling import CellSampler
+from attacks.fit.cells import Given, cell_problem, fit_cell, with_error_draws
 from attacks.fit.grid import Cell, Grid
 from attacks.numeric.joint import residual_sample
-from attacks.numeric.probes import Probes
 from attacks.numeric.search import AT_THE_FLOOR, Found, fewest, search
-from attacks.numeric.sigmoids import Heads
+from attacks.numeric.sigmoids import Heads, SigmoidSum, descend
 
 _ROUND_NUMBERS = 4_000_000  # token entries per round, which bounds the memory
 _ANCHOR_SAMPLES, _CELL_SAMPLES = 6, 3  # per unknown
@@ -38,27 +38,33 @@ def fit_in_blocks(target: Target, calibration: Calibration) -> Conversation:
     yield from fit.find_anchor()
     yield from fit.sweep(1.0)
     weights, estimate, doubt = fit.grid.assemble(fit.a, fit.v, fit.t)
-    limit = max(OPEN_ENDED_LIMIT, 4 * fit.spent) if target.budget is None else np.inf
+    limit = max(OPEN_ENDED_LIMIT, 4 * fit.sampler.spent) if target.budget is None else np.inf
     for _ in range(_MOST_PASSES):
         shortfall = estimate.shortfall(target.tolerance)
-        if doubt or shortfall <= 1 or 1.3 * fit.spent > limit:
+        if doubt or shortfall <= 1 or 1.3 * fit.sampler.spent > limit:
             break
-        room = min(limit, target.budget or np.inf) / fit.spent - 1
+        room = min(limit, target.budget or np.inf) / fit.sampler.spent - 1
         try:
-            yield from fit.sweep(max(0.1, min(1.2 * shortfall**2 - 1, 3, room)))
+            more = 1.0 if fit.sampler.refine(shortfall) else min(1.2 * shortfall**2 - 1, 3, room)
+            yield from fit.sweep(max(0.25, more))
         except NoMoreQueries:
             break
         weights, estimate, doubt = fit.grid.assemble(fit.a, fit.v, fit.t)
     H = len(weights.v)
     if doubt is None and estimate.shortfall() > 1:
-        doubt = verdicts.not_pinned(estimate, fit.spent)
+        doubt = verdicts.not_pinned(estimate, fit.sampler.spent)
     misfit = float(np.median(list(fit.misfits.values())))
     return estimate.recovery(
         weights,
         fit.grid.scale,
         doubt=doubt,
         remarks=tuple(verdicts.remarks(target, estimate, H)),
-        diagnostics={"residuals": fit.residuals, "misfit": misfit, **calibration.diagnostics()},
+        diagnostics={
+            "residuals": fit.residuals,
+            "misfit": misfit,
+            "tactics": sorted(fit.sampler.tactics),
+            **calibration.diagnostics(),
+        },
         **measured_errors(calibration, weights.to_model(), fit.anchor_probes, misfit),
     )
 
@@ -68,25 +74,30 @@ class _BlockFit:
 
     def __init__(self, target: Target, calibration: Calibration) -> None:
         self._target = target
-        self._calibration = calibration
-        self._samples: dict[Cell, CellSamples] = {}
-        self._rounds = 0
+        self.sampler = CellSampler(target, calibration)
+        self._samples = self.sampler.samples
         self._floor = 1.0
-        self.grid = Grid.draw(target, calibration)
-        self.spent = 0
         self.misfits: dict[Cell, float] = {}
         self.residuals: list[float] = []
+
+    @property
+    def grid(self) -> Grid:
+        return self.sampler.grid
 
     def find_anchor(self) -> Asking[None]:
         """Search for the heads in the first cell, with more samples if that fails."""
         target, cell = self._target, Cell(0, 0)
         count = _ANCHOR_SAMPLES * 2 * target.heads * len(self.grid.blocks[0]) + 16
         for attempt in range(3):
-            self.anchor_probes = (yield from self._ask({cell: count << attempt}, False))[:200]
+            self.anchor_probes = (yield from self.sampler.ask({cell: count << attempt}, False))[
+                :200
+            ]
+            if len(self._samples[cell].y) < count / 4:
+                raise verdicts.no_signal()
             problem = cell_problem(self._samples[cell], Given(*np.zeros((2, 1, 1, 0))))
-            found = search(
-                problem, target.heads, target.heads_known, target.random(f"anchor/{attempt}")
-            )
+            find = _search_up_to_sign if target.max_length == 2 else search
+            rng = target.random(f"anchor/{attempt}")
+            found = find(problem, target.heads, target.heads_known, rng)
             if found.converged or found.heads_needed:
                 break
         if not found.converged:
@@ -114,7 +125,7 @@ class _BlockFit:
             counts[cell] = max(1, int(share * base))
         done = 0
         for group in _groups(counts, _ROUND_NUMBERS // self._target.dim):
-            yield from self._ask(group, optional=not first)
+            yield from self.sampler.ask(group, optional=not first)
             for cell in group:
                 self._target.progress("fitting", done := done + 1, len(counts))
                 yield from self._settle(cell)
@@ -124,32 +135,11 @@ class _BlockFit:
             found = self._fit(cell)
             if found.misfit <= AT_THE_FLOOR * self._floor:
                 return
-            yield from self._ask({cell: 2 * len(self._samples[cell].y)}, False)
+            yield from self.sampler.ask({cell: 2 * len(self._samples[cell].y)}, False)
         found = self._fit(cell)
         if found.misfit > AT_THE_FLOOR * self._floor:
             where = f" in column {cell.column + 1}, block {cell.block + 1}"
             raise verdicts.not_converged(self._target, found, where)
-
-    def _ask(self, counts: dict[Cell, int], optional: bool) -> Asking[Probes]:
-        self._rounds += 1
-        name = f"cells/{self._rounds}"
-        rng = self._target.random(name)
-        drawn = [self.grid.draw_probes(cell, count, rng) for cell, count in counts.items()]
-        notes = {"cells": [[cell.column, cell.block, count] for cell, count in counts.items()]}
-        if self._rounds == 1:
-            notes |= self.grid.to_notes()
-        reply = yield Round(name, Probes.concatenate(drawn).to_queries(), notes, optional=optional)
-        if self._rounds == 1:
-            self.grid = self.grid.from_notes(reply.notes)
-        probes, signal, start = Probes.from_queries(reply.queries), self._calibration.signal, 0
-        y, sd = reply.answers.values / signal, self._calibration.floor.sd(reply.rounding) / signal
-        for column, block, count in reply.notes["cells"]:
-            cell, part = Cell(column, block), slice(start, start := start + count)
-            u = self.grid.coordinates(cell, probes[part])
-            new = CellSamples(u, probes[part].log_odds, y[part], sd[part])
-            self._samples[cell] = self._samples[cell] + new if cell in self._samples else new
-        self.spent += len(probes)
-        return probes
 
     def _fit(self, cell: Cell) -> Found:
         if cell not in self._samples:
@@ -174,6 +164,17 @@ class _BlockFit:
             self.t, self.residuals = t[:, 0], residual_sample(problem, heads)
         self.misfits[cell] = problem.misfit(heads)
         return Found(heads, self.misfits[cell])
+
+
+def _search_up_to_sign(
+    problem: SigmoidSum, count: int, known: bool, rng: np.random.Generator
+) -> Found:
+    """On two tokens a head is its negative plus u . v. Allow any linear term, then cancel it."""
+    found = search(replace(problem, E=np.hstack([problem.E, problem.P])), count, known, rng)
+    a, v, t = found.heads.a, found.heads.v, found.heads.t
+    signs = np.where(np.linalg.lstsq(v.T, -t[1:])[0] > 0.5, -1.0, 1.0)[:, None]
+    heads = descend(problem, Heads(a * signs, v * signs, t[:1]), 20, damping=1e-6)
+    return replace(found, heads=heads, misfit=problem.misfit(heads))
 
 
 def _groups(counts: dict[Cell, int], most: int) -> Iterator[dict[Cell, int]]:

@@ -40,8 +40,13 @@ class Calibration:
 class _Rung:
     scale: Scale
     even: float  # per unit of u
-    gain: float  # the whole signal, per unit of u
+    odd: float
     clear: bool  # whether the even part stands above the noise
+
+    @property
+    def gain(self) -> float:
+        """The whole signal, per unit of u."""
+        return float(np.hypot(self.even, self.odd))
 
 
 def calibrate(target: Target) -> Asking[Calibration]:
@@ -51,9 +56,11 @@ def calibrate(target: Target) -> Asking[Calibration]:
     excess = max(first.excess, target.noise)
     # Rounding to fixed decimals and added noise stay the same size when the tokens grow.
     fixed = float(np.hypot(excess, first.rounding * (target.precision.kind == "decimals")))
-    ladder = _Ladder(target, excess)
+    # With biases no stretching lifts the signal, and it takes more rays to see it through noise.
+    murky = target.bias and fixed > 0.01 * first.size
+    ladder = _Ladder(target, excess, _RAYS * (12 if murky else 1))
     rung, spread = yield from ladder.climb(_stretched(target, scale, fixed, first.size / scale.u))
-    if target.bias:
+    if target.bias and not murky:
         rung, spread = yield from _past_the_bias(ladder, rung, spread)
     scale = Scale(rung.scale.u * SPREAD / spread, rung.scale.q)
     if not target.bias:  # f([q]) carries nothing about W, so it should not use up the digits
@@ -74,12 +81,12 @@ def _stretched(target: Target, scale: Scale, fixed_error: float, gain: float) ->
 
 
 class _Ladder:
-    def __init__(self, target: Target, noise: float) -> None:
+    def __init__(self, target: Target, noise: float, rays: int) -> None:
         self.target = target
         self._noise = noise
         self._asked = 0
         rng = target.random("calibrate/rays")
-        self._u, self._q = (directions(_RAYS, target.dim, rng) for _ in range(2))
+        self._u, self._q = (directions(rays, target.dim, rng) for _ in range(2))
 
     def climb(self, scale: Scale) -> Asking[tuple[_Rung, float]]:
         """A rung near the right size, and the spread of its scores."""
@@ -123,32 +130,35 @@ class _Ladder:
         q = self.target.admissible(self._q * scale.q)
         ahead = self.target.admissible(q + self._u * scale.u)
         tokens = Numbers(np.vstack([q, ahead, self.target.admissible(2 * q - ahead)]))
-        rays = np.arange(3 * _RAYS)
+        rows = np.arange(3 * len(q))
         self._asked += 1
         reply = yield Round(
             f"calibrate/scale/{self._asked}",
-            Queries.two_token(tokens, rays, rays % _RAYS, rays >= _RAYS, 1),
+            Queries.two_token(tokens, rows, rows % len(q), rows >= len(q), 1),
             {"u": scale.u, "q": scale.q},
         )
         scale = Scale(reply.notes["u"], reply.notes["q"])
-        base, plus, minus = y = reply.answers.values.reshape(3, _RAYS)
-        even = rms((plus + minus) / 2 - base)
-        error = np.hypot(rms(reply.rounding), self._noise) + 100 * EPSILON * rms(y)
-        return _Rung(scale, even / scale.u, rms(y[1:] - base) / scale.u, even > 4 * error)
+        base, plus, minus = y = reply.answers.values.reshape(3, -1)
+        error = float(np.hypot(rms(reply.rounding), self._noise)) + 100 * EPSILON * rms(y)
+        even = max(0.0, rms((plus + minus) / 2 - base) ** 2 - 1.5 * error**2) ** 0.5
+        clear = even > 4 * error * (_RAYS / len(base)) ** 0.25
+        return _Rung(scale, even / scale.u, rms(plus - minus) / 2 / scale.u, clear)
 
 
 def _spread(upper: _Rung, lower: _Rung) -> float:
     """The standard deviation of the upper rung's scores, taking them to be normal."""
-    if not (upper.clear and lower.clear):
-        # What is hidden by noise is taken to be small, unless it is most of the signal.
-        return SPREAD if upper.clear and upper.even > 0.4 * upper.gain else 0.1
-    spreads, z = np.geomspace(20, 0.1, 60), np.linspace(-4, 4, 81)[:, None]
+    if not upper.clear:
+        return 0.1
+    spreads, z = np.geomspace(20, 0.1, 60), np.linspace(-4, 4, 81)
     ratio = upper.scale.u * upper.scale.q / (lower.scale.u * lower.scale.q)
     high, low = (
-        np.sqrt((np.exp(-(z**2) / 2) * np.tanh(z * spreads / (2 * r)) ** 2).sum(axis=0))
+        np.sqrt(np.average(np.tanh(np.outer(spreads / r, z) / 2) ** 2, 1, np.exp(-(z**2) / 2)))
         for r in (1, ratio)
     )
-    return float(np.interp(upper.even / lower.even, high / low, spreads))
+    if lower.clear:
+        return float(np.interp(upper.even / lower.even, high / low, spreads))
+    # The odd part is sum_h c_h / 2, a cruder yardstick: the heads' v may cancel in it.
+    return min(4.5, float(np.interp(-upper.even / (upper.odd + 1e-300), -high, spreads)))
 
 
 def _past_the_bias(ladder: _Ladder, rung: _Rung, spread: float) -> Asking[tuple[_Rung, float]]:

@@ -84,8 +84,9 @@ def with_error_draws(
     J = problem.jacobian(heads)
     information = J.T @ J
     damping = 1e-15 * float(np.trace(information)) + 1e-12
-    # The last term is what keeps a direction without information from looking exact.
-    right = (rng.normal(size=inherited.shape) * problem.misfit(heads) - inherited / problem.sd) @ J
+    noise = rng.normal(size=inherited.shape) * problem.misfit(heads)
+    right = (noise - inherited / problem.sd + problem.residuals(heads)) @ J
+    # This keeps a direction without information from looking exact.
     right += rng.normal(size=right.shape) * damping**0.5 * problem.misfit(heads)
     errors = damped_solve(information, right.T, damping).T
     stacked = [heads, *map(heads.shaped_like, errors if errors.any() else errors + 1e6)]

@@ -94,6 +94,15 @@ class Grid:
         x = self.target.admissible(q + u)
         return Probes(x, np.broadcast_to(q, x.shape), *draw_copies(self.target, count, rng))
 
+    def line_ends(
+        self, cell: Cell, starts: Probes, length: float, rng: np.random.Generator
+    ) -> Floats:
+        """Each line heads for another probe of the cell, so it stays in its block and the cap."""
+        towards = self.draw_probes(cell, len(starts), rng).x
+        return self.target.admissible(
+            starts.x + (towards - starts.x) * min(1, 0.7 * length / self.scale.u)
+        )
+
     def coordinates(self, cell: Cell, probes: Probes) -> Floats:
         return (probes.x - probes.q) @ self._directions(cell).T / self.scale.u
 

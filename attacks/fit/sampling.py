@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from attacks.conversation import Asking, Reply, Round, Target
+from attacks.fit import rounding_steps
 from attacks.fit.calibration import Calibration
 from attacks.fit.noise import inputs_are_fine
 from attacks.numeric import bisection
@@ -14,7 +15,7 @@ from attacks.numeric.sigmoids import Heads
 from attention_core.numbers import Floats
 
 _POOL = 6  # candidates for each probe that is chosen
-_LINE_RISE = 3  # in rounding steps: enough that most lines cross one
+_MOST_REACH = 300.0
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Guide:
     joint: Joint
     heads: Heads
     factor: Floats
+    relative_error: float
 
 
 class Sampler:
@@ -43,15 +45,6 @@ class Sampler:
         audible = floor.noise > max(2 * floor.rounding, 1e-4 * self._calibration.signal)
         return audible and (inputs_are_fine(self._target) or self._calibration.noise_is_fresh)
 
-    @property
-    def most_steps(self) -> int:
-        """How many steps of bisection still gain a bit each."""
-        floor = self._calibration.floor
-        if self._target.combined:
-            return 0
-        limit = bisection.most_steps(self._target, self._calibration.scale, self._line_length)
-        return min(limit, int(np.log2(_LINE_RISE * floor.rounding / (floor.excess + 1e-300) + 1)))
-
     def plain(self, count: int, guide: Guide | None, repeats: int = 1) -> Asking[Samples]:
         rng = self._next_stream()
         probes = self._choose(count, guide, rng)[np.repeat(np.arange(count), repeats)]
@@ -64,15 +57,11 @@ class Sampler:
     def bisected(self, count: int, guide: Guide | None, steps: int) -> Asking[Samples]:
         rng = self._next_stream()
         starts = self._choose(count, guide, rng)
-        ends = starts.x + directions(count, self._target.dim, rng) * self._line_length
+        ends = starts.x + directions(count, self._target.dim, rng) * rounding_steps.line_length(
+            self._calibration
+        )
         lines = bisection.line_ends(starts, self._target.admissible(ends))
         return (yield from self._ask(lines, {"steps": steps}))
-
-    @property
-    def _line_length(self) -> float:
-        calibration = self._calibration
-        rise = _LINE_RISE * calibration.floor.rounding * 12**0.5
-        return calibration.scale.u * min(2.0, rise / calibration.signal)
 
     def _next_stream(self) -> np.random.Generator:
         self._rounds += 1
@@ -90,7 +79,7 @@ class Sampler:
             )
             if len(crossings.probes):
                 self.spent += steps * len(crossings.probes)
-                self.tactics.add("bisection to the rounding steps")
+                self.tactics.add(rounding_steps.TACTIC)
                 excess = self._calibration.floor.excess
                 return bisection.rounding_boundaries(self._target, crossings, excess)
         return samples
@@ -114,6 +103,8 @@ class Sampler:
             pool = draw_probes(target, scale, _POOL * min(1000, count - start), rng)
             if presses_on_cap(target, scale):
                 pool = self._steered(pool, guide, rng)
+            elif (reach := self.reach(guide)) > 1:
+                pool = self._lengthened(pool, guide, reach, rng)
             problem = guide.joint.unanswered(pool)
             expected = problem.predict(guide.heads) * guide.joint.signal
             sd = self._calibration.floor.sd(target.precision.step(expected) / 12**0.5)
@@ -130,3 +121,28 @@ class Sampler:
         x = pool.x + rng.normal(0, cap, (len(pool), 1)) * a - rng.random((len(pool), 1)) * pool.q
         x *= cap / (np.linalg.norm(x, axis=1, keepdims=True) + 1e-300)
         return pool.at(self._target.admissible(np.nan_to_num(x)))
+
+    def reach(self, guide: Guide) -> float:
+        """How many times longer u may be, given how well the scores' directions are known."""
+        target, calibration = self._target, self._calibration
+        fixed_error = calibration.floor.noise > calibration.floor.rounding
+        if not (target.bias and (fixed_error or target.precision.kind == "decimals")):
+            return 1.0
+        limits = [_MOST_REACH, 0.5 / (guide.relative_error + 1e-300)]
+        if target.max_norm:
+            limits.append(0.5 * target.max_norm / calibration.scale.u)
+        if "float16" in (str(target.precision), str(target.input_precision)):
+            limits.append(1e3 / max(calibration.signal, calibration.scale.u))
+        return min(limits)
+
+    def _lengthened(
+        self, pool: Probes, guide: Guide, reach: float, rng: np.random.Generator
+    ) -> Probes:
+        """Biases rule out stretching, but u keeps a head's score as it grows across W q + b."""
+        self.tactics.add("long probes across a head's scores")
+        scores = guide.joint.weights(guide.heads).scores
+        extended = np.hstack([pool.q, np.ones((len(pool), 1))])[:, :, None]
+        a = (scores[rng.integers(len(scores), size=len(pool))] @ extended)[:, :, 0]
+        across = directions(len(pool), self._target.dim, rng) * self._calibration.scale.u * reach
+        across -= a * ((across * a).sum(axis=1) / ((a * a).sum(axis=1) + 1e-300))[:, None]
+        return pool.at(self._target.admissible(pool.x + across))

@@ -29,6 +29,14 @@ def another_head_shows(count: int) -> AttackFailure:
     )
 
 
+def no_signal() -> AttackFailure:
+    return AttackFailure(
+        "estimate",
+        "these answers cannot pin the weights down: nearly all of them round to the same value",
+        "more precise answers, or an endpoint with a looser norm cap",
+    )
+
+
 def spare_heads(heads: int, enough: int) -> AttackFailure:
     return AttackFailure(
         "estimate",

@@ -13,7 +13,7 @@ from attacks.conversation import (
     Recovery,
     Target,
 )
-from attacks.fit import verdicts
+from attacks.fit import rounding_steps, verdicts
 from attacks.fit.calibration import Calibration, measured_errors
 from attacks.fit.sampling import Guide, Sampler
 from attacks.numeric.joint import Estimate, Joint, estimate_error, residual_sample
@@ -93,7 +93,9 @@ def _solve(target: Target, joint: Joint, samples: Samples, before: _State | None
             break
         found = Found(heads, problem.misfit(heads))
         estimate, factor = estimate_error(problem, heads, joint.weights, rng)
-    return _State(problem, found, estimate, Guide(joint, found.heads, factor), doubt)
+    return _State(
+        problem, found, estimate, Guide(joint, found.heads, factor, estimate.relative), doubt
+    )
 
 
 def _search(
@@ -135,10 +137,12 @@ def _more(
     left = max(1, (OPEN_ENDED_LIMIT if target.budget is None else target.budget) - spent)
     # Chosen probes are worth about two random ones.
     wanted = int(np.clip(0.6 * (shortfall**2 - 1) + 0.1, 0.3, 4) * spent)
+    if guide and sampler.reach(guide) > 1:  # each round lets the next reach further: keep it short
+        wanted = min(wanted, max(3 * unknowns, spent // 2))
     precise = np.quantile(state.problem.sd, 0.1) * calibration.signal
     gain = min(shortfall, 300) * calibration.floor.total / precise
-    steps = min(sampler.most_steps, int(np.log2(gain)) + 4)
-    if steps >= 4 and shortfall**2 * spent > 6 * unknowns * (steps + 2):
+    steps = rounding_steps.steps_for(gain, target, calibration)
+    if steps and shortfall**2 * spent > 6 * unknowns * (steps + 2):
         lines = min(3 * unknowns, (left - _CALIBRATION_QUERIES) // (steps + 2))
         if lines >= unknowns / 4:
             return (yield from sampler.bisected(lines, guide, steps))

@@ -9,7 +9,7 @@ import numpy as np
 
 from attacks.conversation import Asking, NoMoreQueries, Reply, Round, Target
 from attacks.numeric.probes import Probes, Samples, Scale
-from attention_core.numbers import Floats
+from attention_core.numbers import Floats, Integers
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Crossings:
     """Points where the answer rises above `below`."""
 
     probes: Probes
+    line: Integers  # which of the lines each is on
     below: Floats
     rise: Floats  # of the answer along the whole line
     width: Floats  # of the final bracket, as a share of its line
@@ -55,7 +56,7 @@ def bisect(target: Target, name: str, ends: Reply, steps: int) -> Asking[Crossin
         middle, above = Probes.from_queries(reply.queries).x, reply.answers.values > y[lower[asked]]
         high[asked[above]], low[asked[~above]] = middle[above], middle[~above]
     width = np.linalg.norm(high - low, axis=1) / np.maximum(length, 1e-300)
-    return Crossings(lines.at((low + high) / 2), y[lower], y[upper] - y[lower], width)
+    return Crossings(lines.at((low + high) / 2), lower // 2, y[lower], y[upper] - y[lower], width)
 
 
 def rounding_boundaries(target: Target, crossings: Crossings, noise: float) -> Samples:
@@ -63,5 +64,5 @@ def rounding_boundaries(target: Target, crossings: Crossings, noise: float) -> S
     below = crossings.below
     # Going up from -1, say, the step is that of the numbers just above.
     step = target.precision.step(below + target.precision.step(below) / 100)
-    bracket = (crossings.rise + np.median(crossings.rise)) * crossings.width / 12**0.5
+    bracket = (crossings.rise + np.median(np.append(crossings.rise, 0))) * crossings.width / 12**0.5
     return Samples(crossings.probes, below + step / 2, np.hypot(bracket, noise))

@@ -133,8 +133,11 @@ def estimate_error(
     problem: SigmoidSum, heads: Heads, weights: Callable[[Heads], Weights], rng: np.random.Generator
 ) -> tuple[Estimate, Floats]:
     """Draw from N(0, s^2 (J^T J)^-1) and map to the weights. Also returns that matrix's factor."""
-    factor = error_factor(problem.normal_equations(heads)[0])
-    steps = rng.normal(size=(_DRAWS, heads.size)) @ factor.T * max(problem.misfit(heads), 1e-9)
+    information, gradient = problem.normal_equations(heads)
+    factor = error_factor(information)
+    noise = rng.normal(size=(_DRAWS, heads.size)) * max(problem.misfit(heads), 1e-9)
+    # A descent that stalled in a flat valley is off by the step that it failed to take, too.
+    steps = (noise + gradient @ factor) @ factor.T
     # Steps of a size at which `weights` is linear, and its own rounding does not show.
     shrink = 1e-8 / (np.abs(steps).max() + _TINY)
     centre = weights(heads)

@@ -6,6 +6,7 @@ One class serves the whole model at once and a single block of one column alike.
 the features so that the unknowns are of order 1, because the damping treats them all the same.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -102,6 +103,14 @@ class SigmoidSum:
         by_head = gates[:, :, None] * self.P[:, None] + self.B[:, None]
         return np.asarray(np.hstack([by_head.reshape(len(self), -1), self.E]) / self.sd[:, None])
 
+    def pulled_back(self, heads: Heads, residuals: Floats) -> Floats:
+        """J^T residuals, without forming J."""
+        gates, values = self.gates_and_values(heads)
+        r = residuals / self.sd
+        a = (values * gates * (1 - gates)).T * r @ self.F
+        v = gates.T * r @ self.P + r @ self.B
+        return np.concatenate([a.ravel(), v.ravel(), r @ self.E])
+
     def normal_equations(self, heads: Heads, dtype: Any = np.float64) -> tuple[Floats, Floats]:
         """J^T J and J^T r."""
         information, gradient = np.zeros((heads.size, heads.size)), np.zeros(heads.size)
@@ -134,12 +143,20 @@ def descend(
             break
         information, gradient = problem.normal_equations(heads, np.float32 if rough else np.float64)
         unit = float(np.trace(information)) / heads.size
-        for _ in range(8):
-            trial = heads.moved(damped_solve(information, gradient, damping * unit))
+        for attempt in range(10):
+            solve = damped_solver(information, damping * unit)
+            step = solve(gradient)
+            trial = heads.moved(step)
             trial_cost = problem.cost(trial)
+            if trial_cost > cost / 2 and not rough:
+                # Close heads make a curved valley; this bends the step back onto its floor.
+                curvature = problem.pulled_back(heads, problem.residuals(trial))
+                bent = trial.moved(solve(curvature - gradient + information @ step))
+                trial = min(trial, bent, key=problem.cost)
+                trial_cost = problem.cost(trial)
             if trial_cost < cost:
                 break
-            damping = max(damping * 6, 1e-9)
+            damping *= 6 if attempt < 4 else 100
         else:
             break
         # A gain of one part in n is what one more noisy sample is worth.
@@ -151,15 +168,19 @@ def descend(
     return heads
 
 
-def damped_solve(information: Floats, right: Floats, damping: float) -> Floats:
-    """Solve (information + damping I) x = right; zero if that matrix is not positive."""
+def damped_solver(information: Floats, damping: float) -> Callable[[Floats], Floats]:
+    """Solves (information + damping I) x = right; it gives zero if that matrix is not positive."""
     damped = information.copy()
     damped[np.diag_indices_from(damped)] += damping
     try:
         factor = cho_factor(damped.T, overwrite_a=True, check_finite=False)
     except LinAlgError:
-        return np.zeros_like(right)
-    return np.asarray(cho_solve(factor, right, check_finite=False))
+        return np.zeros_like
+    return lambda right: np.asarray(cho_solve(factor, right, check_finite=False))
+
+
+def damped_solve(information: Floats, right: Floats, damping: float) -> Floats:
+    return damped_solver(information, damping)(right)
 
 
 def error_factor(information: Floats) -> Floats:

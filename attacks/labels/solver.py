@@ -1,0 +1,112 @@
+"""Fitting a multiple of f - T that vanishes on the boundary points and has the labels' signs."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from attacks.conversation import Target
+from attacks.numeric.joint import Joint, Weights
+from attacks.numeric.probes import Samples
+from attacks.numeric.search import AT_THE_FLOOR, grown, without_weakest
+from attacks.numeric.sigmoids import Heads, SigmoidSum, descend
+from attention_core.numbers import Floats
+
+_ATTEMPTS = 6
+
+
+@dataclass(frozen=True)
+class Fit:
+    heads: Heads
+    problem: SigmoidSum
+    misfit: float  # of the boundary points, as a multiple of what bisection leaves
+
+
+def solve(
+    target: Target, joint: Joint, labelled: Samples, boundary: Samples, earlier: Fit | None
+) -> Fit:
+    """`labelled` holds points with their labels as +-1. The best of a fixed number of attempts."""
+    rng, H = target.random(f"solve/{len(boundary)}"), target.heads
+    solver = _Solver(target, joint, labelled, boundary)
+    fits = [solver.polish(earlier.heads)] if earlier else []
+    for attempt in range(_ATTEMPTS):
+        if fits and min(fit.misfit for fit in fits) <= AT_THE_FLOOR:
+            break
+        target.progress("searching", attempt, _ATTEMPTS)
+        base = min(fits, key=lambda fit: fit.misfit).heads if attempt % 2 else None
+        heads = grown(solver.both, base, 2 if base else H + 2, rng)
+        if base is None:
+            heads = descend(solver.weighted(0.5), heads, 10, rough=True, damping=1.0)
+        heads = solver.tighten(heads, 0.3, 0.3, 0.1, 0.1, 0.1, 0.03, 0.03, 0.03, 0.01, 0.01)
+        while len(heads) > H:
+            heads = solver.drop_one(heads)
+        fits.append(solver.polish(heads))
+        while not target.heads_known and len(heads) > 1:
+            heads = solver.drop_one(heads)
+            fits.append(solver.polish(heads))
+    return min(fits, key=lambda fit: (max(fit.misfit, AT_THE_FLOOR), len(fit.heads)))
+
+
+def true_weights(target: Target, joint: Joint, heads: Heads) -> Weights:
+    """Undo the free factor: by T if that is possible, and otherwise by setting |v| = 1."""
+    fitted, T = joint.weights(heads), target.precision.threshold
+    if T != 0 and not target.bias:
+        return Weights(fitted.scores, fitted.v * abs(T / (fitted.offset or 1e-300)), 0.0)
+    size = float(np.linalg.norm(fitted.v)) + 1e-300
+    return Weights(fitted.scores, fitted.v / size, (fitted.offset / size + T) * target.bias)
+
+
+class _Solver:
+    """v = 0 fits every boundary point, so the labelled points must keep the function's size up."""
+
+    def __init__(self, target: Target, joint: Joint, labelled: Samples, boundary: Samples) -> None:
+        some = slice(0, max(200, len(boundary) // 2))
+        self._target, self._joint, self._boundary = target, joint, boundary
+        self._labels = Samples(labelled.probes[some], labelled.y[some], labelled.sd[some])
+        self._on_labels = joint.problem(self._labels)
+        self.both = joint.problem(self._labels + boundary)
+
+    def weighted(self, sd: float, heads: Heads | None = None) -> SigmoidSum:
+        """Given `heads`, each labelled point is to keep its size and take its label's sign."""
+        y = self._labels.y
+        if heads is not None:  # clipped, or two cancelling heads could make one point all the size
+            y = y * np.clip(np.abs(self._on_labels.predict(heads)), min(2 * sd, 0.5), 3)
+        sds = np.append(self._labels.sd, np.maximum(self._boundary.sd, sd))
+        return replace(self.both, y=np.append(y, self._boundary.y), sd=sds)
+
+    def tighten(self, heads: Heads, *sds: float) -> Heads:
+        """Like inverse iteration: fit the boundary more closely, restore the size, repeat."""
+        for sd in sds:
+            heads = self._normalised(heads)
+            heads = descend(self.weighted(sd, heads), heads, 4, rough=True, damping=0.03 * sd)
+        return self._normalised(heads)
+
+    def drop_one(self, heads: Heads) -> Heads:
+        return self.tighten(without_weakest(self.weighted(0.1, heads), heads), 0.1, 0.03, 0.01)
+
+    def polish(self, heads: Heads) -> Fit:
+        """Fit the boundary points alone, with one labelled point held where it is."""
+        target, joint, labels = self._target, self._joint, self._labels
+        heads = self._normalised(heads)
+        outputs = self._on_labels.predict(heads)
+        held = np.argsort(np.abs(outputs))[-len(outputs) // 10 :][:1]
+        sizes = [
+            np.linalg.norm(w.v) for w in (joint.weights(heads), true_weights(target, joint, heads))
+        ]
+        noise = float(target.noise * sizes[0] / (sizes[1] + 1e-300))
+        roundoff = 10.0 ** (1 - target.compute.digits) if target.compute else 0.0
+        sd = np.hypot(self._boundary.sd, max(noise, roundoff))
+        anchor = Samples(labels.probes[held], outputs[held], sd.min(keepdims=True))
+        problem = joint.problem(anchor + replace(self._boundary, sd=sd))
+        heads = descend(problem, heads, 30, damping=1e-5)
+        outputs = self._on_labels.predict(heads)
+        misfit = problem.misfit(heads) / min(1.0, _typical(outputs))
+        explained = np.mean((outputs * labels.y > 0) | (np.abs(outputs) < 5 * noise)) > 0.99
+        return Fit(heads, problem, misfit if explained else max(misfit, 1e12))
+
+    def _normalised(self, heads: Heads) -> Heads:
+        size = _typical(self._on_labels.predict(heads))
+        return Heads(heads.a, heads.v / size, heads.t / size)
+
+
+def _typical(outputs: Floats) -> float:
+    return float(np.quantile(np.abs(outputs), 0.7)) + 1e-300
