@@ -1,7 +1,6 @@
 """Where requests go and which headers they carry. No error here quotes a URL or a header value."""
 
 import base64
-import ipaddress
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -10,6 +9,7 @@ from urllib.parse import unquote_plus
 import httpx
 
 from attention_core.errors import InputError, excerpt
+from extractor.scope import is_loopback
 
 HEADERS_VARIABLE = "ATTENTION_EXTRACTOR_HEADERS"
 Headers = Mapping[str, str] | Iterable[str]
@@ -33,13 +33,13 @@ def parse_url(text: str, *, allow_remote: bool) -> httpx.URL:
         raise InputError(f"the URL must start with http:// or https://: {_URL_FORM}")
     if not host or not 0 < (80 if url.port is None else url.port) < 65536:
         raise InputError(f"the URL has no valid host and port: {_URL_FORM}")
-    if not (allow_remote or _is_loopback(host)):
+    if not (allow_remote or is_loopback(host)):
         raise InputError(
             f"{excerpt(host, 80)} is not localhost or a loopback address. If you run this "
             "endpoint, or are authorised to test it, add --allow-remote"
         )
     # Keys must not leave the machine in plain text just because a scheme was left out.
-    if not has_scheme and (url.port == 443 or (url.port is None and not _is_loopback(host))):
+    if not has_scheme and (url.port == 443 or (url.port is None and not is_loopback(host))):
         url = url.copy_with(scheme="https")
     return url.copy_with(fragment=None)
 
@@ -89,12 +89,3 @@ def _checked(given: Headers, source: str) -> dict[str, str]:
             raise InputError(f"{source}: {name} is set by the client and cannot be replaced")
         headers[name.lower()] = value
     return headers
-
-
-def _is_loopback(host: str) -> bool:
-    """Names are never looked up: a lookup is traffic, and its answer can change."""
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost"
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback

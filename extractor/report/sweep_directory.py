@@ -11,11 +11,11 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from filelock import FileLock, Timeout
 from pydantic import TypeAdapter, ValidationError
 
 from attention_core.errors import InputError
 from attention_core.files import read_text, write_atomically
+from extractor.locks import locked
 from extractor.report.records import Cell, Defence, Grid, HonestCost, Shape, Trial
 
 FORMAT = 1
@@ -62,18 +62,8 @@ class SweepDirectory:
     @contextmanager
     def held(self, grid: Grid) -> Iterator[Sweep]:
         """Lock the directory and start, resume or extend `grid` in it."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / ".lock", timeout=0)
-            lock.acquire()
-        except Timeout:
-            raise InputError(f"another process is using {self.path}; wait for it to end") from None
-        except OSError as error:
-            raise InputError(f"cannot use {self.path} for a sweep: {error.strerror}") from None
-        try:
+        with locked(self.path, "a sweep"):
             yield self._adopt(grid)
-        finally:
-            lock.release()
 
     def append(self, record: Trial | HonestCost) -> None:
         try:

@@ -1,6 +1,5 @@
 """Where trials run: in local processes, or on a Dask cluster. A result never depends on which."""
 
-import ipaddress
 import os
 import signal
 import threading
@@ -18,6 +17,7 @@ from joblib.externals.loky import ProcessPoolExecutor
 from attention_core.errors import InputError, excerpt
 from attention_core.models import Model
 from extractor.endpoints import Stopped
+from extractor.scope import is_loopback
 
 T = TypeVar("T")
 Job = Callable[[Model | None], T]  # it is given the user's own model, if there is one
@@ -132,13 +132,6 @@ def _checked(scheduler: str, allow_remote: bool) -> str:
         host = port = None
     if not host or not port or "@" in address or parts.path:
         raise InputError(f"--scheduler must look like tcp://127.0.0.1:8786: {excerpt(scheduler)}")
-    if not allow_remote and not _is_loopback(host):
+    if not allow_remote and not is_loopback(host):
         raise InputError(f"{host} is not loopback. If that cluster is yours, add --allow-remote")
     return address
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
