@@ -67,6 +67,12 @@ def test_defences_that_fall(precision, victim, tactic):
     assert tactic is None or tactic in " ".join(result.diagnostics["tactics"])
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_two_tokens_are_enough_to_tell_a_head_from_its_negative(seed):
+    result, error = fit(random_model(3, 4, seed=seed), "float32", {"max_length": 2})
+    assert result.status == "recovered" and error < 1e-4
+
+
 def test_noise_does_not_protect_a_model_with_biases():
     result, error = fit(BIASED, "float32", {"noise": 0.3}, bias=True, max_queries=30_000)
     assert result.status == "recovered" and error < 1e-2

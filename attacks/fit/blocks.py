@@ -7,7 +7,6 @@ are fitted, and the rest follows from them.
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -26,7 +25,7 @@ from attacks.fit.cells import Given, cell_problem, fit_cell, with_error_draws
 from attacks.fit.grid import Cell, Grid
 from attacks.numeric.joint import residual_sample
 from attacks.numeric.search import AT_THE_FLOOR, Found, fewest, search
-from attacks.numeric.sigmoids import Heads, SigmoidSum, descend
+from attacks.numeric.sigmoids import Heads
 
 _ROUND_NUMBERS = 4_000_000  # token entries per round, which bounds the memory
 _ANCHOR_SAMPLES, _CELL_SAMPLES = 6, 3  # per unknown
@@ -95,9 +94,8 @@ class _BlockFit:
             if len(self._samples[cell].y) < count / 4:
                 raise verdicts.no_signal()
             problem = cell_problem(self._samples[cell], Given(*np.zeros((2, 1, 1, 0))))
-            find = _search_up_to_sign if target.max_length == 2 else search
             rng = target.random(f"anchor/{attempt}")
-            found = find(problem, target.heads, target.heads_known, rng)
+            found = search(problem, target.heads, target.heads_known, rng)
             if found.converged or found.heads_needed:
                 break
         if not found.converged:
@@ -164,17 +162,6 @@ class _BlockFit:
             self.t, self.residuals = t[:, 0], residual_sample(problem, heads)
         self.misfits[cell] = problem.misfit(heads)
         return Found(heads, self.misfits[cell])
-
-
-def _search_up_to_sign(
-    problem: SigmoidSum, count: int, known: bool, rng: np.random.Generator
-) -> Found:
-    """On two tokens a head is its negative plus u . v. Allow any linear term, then cancel it."""
-    found = search(replace(problem, E=np.hstack([problem.E, problem.P])), count, known, rng)
-    a, v, t = found.heads.a, found.heads.v, found.heads.t
-    signs = np.where(np.linalg.lstsq(v.T, -t[1:])[0] > 0.5, -1.0, 1.0)[:, None]
-    heads = descend(problem, Heads(a * signs, v * signs, t[:1]), 20, damping=1e-6)
-    return replace(found, heads=heads, misfit=problem.misfit(heads))
 
 
 def _groups(counts: dict[Cell, int], most: int) -> Iterator[dict[Cell, int]]:

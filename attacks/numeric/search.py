@@ -6,6 +6,7 @@ then drops the heads that matter least. The number of attempts is fixed.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from attacks.numeric.sigmoids import Heads, SigmoidSum, damped_solve, descend
 
 AT_THE_FLOOR = 2.5  # a misfit up to this is noise: the floor itself is only an estimate
 _ATTEMPTS = 8
+_MOST_SIGNS_TO_TRY = 14
 _FIRST_LEVEL = 3e-3  # of a signal of 1. Spare heads converge slowly below it, so they go first.
 
 
@@ -37,6 +39,33 @@ def search(
     report: Callable[[int, int], None] = lambda done, total: None,
 ) -> Found:
     """Fit `count` heads or, unless that count is `known`, as few as the samples need."""
+    if problem.s.any():
+        return _search(problem, count, known, rng, start, report)
+    # On two tokens, negating a head changes only a linear term. Allow any such term, then
+    # choose the signs that cancel it.
+    own, linear = problem.E.shape[1], problem.P + 2 * problem.B
+    relaxed = replace(problem, E=np.hstack([problem.E, linear]))
+    start = start and replace(start, t=np.append(start.t, np.zeros(linear.shape[1])))
+    found = _search(relaxed, count, known, rng, start, report)
+    a, v, t = found.heads.a, found.heads.v, found.heads.t
+    if len(v) <= _MOST_SIGNS_TO_TRY:
+        choices = np.array(list(product((0, 1), repeat=len(v))))
+        flipped = choices[np.linalg.norm(choices @ v + t[own:], axis=1).argmin()]
+    else:
+        flipped = np.linalg.lstsq(v.T, -t[own:])[0] > 0.5
+    signs = (1.0 - 2.0 * flipped)[:, None]
+    heads = descend(problem, Heads(a * signs, v * signs, t[:own]), 20, damping=1e-6)
+    return replace(found, heads=heads, misfit=problem.misfit(heads))
+
+
+def _search(
+    problem: SigmoidSum,
+    count: int,
+    known: bool,
+    rng: np.random.Generator,
+    start: Heads | None,
+    report: Callable[[int, int], None],
+) -> Found:
     best: Heads | None = None
     for attempt in range(_ATTEMPTS):
         report(attempt, _ATTEMPTS)
