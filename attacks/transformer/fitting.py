@@ -93,7 +93,7 @@ class Fit:
         capacity = min(MAX_WIDTH, int(len(self) / (_ANSWERS_PER_UNKNOWN * D)) - 1)
         self._settle(self._state.layer)
         for _ in range(_MOST_CYCLES):
-            self._heads.target.progress("finding neurons", self.width, capacity)
+            self._heads.target.progress("neurons found, of the most that fit", self.width, capacity)
             search, before = self._search(), self._state
             goal, each = search.loss(before.layer), search.insignificant(before.layer)
             count = min(1 if self.explained else max(6, self.width // 2), capacity - self.width)
