@@ -19,11 +19,11 @@ TRIALS = {
 }
 
 
-def sweep_of(*cells, **defence):
+def sweep_of(*cells, shape=None, **defence):
     """Each cell is a method, a budget that it spends, and a letter per trial; `.` is pending."""
     entries, trials = [], {}
     for method, budget, letters in cells:
-        cell = Cell(Shape(3, 2), Defence("float32", **defence), method, budget)
+        cell = Cell(shape or Shape(3, 2), Defence("float32", **defence), method, budget)
         entries.append(Entry(cell, len(letters)))
         for n, letter in enumerate(letters):
             if letter != ".":
@@ -102,3 +102,13 @@ def test_the_digits_needed_are_the_fewest_that_were_reliable():
             sweep.add(Trial(cell, n, **TRIALS[letter]))
     assert digits_needed(tally_cells(sweep)) == {2: 20, 4: 30}
     assert find(sweep) == []
+
+
+def test_rounding_that_held_is_not_left_to_look_like_a_defence():
+    assert "bisection can read answers" in said(sweep_of(("fit", 5000, "--"), max_norm=1))
+    assert "bisection" not in said(sweep_of(("fit", 5000, "--"), max_norm=1, noise=0.1))
+
+
+@pytest.mark.parametrize("shape", [Shape(3, 2, ffn=4), Shape(32, 4)])
+def test_models_on_which_the_attacks_are_weaker_get_a_warning(shape):
+    assert "adapt less well" in said(sweep_of(("fit", 5000, "--"), shape=shape, noise=0.1))

@@ -11,13 +11,13 @@ from attacks.fit.whole import fit_whole
 from attacks.numeric.probes import check_two_tokens_fit
 
 # One joint fit gets most from each answer, but its cost is cubic in the number of unknowns.
-_MOST_JOINT_UNKNOWNS = 1200
+MOST_JOINT_UNKNOWNS = 1200
 
 
 def attack(target: Target) -> Conversation:
     check_two_tokens_fit(target)
     calibration = yield from calibrate(target)
     d = target.dim
-    if target.heads * d * (d + 1 + target.bias) > _MOST_JOINT_UNKNOWNS or saves_queries(target):
+    if target.heads * d * (d + 1 + target.bias) > MOST_JOINT_UNKNOWNS or saves_queries(target):
         return (yield from fit_in_blocks(target, calibration))
     return (yield from fit_whole(target, calibration))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from attacks.fit import MOST_JOINT_UNKNOWNS
 from extractor.report.findings import STRONG_METHODS, Finding, Tally
 from extractor.report.records import SUCCESS, Defence, HonestCost
 
@@ -157,6 +158,16 @@ def warnings(findings: Sequence[Finding], tallies: Sequence[Tally]) -> list[str]
         found.append(
             f"The budget against {_names(small)} is below {_SMALL_BUDGET} queries per unknown "
             "weight, so the budget may be what stopped the attack."
+        )
+    if exact := [f for f in held if not (f.defence.noise or f.defence.input_precision)]:
+        found.append(
+            f"Without noise or input rounding, bisection can read answers to any precision, so "
+            f"expect a larger budget or a better attack to get past {_names(exact)}."
+        )
+    if hard := [f for f in held if f.shape.ffn or f.shape.unknowns > MOST_JOINT_UNKNOWNS]:
+        found.append(
+            f"These attacks adapt less well to Transformers and to models of over "
+            f"{MOST_JOINT_UNKNOWNS:,} weights. Try a small attention model too: {_names(hard)}."
         )
     if quotas := [f for f in held if f.limit == f.defence.quota]:
         found.append(f"A quota binds one client only; several could pool theirs: {_names(quotas)}.")
