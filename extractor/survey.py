@@ -2,6 +2,8 @@
 
 from decimal import Decimal
 
+import numpy as np
+
 from attacks.conversation import AttackFailure, Round, Target
 from attention_core.numbers import EXACT, Numbers
 from attention_core.precision import MAX_DIGITS, Precision
@@ -25,6 +27,10 @@ def infer_precision(answers: Numbers) -> Precision:
             "every answer was 0 or 1, so the precision cannot be read from them",
             "--precision label:T if they are labels, with the threshold as T",
         )
+    # Decimals that were rounded inside a float32 are printed widened: 0.23 as 0.2300000041...
+    if all(_holds(Precision.parse("float32"), x, long=True) for x in exact):
+        narrow = [Decimal(str(np.float32(x))).normalize() for x in exact]
+        exact = narrow if min(int(x.as_tuple().exponent) for x in narrow) > -6 else exact
     digits = [len(x.as_tuple().digits) for x in exact]
     places = [max(0, -int(x.as_tuple().exponent)) for x in exact]
     if max(places) > 2:

@@ -17,6 +17,7 @@ from attention_core.models import AttentionModel
 from attention_core.numbers import Floats, Numbers
 from attention_core.precision import MAX_DIGITS, Precision
 from attention_core.queries import Queries
+from extractor.ambiguity import find_ambiguity
 from extractor.results import Status, short
 
 _LENGTHS = (1, 2, 3, 4, 5, 8, 13, 32)
@@ -80,8 +81,9 @@ def judge(recovery: Recovery, target: Target, queries: Queries, answers: Numbers
             "estimate",
             "these answers cannot pin the weights down: the estimated error is "
             f"{short(error)} ({short(relative)} relative)",
-            "more precise answers, or --method fit with a larger --max-queries",
+            "more precise answers, or --method auto with a larger --max-queries",
         )
+    failure = failure or find_ambiguity(recovery, target)
     status: Status = "recovered"
     if failure:
         status = "approximate" if typical_miss < _ROUGHLY_RIGHT else "failed"

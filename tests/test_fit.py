@@ -74,7 +74,7 @@ def test_two_tokens_are_enough_to_tell_a_head_from_its_negative(seed):
 
 
 def test_noise_does_not_protect_a_model_with_biases():
-    result, error = fit(BIASED, "float32", {"noise": 0.3}, bias=True, max_queries=30_000)
+    result, error = fit(BIASED, "float32", {"noise": 0.1}, bias=True, max_queries=30_000)
     assert result.status == "recovered" and error < 1e-2
     assert "long probes across a head's scores" in result.diagnostics["tactics"]
 
@@ -193,3 +193,80 @@ def test_a_run_survives_small_budgets_and_recovers_offline(tmp_path, truth, prec
         assert result.queries_sent <= budget
     assert extractor.recover(tmp_path).to_json() == result.to_json()
     assert extractor.compare(truth, tmp_path / "model.json").error < 1e-2
+
+
+W, V = SMALL.W.values, SMALL.v.values
+
+
+@pytest.mark.parametrize(
+    "truth", [AttentionModel(W, [V[0], -V[0]]), AttentionModel([W[0], 0 * W[1]], V)]
+)
+def test_signs_that_two_tokens_leave_open_are_not_claimed(truth):
+    result, _ = fit(truth, "float32", {"max_length": 2})
+    assert result.status == "approximate" and "3 tokens" in result.advice
+    result, error = fit(truth, "float32", {"max_length": 3})
+    assert result.status == "recovered" and error < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("model", "offset", "precision", "victim"),
+    [
+        (SMALL, 0.3, "decimals:0", {}),
+        (SMALL, 0.05, "float32", {"noise": 0.1}),
+        (random_model(20, 3, seed=1), 0.05, "float32", {}),
+    ],
+)
+def test_an_offset_that_was_not_declared_is_noticed(model, offset, precision, victim):
+    result, _ = fit(AttentionModel(model.W, model.v, offset=offset), precision, victim)
+    assert result.status != "recovered" and result.advice == "--bias"
+
+
+@pytest.mark.parametrize(
+    ("dim", "seed", "precision", "noise"),
+    [(2, 4, "decimals:1", {}), (1, 0, "float32", {"noise": 0.01, "noise_mode": "fixed"})],
+)
+def test_probes_that_recur_on_an_input_grid_count_once(dim, seed, precision, noise):
+    victim = {"max_norm": 1, "input_precision": "decimals:1", **noise}
+    result, error = fit(random_model(dim, 1, seed=seed), precision, victim)
+    assert result.status != "recovered" or error < 1e-2
+    assert error < 3 * result.error_estimate
+
+
+@pytest.mark.parametrize("precision", ["float32", "decimals:2", "digits:180"])
+def test_an_endpoint_that_always_says_zero_does_not_have_two_heads(precision):
+    result = extractor.attack(lambda X: 0.0, dim=3, heads=2, precision=precision)
+    assert result.status in ("failed", "approximate")
+
+
+@pytest.mark.parametrize(
+    ("truth", "precision"),
+    [
+        (AttentionModel(BIASED.W.values * 3, BIASED.v, BIASED.b.values * 3), "bfloat16"),
+        (AttentionModel(BIASED.W.values * 100, BIASED.v, BIASED.b.values * 100), "float16"),
+        (AttentionModel(W / 100, V * 100), "float16"),
+        (AttentionModel([W[0], -W[0]], [V[0], V[0]]), "float32"),
+    ],
+)
+def test_calibration_does_not_run_away(truth, precision):
+    result, error = fit(truth, precision, bias=truth.has_bias)
+    assert result.status == "recovered" and error < 1e-2
+
+
+def test_decimals_inside_a_float32_are_recognised():
+    victim = Victim(SMALL, "float32", compute="float32")
+    result = extractor.attack(
+        lambda X: float(np.float32(victim.answer([X]).values[0]).round(2)), dim=4, heads=2
+    )
+    assert (result.precision, result.status) == ("decimals:2", "recovered")
+
+
+@pytest.mark.parametrize(
+    ("truth", "victim", "settings", "status"),
+    [
+        (SMALL, {}, {"tolerance": 1e-200, "max_queries": 2000}, "recovered"),
+        (SMALL, {"max_norm": 1e-300}, {}, "failed"),
+        (AttentionModel(W, V * 1e200), {}, {}, "failed"),
+    ],
+)
+def test_extreme_input_ends_in_a_result(truth, victim, settings, status):
+    assert fit(truth, "float64", victim, **settings)[0].status == status

@@ -50,7 +50,7 @@ def test_it_recovers_with_an_honest_estimate(model, endpoint, settings, limit):
 
 
 def test_a_zero_v_is_the_model_with_no_heads():
-    result = sensing(Victim(AttentionModel(MODEL.W, np.zeros((1, 10)))))
+    result = sensing(Victim(AttentionModel(MODEL.W, np.zeros((1, 10)))), heads=None, max_heads=1)
     assert (result.status, result.heads, result.queries) == ("recovered", 0, 10)
 
 

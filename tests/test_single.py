@@ -48,7 +48,7 @@ def test_a_sparse_v_hides_no_row_of_W(v):
 
 
 def test_a_zero_v_is_the_model_with_no_heads():
-    result = single(Victim(AttentionModel(MODEL.W, np.zeros((1, 5)))))
+    result = single(Victim(AttentionModel(MODEL.W, np.zeros((1, 5)))), heads=None, max_heads=1)
     assert (result.status, result.heads, result.queries) == ("recovered", 0, 5)
 
 

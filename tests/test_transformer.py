@@ -115,7 +115,8 @@ def test_rarely_firing_neurons_are_found_or_admitted():
     model = changed(narrow_wedge)
     result = extract(Victim(model, **FAST), heads=2, max_queries=5000)
     assert result.status != "recovered" or output_error(model, result.model, seed=0) < 1e-9
-    assert result.status == "recovered" or "best layer found" in result.cause
+    admissions = ("best layer found", "a neuron may be missing")
+    assert result.status == "recovered" or any(words in result.cause for words in admissions)
 
 
 @pytest.mark.parametrize(("heads", "method"), [(1, "single"), (1, "lean"), (3, "paper")])

@@ -53,8 +53,10 @@ def explain(
         return AttackFailure(
             "decode",
             f"{problem}: at {digits} the answers show only {visible} of {target.heads} heads",
-            f"--heads {visible or 1} or --max-heads {target.heads}; if the weights are far from "
-            "the usual size, --probe-scale or --method fit",
+            f"--heads {visible} or "
+            * bool(visible)
+            + f"--max-heads {target.heads}; if the weights "
+            "are far from the usual size, --probe-scale or --method fit",
         )
     return AttackFailure(
         "decode",

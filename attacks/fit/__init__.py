@@ -8,14 +8,14 @@ from attacks.fit.blocks import fit_in_blocks
 from attacks.fit.calibration import calibrate
 from attacks.fit.grid import saves_queries
 from attacks.fit.whole import fit_whole
-from attacks.numeric.probes import check_two_tokens_fit
+from attacks.numeric.probes import check_limits
 
 # One joint fit gets most from each answer, but its cost is cubic in the number of unknowns.
 MOST_JOINT_UNKNOWNS = 1200
 
 
 def attack(target: Target) -> Conversation:
-    check_two_tokens_fit(target)
+    check_limits(target)
     calibration = yield from calibrate(target)
     d = target.dim
     if target.heads * d * (d + 1 + target.bias) > MOST_JOINT_UNKNOWNS or saves_queries(target):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from attacks.conversation import Asking, Round, Target
+from attacks.conversation import Asking, AttackFailure, Round, Target
 from attacks.fit.noise import COARSE_STEP, FINE_STEP, Floor, inputs_are_fine, roughness
 from attacks.numeric.probes import SPREAD, Probes, Scale, directions, rms
 from attacks.numeric.search import AT_THE_FLOOR
@@ -22,6 +22,7 @@ from attention_core.queries import Queries
 _RAYS = 8
 _RUNG = 3.0
 _MOST_RUNGS = 14
+_FLOAT16_SIGNAL = 1e3  # leaves room for the tails below 65504, its largest number
 _WANTED_FLOOR = 1e-5  # of the signal; stretching the probes stops here
 
 
@@ -42,6 +43,7 @@ class _Rung:
     even: float  # per unit of u
     odd: float
     clear: bool  # whether the even part stands above the noise
+    blur: float  # the answers' error over the signal
 
     @property
     def gain(self) -> float:
@@ -53,6 +55,8 @@ def calibrate(target: Target) -> Asking[Calibration]:
     root = target.dim**0.5
     scale = Scale(SPREAD * root * target.probe_scale, 1.0).within(target)
     first = yield from roughness(target, scale, "calibrate/noise", FINE_STEP)
+    if not first.size < 1e100:
+        raise AttackFailure("calibrate", "the answers are too large to square", "--method paper")
     excess = max(first.excess, target.noise)
     # Rounding to fixed decimals and added noise stay the same size when the tokens grow.
     fixed = float(np.hypot(excess, first.rounding * (target.precision.kind == "decimals")))
@@ -66,6 +70,10 @@ def calibrate(target: Target) -> Asking[Calibration]:
     if not target.bias:  # f([q]) carries nothing about W, so it should not use up the digits
         scale = scale.stretched(max(1.0, SPREAD * root * scale.q / scale.u) ** 0.5)
     scale = _stretched(target, scale.within(target), fixed, rung.gain)
+    if str(target.precision) == "float16":
+        longest = _FLOAT16_SIGNAL / (rung.gain + 1e-300)
+        q = scale.q if target.bias else scale.q * max(1.0, scale.u / longest)
+        scale = Scale(min(scale.u, longest), min(q, longest)).within(target)
     floor = yield from _measure_floor(target, scale, rung.gain * scale.u)
     signal = max(rung.gain * scale.u, floor.total, 1e-100)
     return Calibration(scale, signal, floor, noise_is_fresh=first.excess > 0)
@@ -76,7 +84,7 @@ def _stretched(target: Target, scale: Scale, fixed_error: float, gain: float) ->
     signal = max(gain * scale.u, fixed_error, 1e-300)
     factor = 1.0 if target.bias else max(1.0, fixed_error / (_WANTED_FLOOR * signal))
     if str(target.precision) == "float16":
-        factor = min(factor, max(1.0, 1e3 / signal))  # its largest number is 65504
+        factor = min(factor, max(1.0, _FLOAT16_SIGNAL / signal))
     return scale.stretched(factor).within(target)
 
 
@@ -92,7 +100,7 @@ class _Ladder:
         """A rung near the right size, and the spread of its scores."""
         upper = yield from self._rung(scale)
         lower = yield from self._rung(Scale(upper.scale.u / _RUNG, upper.scale.q))
-        spread, went = _spread(upper, lower), 0
+        first, spread, went = upper, _spread(upper, lower), 0
         for _ in range(_MOST_RUNGS):
             if spread < 0.8 and went >= 0:
                 larger = self._allowed(Scale(upper.scale.u * _RUNG, upper.scale.q))
@@ -109,10 +117,15 @@ class _Ladder:
             else:
                 break
             spread = _spread(upper, lower)
+        else:
+            if not upper.clear:  # no even part at any size, as with W = 0, or W and -W
+                return first, SPREAD
         return upper, spread
 
     def _overflows(self, rung: _Rung) -> bool:
-        return str(self.target.precision) == "float16" and rung.gain * rung.scale.u > 1e3
+        return (
+            str(self.target.precision) == "float16" and rung.gain * rung.scale.u > _FLOAT16_SIGNAL
+        )
 
     def _smaller(self, scale: Scale) -> Scale:
         if self.target.bias:
@@ -141,8 +154,11 @@ class _Ladder:
         base, plus, minus = y = reply.answers.values.reshape(3, -1)
         error = float(np.hypot(rms(reply.rounding), self._noise)) + 100 * EPSILON * rms(y)
         even = max(0.0, rms((plus + minus) / 2 - base) ** 2 - 1.5 * error**2) ** 0.5
-        clear = even > 4 * error * (_RAYS / len(base)) ** 0.25
-        return _Rung(scale, even / scale.u, rms(plus - minus) / 2 / scale.u, clear)
+        odd = rms(plus - minus) / 2
+        clear = even > max(4 * error * (_RAYS / len(base)) ** 0.25, 1e-4 * odd)
+        return _Rung(
+            scale, even / scale.u, odd / scale.u, clear, error / (rms(y[1:] - base) + 1e-300)
+        )
 
 
 def _spread(upper: _Rung, lower: _Rung) -> float:
@@ -168,14 +184,19 @@ def _past_the_bias(ladder: _Ladder, rung: _Rung, spread: float) -> Asking[tuple[
         if 8 * rung.scale.q > (ladder.target.max_norm or np.inf):
             break
         longer, longer_spread = yield from ladder.climb(Scale(u / 2, 4 * rung.scale.q))
-        if longer.scale.u * SPREAD / longer_spread < u / 2.3:
+        # A longer q also makes f([q]) larger, and with it the rounding of a float.
+        if (
+            not longer.clear
+            or longer.blur > 0.02
+            or longer.scale.u * SPREAD / longer_spread < u / 2.3
+        ):
             break
         rung, spread = longer, longer_spread
     return rung, spread
 
 
 def _measure_floor(target: Target, scale: Scale, signal: float) -> Asking[Floor]:
-    fine = yield from roughness(target, scale, "calibrate/floor", FINE_STEP)
+    fine = yield from roughness(target, scale, "calibrate/floor", FINE_STEP, lines=6)
     excess = fine.excess
     if inputs_are_fine(target):
         coarse = yield from roughness(target, scale, "calibrate/floor/coarse", COARSE_STEP)
@@ -191,6 +212,8 @@ def _measure_floor(target: Target, scale: Scale, signal: float) -> Asking[Floor]
     roundoff = excess if excess > 2 * noise or excess < 2e-6 * signal else 0.0
     if target.compute:
         roundoff = max(roundoff, 10.0**-target.compute.digits * fine.size)
+    elif str(target.precision) in ("float32", "float64"):  # most likely computed in that type
+        roundoff = 1.5 * max(roundoff, fine.rounding)  # a few lines miss its long tail
     # Our own float64 arithmetic sets a floor too.
     return Floor(fine.rounding, noise, max(roundoff, 2 * EPSILON * max(fine.size, signal)))
 

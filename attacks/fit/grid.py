@@ -9,8 +9,9 @@ import numpy as np
 from attacks.conversation import AttackFailure, Target
 from attacks.fit.calibration import Calibration
 from attacks.fit.cells import DRAWS, VALUE_UNIT
+from attacks.fit.verdicts import offset_shows
 from attacks.numeric.joint import Estimate, Weights
-from attacks.numeric.probes import Probes, Scale, draw_copies
+from attacks.numeric.probes import Probes, Scale, draw_copies, rms
 from attention_core.numbers import Floats, Integers
 
 _BLOCK = 16
@@ -109,7 +110,7 @@ class Grid:
     def assemble(
         self, a: Floats, v: Floats, t: Floats
     ) -> tuple[Weights, Estimate, AttackFailure | None]:
-        """The weights, their error, and a doubt if the fitted rows exceed the rank."""
+        """The weights, their error, and a doubt if they contradict the rank or show an offset."""
         extended = self.columns
         if self.target.bias:
             extended = np.hstack([extended, np.ones((len(extended), 1))])
@@ -120,13 +121,20 @@ class Grid:
             scores = self.basis.T @ self._completed(entries) @ inverse / self.scale.u
             values = values @ self.basis * VALUE_UNIT * self.signal / self.scale.u
             offset = baseline * self.signal - values.sum(axis=0) @ self.columns[0]
-            return Weights(scores, values, float(offset) * self.target.bias)
+            return Weights(scores, values, float(offset))
 
-        centre = weights(0)
-        draws = np.array([(weights(draw) - centre).sizes() for draw in range(1, len(a))])
+        centre, doubt = weights(0), self._rank_doubt(a)
+        sizes, offsets = [], []
+        for draw in range(1, len(a)):
+            error = weights(draw) - centre
+            sizes.append(replace(error, offset=error.offset * self.target.bias).sizes())
+            offsets.append(error.offset)
+        if not self.target.bias:
+            doubt = doubt or offset_shows(centre.offset, 2 * rms(np.array(offsets)))
+            centre = replace(centre, offset=0.0)
+        estimate = Estimate.from_draws(centre, np.array(sizes))
         # So few draws say little about the tail.
-        estimate = Estimate.from_draws(centre, draws)
-        return centre, replace(estimate, margin=max(3.0, estimate.margin)), self._rank_doubt(a)
+        return centre, replace(estimate, margin=max(3.0, estimate.margin)), doubt
 
     def _directions(self, cell: Cell) -> Floats:
         anchor = self.blocks[0] if cell.block else self.blocks[0][:0]

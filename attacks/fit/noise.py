@@ -11,7 +11,7 @@ from attention_core.precision import EPSILON
 
 FINE_STEP = 2e-5  # shows noise and float32 arithmetic, and is smooth even to float64
 COARSE_STEP = 5e-3  # shows 16-bit arithmetic, which does not move at all over a fine step
-_LINES, _POINTS = 3, 8
+_POINTS = 8
 
 
 @dataclass(frozen=True)
@@ -46,18 +46,20 @@ def inputs_are_fine(target: Target) -> bool:
     return target.input_precision is None or target.input_precision.digits >= 7
 
 
-def roughness(target: Target, scale: Scale, name: str, step: float) -> Asking[Roughness]:
+def roughness(
+    target: Target, scale: Scale, name: str, step: float, lines: int = 3
+) -> Asking[Roughness]:
     """What a cubic cannot explain. On a coarse input grid, the lines are plain repeats."""
     rng, inside = target.random(name), Scale(0.9 * scale.u, 0.9 * scale.q)
-    starts, ends = (draw_probes(target, inside, _LINES, rng) for _ in range(2))
-    line = np.repeat(np.arange(_LINES), _POINTS)
-    along = np.tile(np.arange(_POINTS), _LINES)[:, None] * step * inputs_are_fine(target)
+    starts, ends = (draw_probes(target, inside, lines, rng) for _ in range(2))
+    line = np.repeat(np.arange(lines), _POINTS)
+    along = np.tile(np.arange(_POINTS), lines)[:, None] * step * inputs_are_fine(target)
     x, q = (
         target.admissible(a[line] + along * (b[line] - a[line]))
         for a, b in ((starts.x, ends.x), (starts.q, ends.q))
     )
     reply: Reply = yield Round(name, Probes(x, q, starts.k[line], starts.m[line]).to_queries())
-    y = reply.answers.values.reshape(_LINES, _POINTS).T
+    y = reply.answers.values.reshape(-1, _POINTS).T
     powers = np.vander(np.linspace(-1, 1, _POINTS), 4)
     moves = y - y[0]
     residuals = moves - powers @ np.linalg.lstsq(powers, moves)[0]

@@ -45,6 +45,16 @@ class Sampler:
         audible = floor.noise > max(2 * floor.rounding, 1e-4 * self._calibration.signal)
         return audible and (inputs_are_fine(self._target) or self._calibration.noise_is_fresh)
 
+    def independent(self, samples: Samples) -> Samples:
+        """On a coarse input grid probes recur, and only fresh noise then tells anything new."""
+        calibration = self._calibration
+        renewed = (
+            calibration.noise_is_fresh and calibration.floor.noise > calibration.floor.rounding
+        )
+        if inputs_are_fine(self._target) or renewed:
+            return samples
+        return samples.distinct(odd=not self._target.bias)
+
     def plain(self, count: int, guide: Guide | None, repeats: int = 1) -> Asking[Samples]:
         rng = self._next_stream()
         probes = self._choose(count, guide, rng)[np.repeat(np.arange(count), repeats)]

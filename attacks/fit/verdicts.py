@@ -29,6 +29,13 @@ def another_head_shows(count: int) -> AttackFailure:
     )
 
 
+def offset_shows(offset: float, sd: float) -> AttackFailure | None:
+    """For a model that was said to have none. Float arithmetic alone can leave a tiny one."""
+    if abs(offset) <= max(5 * sd, 1e-3):
+        return None
+    return AttackFailure("fit", f"the answers show an offset of about {offset:.2g}", "--bias")
+
+
 def no_signal() -> AttackFailure:
     return AttackFailure(
         "estimate",
@@ -58,9 +65,8 @@ def remarks(target: Target, estimate: Estimate, heads: int) -> list[str]:
     said = []
     if target.tolerance and estimate.error > target.tolerance:
         said.append(f"The tolerance of {target.tolerance:g} was not reached.")
-    if not target.heads_known and heads < target.heads:
+    if estimate.relative > 1e-4 or heads < target.heads:
         said.append(
-            "With only a bound on the heads, any that are closer together or fainter than the "
-            "answers resolve count as merged."
+            "A further head would go unseen if it were very faint, or almost equal to another."
         )
     return said

@@ -45,13 +45,12 @@ def fit_whole(target: Target, calibration: Calibration) -> Conversation:
     samples = yield from sampler.plain(first, None)
     while len(samples) < 1.3 * unknowns + 8:  # an earlier, smaller budget cut the round short
         samples += yield from sampler.plain(first - len(samples), None)
-    if (
-        not target.heads_known
-        and not samples.y.any()
-        and calibration.floor.total < _NIL * joint.scale.u
-    ):
+    if not samples.y.any():
+        if calibration.floor.total > _NIL * joint.scale.u:
+            raise verdicts.no_signal()
         d = target.dim
         return Recovery(AttentionModel(np.zeros((0, d, d)), np.zeros((0, d))), 0.0)
+    samples = sampler.independent(samples)
     state, failures = _solve(target, joint, samples, None), 0
     for _ in range(_MOST_ROUNDS):
         failures += state.doubt is not None
@@ -62,8 +61,11 @@ def fit_whole(target: Target, calibration: Calibration) -> Conversation:
         ):
             break
         try:
-            samples += yield from _more(target, calibration, sampler, state)
+            more = yield from _more(target, calibration, sampler, state)
         except NoMoreQueries:
+            break
+        known, samples = len(samples), sampler.independent(samples + more)
+        if len(samples) - known < len(more) / 50:  # the input grid has no new probes left
             break
         state = _solve(target, joint, samples, state)
     return _conclude(target, calibration, sampler, samples, state)
@@ -160,6 +162,12 @@ def _conclude(
         if np.median(state.problem.sd) < _PRECISE:
             enough = len(fewest(state.problem, heads))
             doubt = verdicts.spare_heads(len(heads), enough) if enough < len(heads) else doubt
+    if doubt is None and not target.bias:
+        # Without biases f is odd, so no weight can absorb a constant.
+        sd, residuals = state.problem.sd, state.problem.residuals(heads)
+        error = float(np.sum(sd**-2.0) ** -0.5)
+        offset = float(np.sum(residuals / sd)) * error**2 * calibration.signal
+        doubt = verdicts.offset_shows(offset, error * state.found.misfit * calibration.signal)
     weights = state.guide.joint.weights(heads)
     remarks = verdicts.remarks(target, estimate, len(heads))
     if target.rank:

@@ -28,7 +28,7 @@ from attacks.numeric.probes import (
     Probes,
     Samples,
     Scale,
-    check_two_tokens_fit,
+    check_limits,
     draw_probes,
     draw_tokens,
 )
@@ -44,7 +44,7 @@ _CALIBRATION_QUERIES = 500  # about; the runner cuts a round that is too long an
 
 
 def attack(target: Target) -> Conversation:
-    check_two_tokens_fit(target)
+    check_limits(target)
     unknowns = replace(target, rank=None).unknowns
     if unknowns > _MOST_UNKNOWNS:
         raise InputError(f"`labels` handles up to {_MOST_UNKNOWNS:,} unknowns, not {unknowns:,}")
@@ -91,6 +91,8 @@ def _extract(
         )
     fit = None
     for number in range(1, _MOST_ROUNDS + 1):
+        if target.input_precision and not target.noise:
+            boundary = boundary.distinct(odd=False)
         fit = solve(target, joint, labelled, boundary, fit)
         weights = partial(true_weights, target, joint)
         estimate = estimate_error(fit.problem, fit.heads, weights, target.random("estimate"))[0]
@@ -147,6 +149,7 @@ class _Lines:
 def _conclude(target: Target, joint: Joint, fit: Fit, estimate: Estimate) -> Recovery:
     T, doubt = target.precision.threshold, None
     unscaled = "These labels fix v only up to a positive factor; the copy has |v| = 1."
+    no_offset = "The size of v rests on the model having no offset, which labels cannot show."
     if fit.misfit > AT_THE_FLOOR:
         doubt = AttackFailure(
             "fit",
@@ -165,6 +168,6 @@ def _conclude(target: Target, joint: Joint, fit: Fit, estimate: Estimate) -> Rec
         true_weights(target, joint, fit.heads),
         joint.scale,
         doubt=doubt,
-        remarks=(unscaled,) if T == 0 or target.bias else (),
+        remarks=(unscaled if T == 0 or target.bias else no_offset,),
         diagnostics={"residuals": residual_sample(fit.problem, fit.heads), "misfit": fit.misfit},
     )

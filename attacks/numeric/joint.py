@@ -73,7 +73,7 @@ class Estimate:
     def shortfall(self, tolerance: float | None = None) -> float:
         """By what factor the error must still fall. At 1 or less it is good enough."""
         unpinned = max(self.error, self.relative) * self.margin / PINNED
-        return max(unpinned, self.error / tolerance) if tolerance else unpinned
+        return min(1e12, max(unpinned, self.error / (tolerance or np.inf)))
 
     def recovery(self, weights: Weights, scale: Scale, **more: Any) -> Recovery:
         return Recovery(

@@ -100,8 +100,22 @@ class Samples:
         y, sd = np.append(self.y, other.y), np.append(self.sd, other.sd)
         return Samples(self.probes + other.probes, y, sd)
 
+    def distinct(self, *, odd: bool) -> "Samples":
+        """Without repeats, whose rounding is the same error again. If f is `odd`, -X repeats X."""
+        tokens = np.hstack([self.probes.x, self.probes.q])
+        if odd:
+            leading = tokens[np.arange(len(self)), (tokens != 0).argmax(axis=1)]
+            tokens = tokens * np.where(leading < 0, -1, 1)[:, None]
+        odds = self.probes.log_odds * (self.probes.x != self.probes.q).any(axis=1)
+        kept = np.sort(np.unique(np.column_stack([tokens, odds]) + 0.0, True, axis=0)[1])
+        return Samples(self.probes[kept], self.y[kept], self.sd[kept])
 
-def check_two_tokens_fit(target: Target) -> None:
+
+def check_limits(target: Target) -> None:
+    if (target.max_norm or 1.0) < 1e-30:
+        raise AttackFailure(
+            "plan", "tokens this small leave no trace of W in a double", "a looser norm cap"
+        )
     if target.max_length == 1:
         raise AttackFailure(
             "plan",
