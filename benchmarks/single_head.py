@@ -15,6 +15,7 @@ import numpy as np
 import extractor
 from attention_core.models import AttentionModel
 from attention_core.random_models import random_model
+from benchmarks.trials import attack_seed
 from victim_server import Victim
 
 COLUMNS = ("successes", "falsely recovered", "queries", "median error", "error / estimate")
@@ -31,7 +32,7 @@ def trials(seeds, make_model, precision, noise=None, **settings):
     for seed in seeds:
         model = make_model(seed)
         victim = Victim(model, precision, noise=noise, seed=seed)
-        result = extractor.attack(victim, heads=1, seed=seed, **settings)
+        result = extractor.attack(victim, heads=1, seed=attack_seed(seed), **settings)
         error = extractor.compare(model, result.model).error if result.model else None
         right = error is not None and error < 1e-2
         successes += result.status == "recovered" and right

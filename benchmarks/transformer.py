@@ -13,12 +13,14 @@ from collections import Counter
 from statistics import median
 
 import numpy as np
+from joblib import Parallel, delayed
 
 import extractor
 from attention_core.forward import FloatModel
 from attention_core.models import TransformerModel
 from attention_core.queries import Queries
 from attention_core.random_models import random_model, random_stream
+from benchmarks.trials import attack_seed
 from victim_server import Victim
 
 # (d, H, width), precision, the victim's other settings, method, models
@@ -92,19 +94,24 @@ def output_error(model, copy, seed):
     )
 
 
+def trial(shape, precision, defences, method, seed):
+    (d, H, width), start = shape, time.process_time()
+    model = random_model(d, H, ffn=width, seed=seed)
+    victim = Victim(model, precision, **defences)
+    result = extractor.attack(
+        victim, heads=H, transformer=True, method=method, seed=attack_seed(seed)
+    )
+    error = W_error = np.inf
+    if result.status == "recovered":
+        error = output_error(model, result.model, seed)
+        W_error = extractor.compare(model, result.model).score_error
+    seconds = time.process_time() - start
+    return result.queries, error, np.inf if W_error is None else float(W_error), seconds
+
+
 def measure(shape, precision, defences, method, seeds):
-    d, H, width = shape
-    trials, start = [], time.process_time()
-    for seed in seeds:
-        model = random_model(d, H, ffn=width, seed=seed)
-        victim = Victim(model, precision, **defences)
-        result = extractor.attack(victim, heads=H, transformer=True, method=method, seed=seed)
-        error = W_error = np.inf
-        if result.status == "recovered":
-            error = output_error(model, result.model, seed)
-            W_error = extractor.compare(model, result.model).score_error
-        trials.append((result.queries, error, np.inf if W_error is None else float(W_error)))
-    queries, errors, W_errors = zip(*trials, strict=True)
+    trials = Parallel(-1)(delayed(trial)(shape, precision, defences, method, s) for s in seeds)
+    queries, errors, W_errors, seconds = zip(*trials, strict=True)
     recovered = [e for e in errors if e < np.inf]
     wrong = sum(e < np.inf and W > 1e-2 for e, W in zip(errors, W_errors, strict=True))
     answers = ", ".join([precision, *(f"{name} {value}" for name, value in defences.items())])
@@ -112,7 +119,7 @@ def measure(shape, precision, defences, method, seeds):
         f"| {shape} | {answers} | {method} | {len(recovered)}/{len(seeds)} "
         f"| {sum(e < 1e-6 for e in errors)} | {wrong} | {median(queries):,.0f} ({max(queries):,}) "
         f"| {median(errors):.0e} ({max(recovered, default=np.inf):.0e}) | {median(W_errors):.0e} "
-        f"| {(time.process_time() - start) / len(seeds):.1f} |"
+        f"| {median(seconds):.1f} |"
     )
 
 
@@ -120,7 +127,9 @@ def spring(name, change, settings, precision, seeds):
     statuses, false = Counter(), 0
     for seed in seeds:
         model = change(random_model(4, 2, ffn=6, seed=seed), random_stream("benchmark/trap", seed))
-        result = extractor.attack(Victim(model, precision), transformer=True, seed=seed, **settings)
+        result = extractor.attack(
+            Victim(model, precision), transformer=True, seed=attack_seed(seed), **settings
+        )
         statuses[result.status] += 1
         if result.status == "recovered":
             false += result.heads != 2 or output_error(model, result.model, seed) > 1e-6

@@ -45,6 +45,11 @@ def arguments(description: str | None, models: int) -> argparse.Namespace:
     return parser.parse_args()
 
 
+def attack_seed(model_seed: int) -> int:
+    """Outside the range of the models' seeds: an attack is never handed its model's own."""
+    return model_seed + 7_000_000
+
+
 def attempt(truth: Model | None, endpoint: Any, **settings: Any) -> Trial:
     """Attack, then compare. Without a `truth`, no attention model is the right answer."""
     start = time.perf_counter()
@@ -78,7 +83,7 @@ def random_trial(
     served = Victim(truth, precision, seed=seed, **victim or {})
     if precision == "label:0":  # only the direction of v can be known
         truth = AttentionModel(truth.W, truth.v.values / (truth.v.values**2).sum() ** 0.5)
-    return attempt(truth, served, seed=seed + 7_000_000, **settings)
+    return attempt(truth, served, seed=attack_seed(seed), **settings)
 
 
 def repeat(

@@ -1,6 +1,6 @@
 """Runs and model files of format 1, as the first release wrote them. Never make them again.
 
-Each was made by `extractor attack` against `truth.json`, with the settings in its run.json.
+Each run was made with the settings in its run.json; `paper`, `lean` and `fit` against `truth.json`.
 """
 
 import json
@@ -11,7 +11,9 @@ from pathlib import Path
 import pytest
 
 from attention_core import evaluate, load_model
+from extractor import compare, recover
 from tests.client_helpers import extractor
+from tests.test_class_server import serving
 
 STORED = Path(__file__).parent / "fixtures/format1"
 
@@ -37,6 +39,29 @@ def test_a_stored_run_recovers_from_its_own_rounds(name, bound, seed, tmp_path):
     for other in (STORED / "truth.json", STORED / name / "model.json"):
         error = extractor("compare", other, run / "model.json", "--json").json["error"]
         assert Decimal(error) < Decimal(bound)
+
+
+@pytest.mark.parametrize(
+    "name", ["lean", "fit-bisected", "fit-blocks", "labels", "single", "sensing", "transformer"]
+)
+def test_every_method_still_reads_its_stored_rounds(name, tmp_path):
+    result = recover(stored_run(name, tmp_path, seed=12345))
+    before = json.loads((STORED / name / "result.json").read_text())
+    assert (result.status, result.queries) == ("recovered", before["queries"]), result.reason
+    assert compare(STORED / name / "model.json", result.model).output_error < 1e-3
+
+
+def test_a_stored_class_keeps_its_keys_models_and_charges(tmp_path):
+    folder = shutil.copytree(STORED / "class", tmp_path / "class")
+    headers = {"Authorization": "Bearer key_of_the_fixture"}
+    with serving(folder, ["student-01"]) as client:
+        assert client.get("/v1/info", headers=headers).json()["quota_remaining"] == 100 - 7
+        reply = client.post("/v1/query", json={"sequences": [[[1, 0]]]}, headers=headers)
+    truth = load_model(STORED / "class/models/student-01.json")
+    assert (
+        Decimal(reply.json()["outputs"][0])
+        == evaluate(truth, [[[1, 0]]], "digits:180").decimals()[0]
+    )
 
 
 def test_a_stored_model_file_keeps_its_meaning():
