@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import extractor
+from attacks.numeric.joint import Estimate, Weights
 from attacks.numeric.sigmoids import Heads, SigmoidSum
 from attention_core import AttentionModel, evaluate, random_model
 from tests.extraction import extract, scaled, with_close_heads
@@ -84,6 +85,14 @@ def test_a_descent_that_stalls_between_close_heads_claims_nothing_false(seed, pr
     truth = with_close_heads(random_model(4, 2, seed=seed), 2e-4)
     result, error = fit(truth, precision, max_queries=4000)
     assert result.status != "recovered" or error < 1e-2
+
+
+def test_heads_that_are_as_close_as_their_error_are_not_pinned_down():
+    def estimate(distance):
+        weights = Weights(np.array([[[1.0]], [[1 + distance]]]), np.array([[1e-3], [0.8]]), 0.0)
+        return Estimate.from_draws(weights, np.full((9, 4), 2e-3))
+
+    assert estimate(0.5).shortfall() < 1 < estimate(3e-3).shortfall()
 
 
 def test_noise_that_the_endpoint_does_not_declare():

@@ -1,7 +1,8 @@
 """The whole model as one least-squares problem, and the error that its solution may have."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,11 @@ class Weights:
         """The largest entry of the scores and of the values, then their Frobenius norms."""
         parts = (self.scores.ravel(), np.append(self.v, self.offset))
         return np.array([*(np.abs(p).max() for p in parts), *map(np.linalg.norm, parts)])
+
+    def separation(self) -> float:
+        """The distance between the two heads whose scores are most alike."""
+        gaps = (float(np.abs(a - b).max()) for a, b in combinations(self.scores, 2))
+        return min(gaps, default=np.inf)
 
     def to_model(self) -> AttentionModel:
         d = self.v.shape[1]
@@ -64,7 +70,13 @@ class Estimate:
         worst = np.maximum(draws[:, :2].max(axis=1), relative)
         scores, values = np.median(draws[:, :2], axis=0)
         margin = max(2.0, 1.4 * worst.max() / (np.median(worst) + _TINY))
-        return cls(float(scores), float(values), float(np.median(relative)), float(margin))
+        estimate = cls(float(scores), float(values), float(np.median(relative)), float(margin))
+        blur = scores * margin / (weights.separation() + _TINY)
+        if estimate.shortfall() <= 1 and blur > 1 / 4:
+            # How two heads share their v is inverse to their distance, so it is only as well
+            # known as that distance. A linear estimate misses this.
+            return replace(estimate, values=max(values, min(1, blur) * np.abs(weights.v).max()))
+        return estimate
 
     @property
     def error(self) -> float:
