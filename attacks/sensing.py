@@ -48,7 +48,7 @@ def _cvxpy() -> ModuleType:
         import cvxpy
     except ImportError:
         raise InputError(
-            "the method sensing needs cvxpy: pip install 'attention-extractor[sensing]'"
+            "the method sensing needs the `sensing` extra: pip install cvxpy"
         ) from None
     module: ModuleType = cvxpy
     return module

@@ -2,11 +2,13 @@
 
 import io
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable
+from decimal import Decimal
 
-from attention_core.errors import InputError
+from attention_core.errors import InputError, excerpt
 
 EXIT_NOT_RECOVERED = 1
 EXIT_BAD_INPUT = 2
@@ -18,6 +20,26 @@ EXIT_INTERRUPTED = 130
 def printable(text: str) -> str:
     """Escape control characters, so that foreign text cannot drive the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def count(text: str | int) -> int:
+    """Read a flag's count as people write it: 20000, 20,000, 20k or 2e4."""
+    plain = re.sub(r"(?<=\d)[,_ ](?=\d{3}(?!\d))", "", str(text).strip().lower())
+    match = re.fullmatch(r"(-?[0-9]{1,18}(?:\.[0-9]{1,2})?)(k|m|e[0-9]{1,2}|)", plain)
+    if match:
+        number = Decimal(match[1] + {"k": "e3", "m": "e6"}.get(match[2], match[2]))
+        if number == int(number):
+            return int(number)
+    raise InputError(f"{excerpt(text)} is not a whole number: write it like 20000, 20,000 or 20k")
+
+
+def show_version(asked: bool) -> None:
+    """The callback of `--version`."""
+    if asked:
+        from importlib.metadata import version
+
+        print(f"attention-extractor {version('attention-extractor')}")
+        raise SystemExit(0)
 
 
 def run_command(command: Callable[[], object]) -> None:

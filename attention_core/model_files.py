@@ -23,6 +23,8 @@ _PICKLE_SUFFIXES = (".pt", ".pth", ".pkl", ".pickle", ".bin", ".ckpt")
 def load_model(path: str | Path) -> Model:
     """Read a model file. An error names the file, the place in it and the cause."""
     path = Path(path)
+    if (path / "model.json").is_file():
+        raise InputError(f"{path} is a folder: name the file in it, {path / 'model.json'}")
     if path.suffix.lower() in _PICKLE_SUFFIXES:
         raise InputError(
             f"{path} looks like a pickle, which can run code and is never loaded. "
@@ -33,6 +35,15 @@ def load_model(path: str | Path) -> Model:
         return _from_safetensors(path) if text is None else _from_json(text)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def as_model(source: Model | str | Path) -> Model:
+    """A model, from either itself or its file."""
+    if isinstance(source, str | Path):
+        return load_model(source)
+    if not isinstance(source, AttentionModel | TransformerModel):
+        raise InputError(f"expected a model or the path of one, not {excerpt(source)}")
+    return source
 
 
 def save_model(model: Model, path: str | Path) -> None:

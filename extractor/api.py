@@ -156,7 +156,7 @@ def _online(
     # Built once without the run, so that bad settings are refused before anything is touched.
     Runner(settings, info, Collector(None, None, progress), None, progress, plugin)
     with RunDirectory(run).held(create=True) as folder:
-        if fresh and not folder.is_unused():
+        if fresh and folder.files() not in ([], ["model.json"]):  # that alone is the user's own
             progress.note(f"The old run is kept in {folder.set_aside()}.")
         if folder.exists():
             stored = folder.read()
@@ -169,7 +169,10 @@ def _online(
         elif folder.is_unused():
             folder.write(RunRecord(settings, info, source.record()))
         else:
-            raise identity.another_run([f"{run} has no run.json, but has files that a run writes"])
+            raise InputError(
+                f"{run} is not a run, but has files that a run would overwrite "
+                f"({', '.join(folder.files())}): choose another directory"
+            )
         store = folder.store
         collector = Collector(source, store, progress, settings.max_queries, info.quota_remaining)
         if asks and store.answered_rounds():
@@ -177,6 +180,8 @@ def _online(
                 identity.check_same_victim(store, collector, info, _copy_miss(folder))
             except Stopped as stop:
                 stop.queries_sent = collector.sent
+                if folder.earlier("status") not in (None, "incomplete"):
+                    stop.advice += "; or `extractor recover`, since this run is already complete"
                 raise
         folder.write(RunRecord(settings, info, source.record()))
         yield folder, Runner(settings, info, collector, store, progress, plugin)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from attention_core.console import EXIT_INTERRUPTED, printable, run_command
+from attention_core.console import EXIT_INTERRUPTED, printable, run_command, show_version
 from attention_core.errors import InputError
 from extractor import options
 from extractor.lab.commands import demo, report, sweep
@@ -45,19 +45,11 @@ class _Discreet(TyperCommand):
         return super().invoke(ctx)
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
-
-        print(f"attention-extractor {version('attention-extractor')}")
-        raise typer.Exit
-
-
 @app.callback()
 def _before_any_command(
     version: Annotated[
         bool,
-        typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
+        typer.Option("--version", help="Show the version.", callback=show_version, is_eager=True),
     ] = False,
 ) -> None:
     pass

@@ -10,7 +10,7 @@ from scipy.optimize import linear_sum_assignment
 
 from attention_core.errors import InputError
 from attention_core.evaluation import Evaluator
-from attention_core.model_files import load_model
+from attention_core.model_files import as_model
 from attention_core.models import AttentionModel, Model
 from attention_core.numbers import Numbers
 from attention_core.precision import MAX_DIGITS, Precision
@@ -43,10 +43,7 @@ class Comparison:
 
 def compare(truth: Model | str | Path, copy: Model | str | Path) -> Comparison:
     """Compare two models or model files in canonical form. Ratios are relative to the first."""
-    a, b = (
-        (load_model(model) if isinstance(model, str | Path) else model).canonical()
-        for model in (truth, copy)
-    )
+    a, b = as_model(truth).canonical(), as_model(copy).canonical()
     if a.dim != b.dim:
         raise InputError(f"the models have different dimensions: {a.dim} and {b.dim}")
     outputs, heads = _output_error(a, b), (a.heads, b.heads)

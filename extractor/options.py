@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
+from attention_core.console import count
+
 _MODEL = "What you know of the model"
 _ATTACK = "Attack"
 _ENDPOINT = "Supply or override what the endpoint states"
@@ -12,8 +14,8 @@ _CONNECTION = "Connection"
 _SERVERS = "Other servers"
 
 
-def _value(panel: str, metavar: str, text: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text, rich_help_panel=panel)
+def _value(panel: str, metavar: str, text: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, rich_help_panel=panel, **more)
 
 
 def _switch(panel: str | None, name: str, text: str) -> Any:
@@ -45,7 +47,8 @@ WeightBound = Annotated[
 Method = Annotated[str, _value(_ATTACK, "M", "auto, paper, lean, fit, single, sensing or labels.")]
 Seed = Annotated[int | None, _value(_ATTACK, "S", "Fixes the attack's random choices. Default: 0.")]
 MaxQueries = Annotated[
-    int | None, _value(_ATTACK, "N", "Cap all that is sent, with verification and retries.")
+    int | None,
+    _value(_ATTACK, "N", "Cap all that is sent, with verification and retries.", parser=count),
 ]
 Tolerance = Annotated[
     float | None, _value(_ATTACK, "E", "Go on until the error estimate is below this.")

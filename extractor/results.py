@@ -9,6 +9,7 @@ from attention_core.console import EXIT_INCOMPLETE, EXIT_NOT_RECOVERED
 from attention_core.models import Model
 
 RESULT_FORMAT = 1
+_USUAL_COST = {"fit": 3, "labels": 100}  # queries per unknown
 Status = Literal["recovered", "approximate", "failed", "incomplete"]
 
 
@@ -29,6 +30,8 @@ class Cost:
             asks = f"{self.queries:,} fixed queries of up to {self.longest} tokens"
         else:
             asks = f"{self.queries:,} queries in round one, then more as the answers require"
+            if self.method in _USUAL_COST:
+                asks += f" (usually {_USUAL_COST[self.method] * self.unknowns:,} or more in all)"
         return (
             f"Method: {self.method} ({self.why}).\n"
             f"Cost: {asks}, for {self.unknowns:,} unknowns; "

@@ -55,7 +55,11 @@ class RunDirectory:
 
     def is_unused(self) -> bool:
         """Whether a new run here would overwrite nothing."""
-        return not any((self.path / name).exists() for name in _FILES)
+        return not self.files()
+
+    def files(self) -> list[str]:
+        """Those of a run's files that are here."""
+        return [name for name in _FILES if (self.path / name).exists()]
 
     @property
     def store(self) -> Store:

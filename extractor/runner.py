@@ -182,6 +182,8 @@ class Runner:
 
     def _reply(self, prepared: Round) -> Reply:
         answers: Numbers = self._collector.answers(prepared)
+        if self._target.precision.kind == "label" and not np.isin(answers.values, (0, 1)).all():
+            raise InputError(f"the answers are not 0 or 1, so {self._target.precision} is wrong")
         rounding = self._target.precision.step(answers.values) / 12**0.5
         return Reply(prepared.queries, answers, prepared.notes, rounding)
 

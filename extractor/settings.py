@@ -46,7 +46,10 @@ class Settings:
         """Build settings from outside; None stands for the default."""
         names = [f.name for f in fields(cls)]
         for name in given.keys() - names:
-            raise InputError(f"unknown setting {excerpt(name)}: use {', '.join(names)}")
+            raise InputError(
+                f"unknown setting {excerpt(name)}: use {', '.join(names)}; "
+                "connection flags go to HttpEndpoint"
+            )
         given = {name: _plain(value) for name, value in given.items() if value is not None}
         overrides = EndpointInfo.from_json({name: given.get(name) for name in _OVERRIDES})
         settings = cls(**given | overrides.to_json())
@@ -85,6 +88,8 @@ class Settings:
             raise InputError("give the number of heads with --heads, or a bound with --max-heads")
         if (self.heads or self.max_heads or 0) > MAX_HEADS:
             raise InputError(f"at most {MAX_HEADS} heads are supported")
+        if self.direct and self.method not in ("auto", "paper"):
+            raise InputError(f"--direct is a variant of `paper`, not of `{self.method}`")
         if self.bias and self.transformer:
             raise InputError("a Transformer has no biases: drop --bias or --transformer")
 

@@ -80,7 +80,7 @@ def test_wrong_use_sends_nothing(settings, message):
 def test_a_missing_cvxpy_names_the_extra_before_any_query(monkeypatch):
     monkeypatch.setitem(sys.modules, "cvxpy", None)
     victim = Victim(MODEL, quota=100)
-    with pytest.raises(InputError, match=r"attention-extractor\[sensing\]"):
+    with pytest.raises(InputError, match="`sensing` extra"):
         sensing(victim)
     assert victim.describe().quota_remaining == 100
 

@@ -5,9 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
+from attention_core.console import count
 
-def _defence(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text, rich_help_panel="Defences")
+
+def _defence(metavar: str, text: str, **more: Any) -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel="Defences", **more)
 
 
 def _model(metavar: str, text: str) -> Any:
@@ -43,8 +45,10 @@ NoiseMode = Annotated[str, _defence("MODE", "fresh: drawn each time. fixed: the 
 MaxNorm = Annotated[float | None, _defence("R", "Refuse tokens with a larger Euclidean norm.")]
 MaxLength = Annotated[int | None, _defence("N", "Refuse longer sequences. Default: 256.")]
 InputPrecision = Annotated[str | None, _defence("P", "Round the tokens to this precision.")]
-Quota = Annotated[int | None, _defence("N", "Answer at most this many queries.")]
-ClassQuota = Annotated[int, _defence("N", "Queries per student, unless the roster gives a quota.")]
+Quota = Annotated[int | None, _defence("N", "Answer at most this many queries.", parser=count)]
+ClassQuota = Annotated[
+    int, _defence("N", "Queries per student, unless the roster gives a quota.", parser=count)
+]
 Rate = Annotated[float | None, _defence("N", "Answer at most this many queries a second.")]
 
 Host = Annotated[str, typer.Option(help="The address to listen on.")]

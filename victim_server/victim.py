@@ -5,11 +5,13 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from attention_core.endpoint_info import EndpointInfo
 from attention_core.errors import InputError, Refusal
 from attention_core.evaluation import Evaluator
+from attention_core.model_files import as_model
 from attention_core.models import Model
 from attention_core.numbers import Numbers
 from attention_core.precision import Precision
@@ -30,7 +32,7 @@ class Victim:
 
     def __init__(
         self,
-        model: Model,
+        model: Model | str | Path,
         precision: str = DEFAULT_PRECISION,
         *,
         compute: str | None = None,
@@ -58,7 +60,7 @@ class Victim:
         )
         if asked.compute not in (None, "float32", "float64"):
             raise InputError(f"compute must be float32 or float64, not {asked.compute}")
-        self._model = model
+        self._model = model = as_model(model)
         self._precision = Precision.parse(precision)
         self._compute = asked.compute
         self._evaluator = Evaluator(model, asked.compute)

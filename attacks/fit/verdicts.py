@@ -9,10 +9,12 @@ def not_converged(target: Target, found: Found, where: str = "") -> AttackFailur
     if found.heads_needed:
         return AttackFailure(
             "fit",
-            f"{target.heads} heads cannot explain the answers, and {found.heads_needed} can",
+            f"the answers need {found.heads_needed} heads, not {target.heads}",
             f"--heads {found.heads_needed}",
         )
-    options = "a larger --max-heads, " + ("" if target.bias else "--bias, ")
+    options = "a larger --max-heads, " + (
+        "" if target.bias or target.combined else "--bias, --transformer, "
+    )
     return AttackFailure(
         "fit",
         f"the solver did not converge{where}: its best model misses the answers by "

@@ -33,6 +33,10 @@ def parse_url(text: str, *, allow_remote: bool) -> httpx.URL:
         raise InputError(f"the URL must start with http:// or https://: {_URL_FORM}")
     if not host or not 0 < (80 if url.port is None else url.port) < 65536:
         raise InputError(f"the URL has no valid host and port: {_URL_FORM}")
+    if not has_scheme and (host.isdigit() or host in ("http", "https") or host.endswith(".json")):
+        raise InputError(
+            f"{excerpt(host, 80)} is not a host: the URL {_URL_FORM.removeprefix('it ')}"
+        )
     if not (allow_remote or is_loopback(host)):
         raise InputError(
             f"{excerpt(host, 80)} is not localhost or a loopback address. If you run this "

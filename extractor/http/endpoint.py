@@ -170,6 +170,8 @@ class HttpEndpoint(Endpoint):
         # Many servers meet tokens of the wrong shape with a 500, and a wrong path with a page.
         if first and (status == 500 or isinstance(fault, faults.Garbled)):
             return Stopped(cause, f"the server's log, or checking {flags}")
+        if "WRONG_VERSION_NUMBER" in cause:
+            return Stopped(cause, "http:// in the URL, since this server does not speak TLS")
         return Stopped(cause, f"checking that the server is up, then {_RESUME}")
 
     def _sentence(self, fault: faults.Fault, path: str) -> str:

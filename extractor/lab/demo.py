@@ -148,6 +148,8 @@ class _Demo:
                 trial = self._attack(act, cell, model, truth)
                 if trial is None:
                     return EXIT_INCOMPLETE
+                if act is ACTS[1] and trial.outcome == "extracted":
+                    _say("With so few heads, 16 digits are enough. With four they are not.")
                 trials.append(trial)
                 cost = measure_cost(shape, act.defence, self._seed, model)
                 if act.defence.besides_precision():

@@ -17,6 +17,7 @@ import typer
 
 from attention_core.console import printable
 from attention_core.errors import InputError
+from attention_core.files import read_text
 from attention_core.tables import write_csv
 from victim_server.classroom.ledger import Ledger, model_path
 from victim_server.classroom.roster import student_id
@@ -40,6 +41,19 @@ class _Mark:
     note: str | None = None
 
 
+_COLUMNS = ("id", "name", "queries", *(field.name for field in fields(_Mark)))
+
+
+def _check_output(output: Path) -> None:
+    """Earlier grades may be replaced; a roster or the keys may not."""
+    if output.suffix.lower() in (".xlsx", ".xls", ".ods", ".json", ".sqlite"):
+        raise InputError(f"grades are written as CSV, so {output} needs a name that ends in .csv")
+    if output.is_file() and output.stat().st_size:
+        header = read_text(output).partition("\n")[0].replace(";", ",").replace('"', "")
+        if not header.startswith(",".join(_COLUMNS)):
+            raise InputError(f"{output} exists and does not hold grades: choose another -o")
+
+
 def grade(
     class_dir: Annotated[Path, typer.Argument(help="The folder of `victim-server class`.")],
     submissions: Annotated[
@@ -53,6 +67,7 @@ def grade(
     """Compare a class's submitted model files with the truth, and write CSV."""
     if not 0 < tolerance < math.inf:
         raise InputError(f"--tolerance must be a positive number, not {tolerance}")
+    _check_output(output)
     with closing(Ledger(class_dir)) as ledger:
         students = [student for student in ledger.students() if student.enrolled]
     if not submissions.is_dir():
@@ -67,7 +82,7 @@ def grade(
         rows.append((student.id, student.name, student.used, *astuple(mark)))
         detail = mark.note or (f"error {mark.error}" if mark.error else "")
         _say(f"{student.id:{width}}  {mark.status:10}  {detail}".rstrip())
-    write_csv(output, ("id", "name", "queries", *(field.name for field in fields(_Mark))), rows)
+    write_csv(output, _COLUMNS, rows)
     for path in handed_in[None]:
         _say(f"warning: {path} matches no student's id and was not graded", warning=True)
     _say(f"Wrote {output}: " + ", ".join(f"{n} {status}" for status, n in counts.most_common()))

@@ -94,6 +94,8 @@ def _choose(checkpoint: Checkpoint, layer: str | None) -> tuple[str, _Layout]:
         for prefix, layout in blocks.items()
         if not wanted or f".{wanted}." in f".{prefix}{layout.stems[0]}"
     ]
+    if not matches and list(blocks) == [""]:
+        raise InputError("this file holds one block, with no prefix: drop --layer")
     if not matches:
         raise InputError(f"--layer {excerpt(layer, 100)} matches none of {_listed(list(blocks))}")
     if len(matches) > 1:

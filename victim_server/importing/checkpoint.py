@@ -92,7 +92,7 @@ def _download(name: str, file: str) -> Path:
     except ImportError:
         raise InputError(
             f"{name} is not a file. To read it as a Hugging Face name, install the extra `hub`: "
-            "pip install '.[hub]'"
+            "pip install huggingface_hub"
         ) from None
     try:
         return Path(hf_hub_download(name, file))

@@ -41,4 +41,4 @@ def read_readout(checkpoint: Checkpoint, wanted: str | None, dim: int) -> Readou
     if row >= len(rows) or (len(rows) > 1 and not with_row):
         raise InputError(f"--readout: {tensor} has {len(rows)} rows; choose one, as in '{name}[0]'")
     bias = 0.0 if tensor == name else checkpoint.bias(f"{name}.bias", len(rows))[row]
-    return Readout(rows[row], float(bias), f"its read-out by {wanted}")
+    return Readout(rows[row], float(bias), f"its product with the tensor {wanted!r}")

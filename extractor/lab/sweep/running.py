@@ -23,7 +23,7 @@ def run_sweep(
         total = sum(entry.models for entry in grid.entries)
         done = total - len(trials)
         stored = f"; {done:,} are stored already" if done else ""
-        progress.note(f"{total:,} trials in {len(grid.entries):,} cells{stored}.")
+        progress.note(f"Trials: {total:,}; cells: {len(grid.entries):,}{stored}.")
         progress.update("trials", done, total)
         try:
             with closing(workers.run([*_missing_costs(sweep), *trials], own_model)) as records:

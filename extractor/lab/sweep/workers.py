@@ -98,7 +98,7 @@ def _on_cluster(
     try:
         import distributed
     except ImportError:
-        raise InputError("--scheduler needs Dask: pip install '.[cluster]' in a clone") from None
+        raise InputError("--scheduler needs the `cluster` extra: pip install distributed") from None
     try:
         client = distributed.Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
     except OSError:
