@@ -52,7 +52,9 @@ class FloatModel:
         with np.errstate(all="ignore"):
             values, scores = self._bounds(queries)
             roundings = queries.lengths[:, None] + self._dim + self._heads + self._width + 16
-            relative = np.expm1(8 * (self._dim + 4) * EPSILON * scores) + 4 * roundings * EPSILON
+            # A score passes two dot products, and is off by at most (d + 6) EPSILON of its bound.
+            # That moves a softmax weight by twice as much.
+            relative = np.expm1(2 * (self._dim + 6) * EPSILON * scores) + 4 * roundings * EPSILON
             bound = (values * relative).sum(axis=1)
         return np.asarray(bound + 4 * EPSILON * abs(self._offset) + 1e-300)
 

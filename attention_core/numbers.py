@@ -163,11 +163,11 @@ class Numbers:
         return not self.values.any() and (self.text is None or not any(self.decimals()))
 
     def to_mpmath(self) -> Any:
-        """Nested lists of mpmath numbers that carry every digit, whatever `mp.dps` is."""
+        """Nested lists of mpmath numbers that carry every digit, however low `mp.dps` is."""
         import mpmath
 
         texts = self.strings().ravel().tolist()
-        bits = 4 * max(map(len, texts), default=0) + 64
+        bits = max(mpmath.mp.prec, 4 * max(map(len, texts), default=0) + 64)
         numbers = [mpmath.mp.make_mpf(mpmath.libmp.from_str(t, bits, "n")) for t in texts]
         return np.array(numbers, dtype=object).reshape(self.shape).tolist()
 

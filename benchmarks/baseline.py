@@ -23,8 +23,8 @@ def decode_pair(R: list[Any]) -> list[Any]:
 def time_stored_pairs(run: Path, heads: int, sample: int | None = None) -> tuple[float, list[Any]]:
     """Seconds to decode all pairs of a `paper` run, and the poles of the pairs that were timed.
 
-    With `sample`, that many evenly spaced pairs are timed, and the time is scaled up. Baselines
-    come from the recovered model, so the baseline is spared deriving them.
+    With `sample`, that many evenly spaced pairs are timed, and the time is scaled up. The one-token
+    outputs that were not asked come from the recovered model, which spares it deriving them.
     """
     from attention_core import evaluate, load_model
 
@@ -36,6 +36,7 @@ def time_stored_pairs(run: Path, heads: int, sample: int | None = None) -> tuple
     chosen = list(starts[:: len(starts) // sample] if sample else starts)
     alone = [queries.tokens[queries.last[start : start + 1]] for start in chosen]
     baselines = evaluate(load_model(run / "model.json"), alone, f"digits:{DIGITS}").strings()
+    baselines[queries.last[chosen] == queries.last[0]] = texts[0]  # [q_1] was asked
     with mp.workdps(DIGITS):
         began = time.perf_counter()
         poles = [

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from mpmath import mp
 
 from attention_core import InputError, Numbers, Precision, Refusal
 from attention_core.numbers import check_number
@@ -117,6 +118,11 @@ def test_fuzzed_text_is_refused_or_read_exactly(text):
 def test_scaled_integers_are_exact(values):
     integers, places = Numbers.of(values).scaled_integers()
     assert [Fraction(int(n), 10**places) for n in integers] == [Fraction(str(x)) for x in values]
+
+
+def test_short_numbers_reach_mpmath_at_its_working_precision():
+    with mp.workdps(200):
+        assert Numbers.of(["0.1"]).to_mpmath() == [mp.mpf(1) / 10]
 
 
 def test_long_numbers_reach_mpmath_whole():

@@ -34,6 +34,14 @@ def _leading(target: Target) -> int:
     return target.rank + target.bias + _SPARE if target.rank else target.dim + 1
 
 
+def _sendable(target: Target, tokens: Floats, norm: float) -> Floats:
+    """Digits that no answer can reflect would only fill the wire and slow the victim."""
+    places = 9 - int(np.log10(norm / target.dim**0.5))
+    if target.digits < 8 and abs(places) <= 22 and not (target.compute or target.input_precision):
+        tokens = tokens.round(places)
+    return target.admissible(tokens)
+
+
 @dataclass(frozen=True)
 class Grid:
     target: Target
@@ -53,7 +61,7 @@ class Grid:
         if target.input_precision and target.input_precision.digits < 7:
             basis = np.eye(d)[rng.permutation(d)]  # so would rounding, but for the axes' blocks
         steps = np.vstack([np.zeros(d), axes[1:], axes[: int(target.bias)]])
-        columns = target.admissible(scale.q * (axes[0] + _COLUMN_STEP * steps))
+        columns = _sendable(target, scale.q * (axes[0] + _COLUMN_STEP * steps), scale.q)
         anchor, leading = min(d, _BLOCK), min(d, max(_BLOCK, _leading(target)))
         blocks = [np.arange(anchor)]
         for part in (np.arange(anchor, leading), np.arange(leading, d)):
@@ -92,7 +100,7 @@ class Grid:
             size, along = (u * u).sum(axis=1), u @ q
             room = along**2 + size * ((0.999 * self.target.max_norm) ** 2 - q @ q)
             u *= np.minimum(1, (np.sqrt(room) - along) / size)[:, None]
-        x = self.target.admissible(q + u)
+        x = _sendable(self.target, q + u, self.scale.u)
         return Probes(x, np.broadcast_to(q, x.shape), *draw_copies(self.target, count, rng))
 
     def line_ends(
