@@ -3,7 +3,9 @@
 import io
 import os
 import re
+import signal
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from decimal import Decimal
@@ -48,8 +50,14 @@ def run_command(command: Callable[[], object]) -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
+    interrupted = _watch_for_interrupts()
     try:
-        command()
+        try:
+            command()
+        except Exception:
+            if interrupted:  # an import that is cut short can turn Ctrl-C into another error
+                raise KeyboardInterrupt from None
+            raise
     except InputError as error:
         _stop(f"error: {error}", EXIT_BAD_INPUT)
     except KeyboardInterrupt:
@@ -67,6 +75,29 @@ def run_command(command: Callable[[], object]) -> None:
             "This is a bug. Set ATTENTION_EXTRACTOR_DEBUG=1 to see where it happened.",
             EXIT_BUG,
         )
+
+
+def _watch_for_interrupts() -> list[int]:
+    """The list grows with each Ctrl-C. One that Python drops, in a finaliser, is sent again."""
+    received: list[int] = []
+
+    def interrupt(number: int, frame: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    def dropped(report: "sys.UnraisableHookArgs") -> None:
+        if not issubclass(report.exc_type, KeyboardInterrupt):
+            sys.__unraisablehook__(report)
+            return
+        again = threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT))
+        again.daemon = True
+        again.start()
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if in_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, interrupt)
+        sys.unraisablehook = dropped
+    return received
 
 
 def _stop(message: str, status: int) -> None:

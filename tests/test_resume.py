@@ -77,7 +77,9 @@ def test_stopping_at_20_random_moments_changes_nothing(stop, tmp_path):
             stopped.set()
             assert outcome.status in (130, -getattr(signal, stop)), outcome.text
             assert "Traceback" not in outcome.err
-            assert stop == "SIGKILL" or "the same command resumes" in outcome.err
+            # The short message is for a Ctrl-C that an import turned into another error.
+            messages = ("the same command resumes", "interrupted\n")
+            assert stop == "SIGKILL" or any(message in outcome.err for message in messages)
         server.script, server.on_get = answer, describe
         resumed = extractor(*command).json
     assert resumed | {"queries_sent": 0} == clean | {"queries_sent": 0}

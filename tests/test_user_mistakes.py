@@ -2,6 +2,8 @@
 
 import os
 import stat
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -89,3 +91,25 @@ def test_grades_replace_only_earlier_grades(tmp_path):
     with pytest.raises(InputError, match="does not hold grades"):
         grade(folder, folder / "models", folder / "keys.csv")
     assert (folder / "keys.csv").read_bytes() == keys
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "type('Finalised', (), {'__del__': lambda self: ctrl_c()})(); time.sleep(60)",
+        "try: ctrl_c()\n    except KeyboardInterrupt: raise ImportError('half loaded')",
+    ],
+)
+def test_ctrl_c_is_neither_lost_nor_called_a_bug(body):
+    script = f"""
+import signal, time
+from attention_core.console import run_command
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+def command():
+    {body}
+run_command(command)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (130, "interrupted\n")
