@@ -42,9 +42,6 @@ class Heads:
         a, v, t = np.split(flat, [self.a.size, self.a.size + self.v.size])
         return Heads(a.reshape(self.a.shape), v.reshape(self.v.shape), t)
 
-    def only(self, chosen: Any) -> "Heads":
-        return Heads(self.a[chosen], self.v[chosen], self.t)
-
 
 @dataclass(frozen=True)
 class SigmoidSum:

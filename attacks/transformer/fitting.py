@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from attacks.conversation import Reply
+from attacks.numeric.probes import rms
 from attacks.transformer.heads import Heads, largest_norms, pooling
 from attacks.transformer.least_squares import LEAST_DAMPING, Block, descend, solve
 from attacks.transformer.neurons import Layer, Search
@@ -39,7 +40,7 @@ class Fit:
         self._rounding = first.rounding
         self._usual_norm = float(np.median(largest_norms(first.queries))) or 1.0
         weights = self._weights(first.queries)
-        self._unit = _rms(self._answers * weights) or 1.0
+        self._unit = rms(self._answers * weights) or 1.0
         Z = pooling(heads.W.values).pooled(first.queries).reshape(len(weights), -1)
         _, spread, axes = np.linalg.svd(Z * weights[:, None], full_matrices=False)
         self._whitening = axes.T * len(Z) ** 0.5 / np.maximum(spread, 1e-9 * spread[0] + 1e-100)
@@ -57,12 +58,12 @@ class Fit:
     @property
     def residual(self) -> float:
         """The rms misfit, allowing for the noise that the unknowns absorb."""
-        return _rms(self._residuals(self._state)) * self._inflation
+        return rms(self._residuals(self._state)) * self._inflation
 
     @property
     def floor(self) -> float:
         """The rms misfit that rounding, noise and the error of a fixed W explain."""
-        return _rms(self._deviations(self._queries, self._rounding))
+        return rms(self._deviations(self._queries, self._rounding))
 
     @property
     def answer_noise(self) -> float:
@@ -73,7 +74,7 @@ class Fit:
     def explained(self) -> bool:
         """Whether the misfit is noise: a rarely firing neuron shows only in the worst answer."""
         deviations = self._deviations(self._queries, self._rounding)
-        at_floor = self.residual <= 1.5 * _rms(deviations)
+        at_floor = self.residual <= 1.5 * rms(deviations)
         return at_floor and not _outliers(self._residuals(self._state), deviations)
 
     @property
@@ -100,7 +101,7 @@ class Fit:
             if count < 1 or goal <= each:
                 break
             self._settle(search.grown(before.layer, count))
-            loss = _rms(self._residuals(self._state)) ** 2
+            loss = rms(self._residuals(self._state)) ** 2
             idle = idle + 1 if loss > 0.8 * goal else 0
             added = self.width - before.layer.width
             useless = loss > goal - min(goal / 2, each * max(1, added))
@@ -119,7 +120,7 @@ class Fit:
         """How many fresh answers the copy misses by more than noise explains, and its rms miss."""
         outputs = FloatModel(self.model()).outputs(fresh.queries)
         missed = (outputs - fresh.answers.values) * self._weights(fresh.queries) / self._unit
-        return _outliers(missed, self._deviations(fresh.queries, fresh.rounding)), _rms(missed)
+        return _outliers(missed, self._deviations(fresh.queries, fresh.rounding)), rms(missed)
 
     def model(self) -> TransformerModel:
         negligible = 2 * min(self.floor, max(self.residual, 1e-14))
@@ -146,10 +147,10 @@ class Fit:
         """Descend in the neurons, then in W too if its error could be what is left."""
         search = self._search()
         self._state = state = replace(self._state, layer=search.settled(layer))
-        before = _rms(self._residuals(state))
+        before = rms(self._residuals(state))
         if len(self) < 2 * (self._unknowns + state.W.size * (not self.refits_W)):
             return
-        if not self.refits_W and 100 * _rms(self._score_deviations(self._queries)) < before:
+        if not self.refits_W and 100 * rms(self._score_deviations(self._queries)) < before:
             return
         steps = self._score_steps(state)
 
@@ -160,7 +161,7 @@ class Fit:
         joint = descend(state, self._residuals, lambda s: self._blocks(s, steps), moved, 15)
         # Fitting pure noise gains a share of (unknowns / answers). Unless it gains clearly more,
         # the head stage knew W better than these answers do.
-        gain = 1 - (_rms(self._residuals(joint)) / max(before, 1e-300)) ** 2
+        gain = 1 - (rms(self._residuals(joint)) / max(before, 1e-300)) ** 2
         by_chance = (state.W.size + 4) / (len(self) - self._unknowns)
         if self.refits_W or (gain > min(0.8, 2.5 * by_chance) and before > 1e-14):
             self._state, self.refits_W = joint, True
@@ -235,8 +236,4 @@ class Fit:
 
 def _outliers(misses: Floats, deviations: Floats) -> int:
     """The copy's own error is spread over all answers, so the typical deviation is added."""
-    return int((~(np.abs(misses) <= 8 * np.hypot(deviations, _rms(deviations)))).sum())
-
-
-def _rms(values: Floats) -> float:
-    return float(np.sqrt(np.mean(values**2)))
+    return int((~(np.abs(misses) <= 8 * np.hypot(deviations, rms(deviations)))).sum())
