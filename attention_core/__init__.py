@@ -28,7 +28,7 @@ __all__ = [
     "save_model",
 ]
 
-__getattr__ = lazy_exports(
+__getattr__, __dir__ = lazy_exports(
     __name__,
     {
         "AttentionModel": "models",

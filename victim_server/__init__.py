@@ -11,6 +11,6 @@ if TYPE_CHECKING:
 
 __all__ = ["Victim", "create_app", "import_model"]
 
-__getattr__ = lazy_exports(
+__getattr__, __dir__ = lazy_exports(
     __name__, {"Victim": "victim", "create_app": "app", "import_model": "importing"}
 )
