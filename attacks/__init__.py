@@ -3,6 +3,13 @@
 Public: the names in `__all__`, and the steps in the `__all__` of `attacks.paper`.
 """
 
-from attacks.conversation import AttackFailure, NoMoreQueries, Recovery, Reply, Round, Target
+from typing import TYPE_CHECKING
+
+from attention_core.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from attacks.conversation import AttackFailure, NoMoreQueries, Recovery, Reply, Round, Target
 
 __all__ = ["AttackFailure", "NoMoreQueries", "Recovery", "Reply", "Round", "Target"]
+
+__getattr__, __dir__ = lazy_exports(__name__, dict.fromkeys(__all__, "conversation"))

@@ -4,20 +4,20 @@ An attack must compute from `Reply.queries` and `Reply.notes`, never from what i
 resuming it is sent the stored round of the same name, which another machine or release drew.
 """
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, TypeVar
 
 import numpy as np
 
-from attention_core.models import Model
+from attacks.causes import CauseCode
+from attention_core.models.protocol import Model
+from attention_core.models.random import random_stream
 from attention_core.numbers import Floats, Numbers
 from attention_core.precision import Precision
 from attention_core.queries import Queries
-from attention_core.random_models import random_stream
 
-PINNED = 1e-2  # a copy counts as recovered only if its weights are certain to this
 OPEN_ENDED_LIMIT = 100_000  # without a budget, an adaptive attack stops asking for more here
 
 
@@ -48,6 +48,7 @@ class Target:
     combined: bool = False  # each answer combines several of the endpoint's, so is off its grid
     seed: int = 0
     progress: Callable[[str, int, int], None] = field(default=_ignore_progress, compare=False)
+    version: int = 1  # of the method, as the run stored it; see `attacks.methods`
 
     def random(self, purpose: str) -> np.random.Generator:
         """A stream per purpose, so that the size of one round never shifts a later draw."""
@@ -117,8 +118,11 @@ class Reply:
 class AttackFailure(Exception):
     """The attack cannot give a model, or cannot vouch for the one that it has."""
 
-    def __init__(self, stage: str, cause: str, advice: str) -> None:
-        super().__init__(stage, cause, advice)
+    def __init__(
+        self, stage: str, cause: str, advice: str, code: CauseCode = CauseCode.ATTACK_FAILED
+    ) -> None:
+        super().__init__(stage, cause, advice, code)
+        self.code = code
         self.stage = stage
         self.cause = cause
         self.advice = advice
@@ -150,6 +154,9 @@ class Recovery:
     doubt: AttackFailure | None = None  # why the model must not count as recovered
     remarks: tuple[str, ...] = ()
     diagnostics: Mapping[str, Any] = field(default_factory=dict)  # JSON, for the report
+    # Some errors that the copy's weights may well have, each by the names of the model's layout.
+    # From them the judge can tell the error of its outputs even where noise hides it.
+    error_draws: Sequence[Mapping[str, Floats]] = ()
 
 
 T = TypeVar("T")

@@ -25,6 +25,7 @@ from attacks.algebra.reconstruction import (
     one_token_outputs,
     weights_from,
 )
+from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, Conversation, Recovery, Reply, Round, Target
 from attention_core.arithmetic import to_balls, working_bits
 from attention_core.numbers import Numbers
@@ -57,7 +58,10 @@ def _plan(target: Target) -> Round:
     rounding = target.input_precision
     if rounding and not (rounding.round_numbers(tokens) - tokens).is_zero():
         raise AttackFailure(
-            "plan", f"inputs rounded to {rounding} lose this method's tiny steps", "--method auto"
+            "plan",
+            f"inputs rounded to {rounding} lose this method's tiny steps",
+            "--method auto",
+            CauseCode.ENDPOINT_LIMITS,
         )
     counts = np.where(q == 0, 2 * H, H)
     pair = np.repeat(np.arange(len(u)), counts)

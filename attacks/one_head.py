@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 from flint import arb, arb_mat
 
+from attacks.causes import CauseCode
 from attacks.conversation import Asking, AttackFailure, Recovery, Reply, Round, Target
 from attention_core.arithmetic import bits_for, from_balls, to_balls, working_bits
 from attention_core.errors import InputError
-from attention_core.models import AttentionModel
+from attention_core.models.attention import AttentionModel
 from attention_core.numbers import Floats, Numbers
 from attention_core.precision import MAX_DIGITS
 from attention_core.queries import Queries
@@ -33,7 +34,9 @@ def check_use(method: str, target: Target) -> None:
         raise InputError("--weight-bound must be between 1e-12 and 1e12")
     if target.max_length == 1:
         cause = "one-token sequences, all that the endpoint allows, do not depend on W"
-        raise AttackFailure("plan", cause, "an endpoint that takes two tokens")
+        raise AttackFailure(
+            "plan", cause, "an endpoint that takes two tokens", CauseCode.ENDPOINT_LIMITS
+        )
 
 
 def likely_roundoff(target: Target) -> float:
@@ -127,6 +130,7 @@ def ask_values(target: Target, size: float) -> Asking[Values]:
             "values",
             "v cannot be told from 0 in these answers, so they say nothing about W",
             "--method fit, which sends larger tokens",
+            CauseCode.TOO_COARSE,
         )
     return Values(v, deviations, accuracy.likely_largest(drawn))
 
@@ -134,7 +138,12 @@ def ask_values(target: Target, size: float) -> Asking[Values]:
 def sendable(target: Target, tokens: Floats, smallest: float) -> Numbers:
     """Short decimals that resolve vectors of size `smallest`, and that the endpoint takes as is."""
     if not smallest > 1e-100:
-        raise AttackFailure("plan", "the cap on token norm leaves no room", "a larger --max-norm")
+        raise AttackFailure(
+            "plan",
+            "the cap on token norm leaves no room",
+            "a larger --max-norm",
+            CauseCode.ENDPOINT_LIMITS,
+        )
     exponent = int(np.floor(np.log10(smallest))) - 4
     whole = np.frompyfunc(int, 1, 1)(np.rint(tokens / 10.0**exponent))
     short = Numbers.from_scaled(np.asarray(whole), exponent)
@@ -143,7 +152,9 @@ def sendable(target: Target, tokens: Floats, smallest: float) -> Numbers:
 
 def too_coarse() -> AttackFailure:
     cause = "the endpoint rounds its inputs too coarsely for these probes"
-    return AttackFailure("plan", cause, "a larger --probe-scale, or --method fit")
+    return AttackFailure(
+        "plan", cause, "a larger --probe-scale, or --method fit", CauseCode.ENDPOINT_LIMITS
+    )
 
 
 def probes(queries: Queries) -> tuple[Floats, Floats]:
@@ -187,6 +198,7 @@ def read_scores(target: Target, values: Values, reply: Reply) -> Scores:
             "scores",
             "an answer lies outside the range of any single head",
             "a larger --max-heads with --method auto, and --bias if the model has biases",
+            CauseCode.WRONG_MODEL,
         )
     remarks: tuple[str, ...] = ()
     if target.weight_bound:
@@ -203,6 +215,7 @@ def read_scores(target: Target, values: Values, reply: Reply) -> Scores:
             "scores",
             "an attention weight cannot be told from 0 or 1: W is large, or the answers are noisy",
             "--weight-bound with a bound on the norm of W, or --method fit",
+            CauseCode.TOO_COARSE,
         )
     rng = target.random("score errors")
     draws = own * rng.normal(size=(ERROR_DRAWS, len(own)))

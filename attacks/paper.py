@@ -26,6 +26,7 @@ from attacks.algebra.reconstruction import (
     one_token_outputs,
     weights_from,
 )
+from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, Conversation, Recovery, Reply, Round, Target
 from attention_core.arithmetic import from_balls, to_balls, to_decimal, working_bits
 from attention_core.errors import InputError
@@ -209,12 +210,14 @@ def _check_sums(residuals: dict[Entry, Any], decoded: Decoded) -> None:
             "match",
             "scores do not add up in u, so the decoded heads are not the model's",
             "a larger --max-heads, or --method fit if the answers are less exact than they look",
+            CauseCode.WRONG_MODEL,
         )
     if along and median_low(along) > _BEYOND_ROUNDING * amplified:
         raise AttackFailure(
             "match",
             "scores add up in u but not in q, which is what a query bias does",
             "--bias with --method auto",
+            CauseCode.UNDECLARED_BIAS,
         )
     worst = max(residuals.values(), default=arb(0))
     if worst > 0.1:
@@ -223,4 +226,5 @@ def _check_sums(residuals: dict[Entry, Any], decoded: Decoded) -> None:
             f"a sum of scores is off by {float(worst):.2g}, so the heads cannot be labelled; "
             f"answers of about {target.digits:.0f} digits are too coarse, or there is a query bias",
             "--method fit, with --bias if the model may have biases",
+            CauseCode.TOO_COARSE,
         )

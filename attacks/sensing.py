@@ -13,11 +13,12 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from attacks import one_head
+from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, Conversation, Recovery, Reply, Round, Target
 from attention_core.arithmetic import working_bits
 from attention_core.errors import InputError
-from attention_core.models import AttentionModel
-from attention_core.numbers import Floats
+from attention_core.models.attention import AttentionModel
+from attention_core.numbers import Floats, rms
 from attention_core.queries import Queries
 
 _MOST_COEFFICIENTS = 20_000_000  # of the convex program, which takes 100 bytes or so for each
@@ -93,7 +94,7 @@ def _recover(target: Target, values: one_head.Values, reply: Reply, r: int) -> R
     convex = _least_nuclear_norm(u, q, s, float(np.linalg.norm(deviations)))
     weighted = u / deviations[:, None]
     W = _refined(convex, weighted, q, s / deviations, r)
-    misfit = float(np.sqrt(np.mean(((s - _scores(W, u, q)) / deviations) ** 2)))
+    misfit = rms((s - _scores(W, u, q)) / deviations)
     moved = _tangent_steps(W, weighted, q, draws / deviations, r)
     score_error = Decimal(float(np.quantile(np.abs(moved).max(axis=(1, 2)), 0.9) * max(1, misfit)))
     return Recovery(
@@ -126,7 +127,9 @@ def _least_nuclear_norm(u: Floats, q: Floats, s: Floats, noise: float) -> Floats
         with catch_warnings(action="ignore"):  # an inexact solution is still a good start
             problem.solve(solver=cp.SCS, eps=1e-5, max_iters=5000)
     except cp.SolverError:
-        raise AttackFailure("sensing", "the convex solver failed", "another --seed") from None
+        raise AttackFailure(
+            "sensing", "the convex solver failed", "another --seed", CauseCode.NOT_CONVERGED
+        ) from None
     if W.value is None:
         raise _no_such_matrix("at all")
     return np.asarray(W.value * size / gain)
@@ -153,7 +156,9 @@ def _tangent_steps(W: Floats, u: Floats, q: Floats, changes: Floats, r: int) -> 
     solution, _, determined, _ = np.linalg.lstsq(jacobian, changes.T)
     if determined < len(i):
         cause = "the scores, at the tokens as they were rounded, leave part of W undetermined"
-        raise AttackFailure("sensing", cause, "--method single or --method fit")
+        raise AttackFailure(
+            "sensing", cause, "--method single or --method fit", CauseCode.TOO_COARSE
+        )
     steps[:, i, j] = solution.T
     return np.asarray(left @ steps @ right)
 
@@ -172,4 +177,5 @@ def _no_such_matrix(kind: str) -> AttackFailure:
         "sensing",
         f"no matrix {kind} was found that gives the measured scores",
         "a larger --rank, or --method auto with a larger --max-heads",
+        CauseCode.WRONG_RANK,
     )

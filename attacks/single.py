@@ -13,7 +13,7 @@ from flint import arb, arb_mat
 from attacks import one_head
 from attacks.conversation import Conversation, Recovery, Reply, Round, Target
 from attention_core.arithmetic import from_balls, working_bits
-from attention_core.models import AttentionModel
+from attention_core.models.attention import AttentionModel
 from attention_core.queries import Queries
 
 _COARSE_DIGITS = 10

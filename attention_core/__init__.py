@@ -6,13 +6,14 @@ from attention_core.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from attention_core.errors import InputError, Refusal
-    from attention_core.evaluation import evaluate
-    from attention_core.model_files import load_model, save_model
-    from attention_core.models import AttentionModel, TransformerModel
+    from attention_core.evaluation.rounded import evaluate
+    from attention_core.models.attention import AttentionModel
+    from attention_core.models.files import load_model, save_model
+    from attention_core.models.random import random_model
+    from attention_core.models.transformer import TransformerModel
     from attention_core.numbers import Numbers
     from attention_core.precision import Precision
     from attention_core.queries import Queries
-    from attention_core.random_models import random_model
 
 __all__ = [
     "AttentionModel",
@@ -31,16 +32,16 @@ __all__ = [
 __getattr__, __dir__ = lazy_exports(
     __name__,
     {
-        "AttentionModel": "models",
+        "AttentionModel": "models.attention",
         "InputError": "errors",
         "Numbers": "numbers",
         "Precision": "precision",
         "Queries": "queries",
         "Refusal": "errors",
-        "TransformerModel": "models",
-        "evaluate": "evaluation",
-        "load_model": "model_files",
-        "random_model": "random_models",
-        "save_model": "model_files",
+        "TransformerModel": "models.transformer",
+        "evaluate": "evaluation.rounded",
+        "load_model": "models.files",
+        "random_model": "models.random",
+        "save_model": "models.files",
     },
 )

@@ -58,6 +58,11 @@ def check_number(value: object) -> str:
     return text
 
 
+def rms(values: Floats) -> float:
+    """The root mean square; 0 of nothing."""
+    return float(np.sqrt(np.mean(np.square(values)))) if np.size(values) else 0.0
+
+
 @dataclass(frozen=True, eq=False)
 class Numbers:
     """An array of exact decimals. `values` holds the nearest doubles."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from mpmath import mp
 
-from extractor.run_directory import RunDirectory
+from extractor.run.directory import RunDirectory
 
 DIGITS = 200
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from attention_core import AttentionModel, Queries, random_model, save_model
-from attention_core.forward import FloatModel
+from attention_core.evaluation.floats import FloatModel
 from benchmarks import trials
 from benchmarks.trials import Trial, claimed, figure, median_error, median_queries, successes
 from extractor import CallableEndpoint
@@ -58,8 +58,8 @@ def nearly_equal_heads(seed: int) -> Trial:
 
 def not_attention(seed: int) -> Trial:
     """Attention with something else mixed in, some of which two-token probes cannot see."""
-    attention = FloatModel(random_model(4, 2, seed=seed))
-    transformer = FloatModel(random_model(4, 2, ffn=6, seed=seed))
+    attention = random_model(4, 2, seed=seed).in_floats()
+    transformer = random_model(4, 2, ffn=6, seed=seed).in_floats()
 
     def function(X: Any) -> Any:
         def f(batch: Any, model: FloatModel = attention) -> Any:

@@ -9,11 +9,11 @@ from mpmath import mp
 import extractor
 from attacks import Round, Target, paper
 from attention_core import Numbers, Precision, random_model
-from attention_core.models import Model
+from attention_core.models.protocol import Model
 from benchmarks import baseline
 from benchmarks.processes import extractor_command
 from benchmarks.trials import figure
-from extractor.run_directory import RunDirectory
+from extractor.run.directory import RunDirectory
 from victim_server import Victim
 
 DIM, HEADS = 32, 8

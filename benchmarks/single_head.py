@@ -13,8 +13,8 @@ from statistics import median
 import numpy as np
 
 import extractor
-from attention_core.models import AttentionModel
-from attention_core.random_models import random_model
+from attention_core.models.attention import AttentionModel
+from attention_core.models.random import random_model
 from benchmarks.trials import attack_seed
 from victim_server import Victim
 

@@ -16,10 +16,9 @@ import numpy as np
 from joblib import Parallel, delayed
 
 import extractor
-from attention_core.forward import FloatModel
-from attention_core.models import TransformerModel
+from attention_core.models.random import random_model, random_stream
+from attention_core.models.transformer import TransformerModel
 from attention_core.queries import Queries
-from attention_core.random_models import random_model, random_stream
 from benchmarks.trials import attack_seed
 from victim_server import Victim
 
@@ -90,7 +89,7 @@ def output_error(model, copy, seed):
     rng = random_stream("benchmark/sequences", seed)
     queries = Queries.of(rng.normal(size=(n, model.dim)) for n in rng.integers(1, 33, 1000))
     return float(
-        np.abs(FloatModel(model).outputs(queries) - FloatModel(copy).outputs(queries)).max()
+        np.abs(model.in_floats().outputs(queries) - copy.in_floats().outputs(queries)).max()
     )
 
 

@@ -12,11 +12,12 @@ from joblib import Parallel, delayed
 
 import extractor
 from attention_core import AttentionModel, Numbers, random_model
-from attention_core.models import Model
+from attention_core.closeness import WEIGHT_BAR
+from attention_core.models.protocol import Model
 from victim_server import Victim
 
 INFINITE = Decimal("Infinity")
-SUCCESS = Decimal("1e-2")
+SUCCESS = Decimal(repr(WEIGHT_BAR))
 
 
 @dataclass(frozen=True)

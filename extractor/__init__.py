@@ -6,10 +6,11 @@ from attention_core.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from extractor.api import attack, collect, plan, recover
-    from extractor.comparison import Comparison, compare
-    from extractor.endpoints import CallableEndpoint
-    from extractor.http import HttpEndpoint
-    from extractor.results import Cost, Result
+    from extractor.endpoints.http import HttpEndpoint
+    from extractor.endpoints.in_process import CallableEndpoint
+    from extractor.errors import Stopped
+    from extractor.judge.comparison import Comparison, compare
+    from extractor.run.results import Cost, Result
 
 __all__ = [
     "CallableEndpoint",
@@ -17,6 +18,7 @@ __all__ = [
     "Cost",
     "HttpEndpoint",
     "Result",
+    "Stopped",
     "attack",
     "collect",
     "compare",
@@ -27,14 +29,15 @@ __all__ = [
 __getattr__, __dir__ = lazy_exports(
     __name__,
     {
-        "CallableEndpoint": "endpoints",
-        "Comparison": "comparison",
-        "Cost": "results",
-        "HttpEndpoint": "http",
-        "Result": "results",
+        "CallableEndpoint": "endpoints.in_process",
+        "Comparison": "judge.comparison",
+        "Cost": "run.results",
+        "HttpEndpoint": "endpoints.http",
+        "Result": "run.results",
+        "Stopped": "errors",
         "attack": "api",
         "collect": "api",
-        "compare": "comparison",
+        "compare": "judge.comparison",
         "plan": "api",
         "recover": "api",
     },

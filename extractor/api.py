@@ -1,43 +1,78 @@
 """`attack`, `plan`, `collect` and `recover`: the commands of the same names, as functions."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Never, Protocol
 
+from attacks import methods
+from attacks.causes import CauseCode
 from attacks.conversation import Attack
 from attention_core.endpoint_info import EndpointInfo
 from attention_core.errors import InputError
-from extractor import identity, methods
-from extractor.collector import Collector
-from extractor.endpoints import CallableEndpoint, Endpoint, Stopped, VictimEndpoint
-from extractor.progress import Progress
-from extractor.results import Cost, Result
-from extractor.run_directory import RunDirectory, RunRecord
-from extractor.runner import Runner
-from extractor.settings import Settings
+from attention_core.numbers import Numbers
+from attention_core.queries import Queries
+from extractor.endpoints.in_process import CallableEndpoint, VictimEndpoint
+from extractor.endpoints.interface import Endpoint
+from extractor.errors import Stopped
+from extractor.run import identity
+from extractor.run.collector import Collector
+from extractor.run.directory import RunDirectory, RunRecord
+from extractor.run.progress import Progress
+from extractor.run.results import Cost, Result
+from extractor.run.runner import Runner
+from extractor.run.settings import Settings
 
 _PLUGIN = "plugin:"
 _SILENT = Progress()
 
 
+class LikeVictim(Protocol):
+    """All that the client may see of a `Victim`."""
+
+    def describe(self) -> EndpointInfo: ...
+
+    def answer(self, sequences: Queries) -> Numbers: ...
+
+
+Source = str | Endpoint | LikeVictim | Callable[[Any], Any]
+
+
 def attack(
-    endpoint: Any,
+    endpoint: Source,
     run: str | Path | None = None,
     *,
+    heads: int | None = None,
+    max_heads: int | None = None,
+    rank: int | None = None,
+    bias: bool = False,
+    transformer: bool = False,
+    weight_bound: float | None = None,
     method: str | Attack = "auto",
+    seed: int | None = None,
+    max_queries: int | None = None,
+    tolerance: float | None = None,
+    direct: bool = False,
+    probe_scale: float | None = None,
+    dim: int | None = None,
+    precision: str | None = None,
+    max_length: int | None = None,
+    max_norm: float | None = None,
+    input_precision: str | None = None,
+    compute: str | None = None,
+    noise: float | None = None,
     fresh: bool = False,
     progress: Progress = _SILENT,
-    **settings: Any,
+    **unknown: Never,
 ) -> Result:
     """Extract the model behind a URL, an `HttpEndpoint`, a `Victim` or any callable.
 
-    `settings` are the command's flags, such as `heads=4`. With `run`, answers are stored in that
-    directory and the call resumes. `method` may be an attack of your own.
+    The keywords are the command's flags, and None means the default. With `run`, answers are
+    stored in that directory and the call resumes. `method` may be an attack of your own.
     """
-    chosen, plugin = _settings(method, settings)
+    chosen, plugin = _settings(locals())
     with closing(_endpoint(endpoint)) as source:
         try:
             if run is None:
@@ -53,16 +88,37 @@ def attack(
 
 
 def plan(
-    endpoint: Any,
+    endpoint: Source,
     run: str | Path,
     *,
+    heads: int | None = None,
+    max_heads: int | None = None,
+    rank: int | None = None,
+    bias: bool = False,
+    transformer: bool = False,
+    weight_bound: float | None = None,
     method: str | Attack = "auto",
+    seed: int | None = None,
+    max_queries: int | None = None,
+    tolerance: float | None = None,
+    direct: bool = False,
+    probe_scale: float | None = None,
+    dim: int | None = None,
+    precision: str | None = None,
+    max_length: int | None = None,
+    max_norm: float | None = None,
+    input_precision: str | None = None,
+    compute: str | None = None,
+    noise: float | None = None,
     fresh: bool = False,
     progress: Progress = _SILENT,
-    **settings: Any,
+    **unknown: Never,
 ) -> Cost:
-    """Store the first round in `run` and return its cost. No query is sent."""
-    chosen, plugin = _settings(method, settings)
+    """Store the first round in `run` and return its cost. No query is sent.
+
+    It takes the keywords of `attack`, and raises `Stopped` if the endpoint cannot be reached.
+    """
+    chosen, plugin = _settings(locals())
     with (
         closing(_endpoint(endpoint)) as source,
         _online(run, source, chosen, progress, plugin, fresh=fresh, asks=False) as (_, runner),
@@ -72,7 +128,7 @@ def plan(
 
 def collect(
     run: str | Path,
-    endpoint: Any = None,
+    endpoint: Source | None = None,
     *,
     max_queries: int | None = None,
     method: Attack | None = None,
@@ -121,7 +177,7 @@ def recover(
 
 def stored_endpoint(run: str | Path, **changes: Any) -> Endpoint:
     """The endpoint that `run` was made with. `changes` are arguments of `HttpEndpoint`."""
-    from extractor.http import HttpEndpoint
+    from extractor.endpoints.http import HttpEndpoint
 
     with RunDirectory(run).held() as folder:
         record = folder.read().endpoint
@@ -201,7 +257,12 @@ def _saved(folder: RunDirectory, result: Result) -> Result:
         if result.status != "incomplete":  # if it is, its own cause matters more
             advice = "freeing some space, then `extractor recover`; every answer is stored"
             return replace(
-                result, status="incomplete", stage="save", cause=str(error), advice=advice
+                result,
+                status="incomplete",
+                stage="save",
+                cause=str(error),
+                cause_code=str(CauseCode.CANNOT_SAVE),
+                advice=advice,
             )
     return result
 
@@ -214,11 +275,15 @@ def unreachable(method: str, stop: Stopped) -> Result:
         queries_sent=stop.queries_sent,
         stage="connect",
         cause=stop.cause,
+        cause_code=str(stop.code),
         advice=stop.advice,
     )
 
 
-def _settings(method: str | Attack, given: dict[str, Any]) -> tuple[Settings, Attack | None]:
+def _settings(arguments: dict[str, Any]) -> tuple[Settings, Attack | None]:
+    """From the arguments of `attack` or `plan`, which have the names of the fields."""
+    given = {f.name: arguments[f.name] for f in fields(Settings)} | arguments["unknown"]
+    method = given.pop("method")
     if callable(method):
         name = _PLUGIN + getattr(method, "__name__", "attack")
         return Settings.checked(method=name, **given), method
@@ -236,11 +301,11 @@ def _required_plugin(settings: Settings, plugin: Attack | None) -> Attack | None
     return plugin
 
 
-def _endpoint(source: Any) -> Endpoint:
+def _endpoint(source: Source) -> Endpoint:
     if isinstance(source, Endpoint):
         return source
     if isinstance(source, str):
-        from extractor.http import HttpEndpoint
+        from extractor.endpoints.http import HttpEndpoint
 
         return HttpEndpoint(source)
     if hasattr(source, "describe") and hasattr(source, "answer"):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from attention_core import AttentionModel, load_model, random_model, save_model
-from tests.client_helpers import extractor, finish, start_extractor
+from tests.support.client import extractor, finish, start_extractor
 from victim_server.process import victim_process
 
 TORCH = Path(__file__).parent / "fixtures/torch"

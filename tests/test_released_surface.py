@@ -46,6 +46,6 @@ def test_the_released_settings_are_taken(function):
     inspect.signature(function).bind("url", "run", **dict.fromkeys(RELEASED_SETTINGS))
 
 
-@pytest.mark.parametrize("package", map(import_module, PACKAGES))
+@pytest.mark.parametrize("package", list(map(import_module, PACKAGES)))
 def test_dir_lists_the_public_names(package):
     assert set(package.__all__) <= set(dir(package))

@@ -12,8 +12,8 @@ import pytest
 
 from attention_core import evaluate, load_model
 from extractor import compare, recover
-from tests.client_helpers import extractor
-from tests.test_class_server import serving
+from tests.support.classroom import serving
+from tests.support.client import extractor
 
 STORED = Path(__file__).parent / "fixtures/format1"
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from socket import socket
 
     from attention_core.endpoint_info import EndpointInfo
-    from attention_core.models import Model
+    from attention_core.models.protocol import Model
 
 DEFAULT_DIM = 8
 DEFAULT_HEADS = 4
@@ -112,7 +112,7 @@ def serve(
     stop_with_stdin: options.StopWithStdin = False,
 ) -> None:
     """Answer queries about a model over HTTP."""
-    from attention_core.model_files import load_model
+    from attention_core.models.files import load_model
     from victim_server.app import create_app
     from victim_server.serving import listen
     from victim_server.victim import Victim
@@ -191,7 +191,7 @@ def class_(
 
 
 def _random_model(dim: int | None, heads: int | None, **shape: Any) -> "Model":
-    from attention_core.random_models import random_model
+    from attention_core.models.random import random_model
 
     return random_model(
         DEFAULT_DIM if dim is None else dim, DEFAULT_HEADS if heads is None else heads, **shape
@@ -199,7 +199,7 @@ def _random_model(dim: int | None, heads: int | None, **shape: Any) -> "Model":
 
 
 def _save(model: "Model", output: Path) -> None:
-    from attention_core.model_files import save_model
+    from attention_core.models.files import save_model
 
     save_model(model, output)
     kind = f"{model.kind} with biases" if model.has_bias else model.kind

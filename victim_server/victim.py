@@ -10,13 +10,13 @@ from typing import Any
 
 from attention_core.endpoint_info import EndpointInfo
 from attention_core.errors import InputError, Refusal
-from attention_core.evaluation import Evaluator
-from attention_core.model_files import as_model
-from attention_core.models import Model
+from attention_core.evaluation.rounded import Evaluator
+from attention_core.models.files import as_model
+from attention_core.models.protocol import Model
+from attention_core.models.random import random_stream
 from attention_core.numbers import Numbers
 from attention_core.precision import Precision
 from attention_core.queries import Queries
-from attention_core.random_models import random_stream
 from victim_server import defences, limits
 from victim_server.steps import Steps, build_in_steps
 from victim_server.work import NearTieWatch, SliceTooSlow, WorkModel, out_of_time

@@ -13,7 +13,7 @@ from decimal import Decimal
 import numpy as np
 
 from attention_core.errors import Refusal
-from attention_core.models import Model
+from attention_core.models.protocol import Model
 from attention_core.numbers import Floats, Integers, Numbers
 from attention_core.precision import Precision
 from attention_core.queries import Queries

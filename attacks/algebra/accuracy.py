@@ -6,7 +6,9 @@ import numpy as np
 from flint import arb
 
 from attacks.algebra.poles import Balls, Undecodable, count_heads
+from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, Target
+from attacks.methods import digits_for_paper
 from attention_core.arithmetic import bits_for
 from attention_core.numbers import Numbers
 
@@ -42,12 +44,13 @@ def explain(
     """Tell a head count that is too large from the other reasons why decoding fails."""
     visible = count_heads(first_column, target.heads, error)
     digits = f"{target.digits:.0f} digits"
-    if target.digits < 7 * target.heads + 6:
+    if target.digits < digits_for_paper(target.heads):
         return AttackFailure(
             "decode",
             f"{problem}: answers of about {digits} are too coarse to separate "
             f"{target.heads} heads by repetition alone",
-            f"--method fit, or answers of {7 * target.heads + 6} digits or more",
+            f"--method fit, or answers of {digits_for_paper(target.heads)} digits or more",
+            CauseCode.TOO_COARSE,
         )
     if target.heads_known and visible < target.heads:
         return AttackFailure(
@@ -57,12 +60,14 @@ def explain(
             * bool(visible)
             + f"--max-heads {target.heads}; if the weights "
             "are far from the usual size, --probe-scale or --method fit",
+            CauseCode.FEWER_HEADS,
         )
     return AttackFailure(
         "decode",
         f"{problem}: the model has more than {visible} heads, or is not attention, or its "
         "answers are less exact than they look",
         "a larger --max-heads, --transformer if it has a feed-forward layer, or --method fit",
+        CauseCode.WRONG_MODEL,
     )
 
 
@@ -74,6 +79,7 @@ def check_length(target: Target) -> None:
             f"this method needs sequences of {longest} tokens, and the endpoint allows "
             f"{target.max_length}",
             "--method fit, which needs only 2",
+            CauseCode.ENDPOINT_LIMITS,
         )
 
 
@@ -83,4 +89,5 @@ def unexplained_offset() -> AttackFailure:
         "the one-token answer is not what the decoded heads predict: the model has more heads "
         "than assumed, or biases and an offset",
         "a larger --max-heads, or --bias with --method auto",
+        CauseCode.WRONG_MODEL,
     )

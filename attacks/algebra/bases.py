@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from flint import arb, arb_mat
 
+from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, Target
 from attention_core.numbers import Integers
 
@@ -37,7 +38,10 @@ class Bases:
             steps = np.where(np.abs(exact) < 1, np.sign(exact), np.rint(exact))
             if np.abs(steps - exact).max() > 0.2 * np.linalg.norm(exact[0]) / d**0.5:
                 raise AttackFailure(
-                    "plan", "the endpoint rounds its inputs too coarsely", "--method fit"
+                    "plan",
+                    "the endpoint rounds its inputs too coarsely",
+                    "--method fit",
+                    CauseCode.ENDPOINT_LIMITS,
                 )
             bases.append(steps.astype(np.int64) * unit)
         return cls(bases[0], bases[1], exponent)

@@ -8,9 +8,10 @@ from flint import arb, arb_mat
 
 from attacks.algebra.bases import Bases
 from attacks.algebra.poles import Balls
+from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, Recovery, Target
 from attention_core.arithmetic import from_balls, to_decimal
-from attention_core.models import AttentionModel
+from attention_core.models.attention import AttentionModel
 from attention_core.precision import MAX_DIGITS
 
 Entry = tuple[int, int]
@@ -124,5 +125,8 @@ def _completed(S: dict[Entry, Any], d: int, r: int) -> Any:
         return block(d, r) * block(r, r).solve(block(r, d), algorithm="approx")
     except ZeroDivisionError:
         raise AttackFailure(
-            "reconstruct", f"a head's scores have rank below {r}", "a smaller --rank"
+            "reconstruct",
+            f"a head's scores have rank below {r}",
+            "a smaller --rank",
+            CauseCode.WRONG_RANK,
         ) from None

@@ -4,11 +4,11 @@ Along the number of repeats, heads look nearly alike; along the probe direction 
 """
 
 from attacks.conversation import Conversation, Target
-from attacks.fit.blocks import fit_in_blocks
 from attacks.fit.calibration import calibrate
-from attacks.fit.grid import saves_queries
+from attacks.fit.large.fitting import fit_in_blocks
+from attacks.fit.large.tiling import saves_queries
 from attacks.fit.whole import fit_whole
-from attacks.numeric.probes import check_limits
+from attacks.solvers.probes import check_limits
 
 # One joint fit gets most from each answer, but its cost is cubic in the number of unknowns.
 MOST_JOINT_UNKNOWNS = 1200

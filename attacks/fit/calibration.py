@@ -9,13 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from attacks.causes import CauseCode
 from attacks.conversation import Asking, AttackFailure, Round, Target
 from attacks.fit.noise import COARSE_STEP, FINE_STEP, Floor, inputs_are_fine, roughness
-from attacks.numeric.probes import SPREAD, Probes, Scale, directions, rms
-from attacks.numeric.search import AT_THE_FLOOR
-from attention_core.forward import FloatModel
-from attention_core.models import AttentionModel
-from attention_core.numbers import Numbers
+from attacks.solvers.probes import SPREAD, Probes, Scale, directions
+from attacks.solvers.search import AT_THE_FLOOR
+from attention_core.models.attention import AttentionModel
+from attention_core.numbers import Numbers, rms
 from attention_core.precision import EPSILON
 from attention_core.queries import Queries
 
@@ -56,7 +56,9 @@ def calibrate(target: Target) -> Asking[Calibration]:
     scale = Scale(SPREAD * root * target.probe_scale, 1.0).within(target)
     first = yield from roughness(target, scale, "calibrate/noise", FINE_STEP)
     if not first.size < 1e100:
-        raise AttackFailure("calibrate", "the answers are too large to square", "--method paper")
+        raise AttackFailure(
+            "calibrate", "the answers are too large to square", "--method paper", CauseCode.OVERFLOW
+        )
     excess = max(first.excess, target.noise)
     # Rounding to fixed decimals and added noise stay the same size when the tokens grow.
     fixed = float(np.hypot(excess, first.rounding * (target.precision.kind == "decimals")))
@@ -224,5 +226,5 @@ def measured_errors(
     """The floor as verification needs it, raised to what the fit's residuals showed."""
     floor, more = calibration.floor, float(np.clip(misfit, 1, AT_THE_FLOOR))
     hidden = floor.rounding * (more**2 - 1) ** 0.5 if more > 1.15 else 0.0
-    magnitude = rms(FloatModel(copy).magnitude(probes.to_queries())) + 1e-300
+    magnitude = rms(copy.in_floats().magnitude(probes.to_queries())) + 1e-300
     return {"noise": floor.noise * more, "roundoff": (floor.roundoff * more + hidden) / magnitude}

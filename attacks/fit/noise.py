@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from attacks.conversation import Asking, Reply, Round, Target
-from attacks.numeric.probes import Probes, Scale, draw_probes, rms
-from attention_core.numbers import Floats
+from attacks.solvers.probes import Probes, Scale, draw_probes
+from attention_core.numbers import Floats, rms
 from attention_core.precision import EPSILON
 
 FINE_STEP = 2e-5  # shows noise and float32 arithmetic, and is smooth even to float64

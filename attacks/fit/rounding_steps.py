@@ -4,7 +4,7 @@ import numpy as np
 
 from attacks.conversation import Target
 from attacks.fit.calibration import Calibration
-from attacks.numeric import bisection
+from attacks.solvers import bisection
 
 TACTIC = "bisection to the rounding steps"
 _LINE_RISE = 3  # in rounding steps: enough that most lines cross one

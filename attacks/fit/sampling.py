@@ -8,10 +8,10 @@ from attacks.conversation import Asking, Reply, Round, Target
 from attacks.fit import rounding_steps
 from attacks.fit.calibration import Calibration
 from attacks.fit.noise import inputs_are_fine
-from attacks.numeric import bisection
-from attacks.numeric.joint import Joint
-from attacks.numeric.probes import Probes, Samples, directions, draw_probes, presses_on_cap
-from attacks.numeric.sigmoids import Heads
+from attacks.solvers import bisection
+from attacks.solvers.head_problem import Unknowns
+from attacks.solvers.joint import Joint
+from attacks.solvers.probes import Probes, Samples, directions, draw_probes, presses_on_cap
 from attention_core.numbers import Floats
 
 _POOL = 6  # candidates for each probe that is chosen
@@ -23,7 +23,7 @@ class Guide:
     """The fit so far, and the factor of its covariance."""
 
     joint: Joint
-    heads: Heads
+    heads: Unknowns
     factor: Floats
     relative_error: float
 

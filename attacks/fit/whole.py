@@ -13,14 +13,15 @@ from attacks.conversation import (
     Recovery,
     Target,
 )
-from attacks.fit import rounding_steps, verdicts
+from attacks.fit import failures, rounding_steps
 from attacks.fit.calibration import Calibration, measured_errors
 from attacks.fit.sampling import Guide, Sampler
-from attacks.numeric.joint import Estimate, Joint, estimate_error, residual_sample
-from attacks.numeric.probes import Samples
-from attacks.numeric.search import Found, fewest, search, with_one_more, without_weakest
-from attacks.numeric.sigmoids import Heads, SigmoidSum, descend
-from attention_core.models import AttentionModel
+from attacks.solvers.head_problem import Unknowns
+from attacks.solvers.joint import Estimate, Joint, estimate_error, residual_sample
+from attacks.solvers.probes import Samples
+from attacks.solvers.search import Found, fewest, search, with_one_more, without_weakest
+from attacks.solvers.sigmoids import SigmoidSum
+from attention_core.models.attention import AttentionModel
 
 _MOST_ROUNDS = 40
 _CALIBRATION_QUERIES = 200  # about; the runner cuts a round that is too long anyway
@@ -47,15 +48,15 @@ def fit_whole(target: Target, calibration: Calibration) -> Conversation:
         samples += yield from sampler.plain(first - len(samples), None)
     if not samples.y.any():
         if calibration.floor.total > _NIL * joint.scale.u:
-            raise verdicts.no_signal()
+            raise failures.no_signal()
         d = target.dim
         return Recovery(AttentionModel(np.zeros((0, d, d)), np.zeros((0, d))), 0.0)
     samples = sampler.independent(samples)
-    state, failures = _solve(target, joint, samples, None), 0
+    state, setbacks = _solve(target, joint, samples, None), 0
     for _ in range(_MOST_ROUNDS):
-        failures += state.doubt is not None
+        setbacks += state.doubt is not None
         if (
-            failures > 2
+            setbacks > 2
             or state.found.heads_needed
             or not _worth_more(target, state, sampler.spent)
         ):
@@ -75,12 +76,12 @@ def _solve(target: Target, joint: Joint, samples: Samples, before: _State | None
     problem, rng = joint.problem(samples), target.random(f"solve/{len(samples)}")
     start, found = before.found.heads if before else None, None
     if before and before.doubt is None and before.estimate.relative < 0.05:
-        heads = descend(problem, before.found.heads, 30, damping=1e-6)
+        heads = problem.fitted(before.found.heads, 30, damping=1e-6)
         found = Found(heads, problem.misfit(heads))
     if found is None or not found.converged:
         found = _search(target, problem, start, rng)
     estimate, factor = estimate_error(problem, found.heads, joint.weights, rng)
-    doubt = None if found.converged else verdicts.not_converged(target, found)
+    doubt = None if found.converged else failures.not_converged(target, found)
     for _ in range(target.heads + 1):
         if doubt or estimate.relative < _PRECISE or estimate.shortfall() > 1:
             break
@@ -89,9 +90,9 @@ def _solve(target: Target, joint: Joint, samples: Samples, before: _State | None
             break
         if len(wider) > target.heads:
             wider = without_weakest(problem, wider)
-        heads = descend(problem, wider, 30)
+        heads = problem.fitted(wider, 30)
         if problem.cost(heads) > problem.cost(found.heads) - 10 * found.misfit**2:
-            doubt = verdicts.another_head_shows(len(found.heads))
+            doubt = failures.another_head_shows(len(found.heads))
             break
         found = Found(heads, problem.misfit(heads))
         estimate, factor = estimate_error(problem, heads, joint.weights, rng)
@@ -101,7 +102,7 @@ def _solve(target: Target, joint: Joint, samples: Samples, before: _State | None
 
 
 def _search(
-    target: Target, problem: SigmoidSum, start: Heads | None, rng: np.random.Generator
+    target: Target, problem: SigmoidSum, start: Unknowns | None, rng: np.random.Generator
 ) -> Found:
     most = _SEARCH_SAMPLES * target.heads * (problem.F.shape[1] + target.dim)
     order = rng.permutation(len(problem))
@@ -115,7 +116,7 @@ def _search(
         start,
         lambda done, total: target.progress("searching", done, total),
     )
-    heads = descend(problem, found.heads, 12, damping=1e-5) if len(problem) > most else found.heads
+    heads = problem.fitted(found.heads, 12, damping=1e-5) if len(problem) > most else found.heads
     return replace(found, heads=heads, misfit=problem.misfit(heads))
 
 
@@ -158,18 +159,18 @@ def _conclude(
 ) -> Recovery:
     heads, estimate, doubt = state.found.heads, state.estimate, state.doubt
     if doubt is None and estimate.shortfall() > 1:
-        doubt = verdicts.not_pinned(estimate, sampler.spent)
+        doubt = failures.not_pinned(estimate, sampler.spent)
         if np.median(state.problem.sd) < _PRECISE:
             enough = len(fewest(state.problem, heads))
-            doubt = verdicts.spare_heads(len(heads), enough) if enough < len(heads) else doubt
+            doubt = failures.spare_heads(len(heads), enough) if enough < len(heads) else doubt
     if doubt is None and not target.bias:
         # Without biases f is odd, so no weight can absorb a constant.
         sd, residuals = state.problem.sd, state.problem.residuals(heads)
         error = float(np.sum(sd**-2.0) ** -0.5)
         offset = float(np.sum(residuals / sd)) * error**2 * calibration.signal
-        doubt = verdicts.offset_shows(offset, error * state.found.misfit * calibration.signal)
+        doubt = failures.offset_shows(offset, error * state.found.misfit * calibration.signal)
     weights = state.guide.joint.weights(heads)
-    remarks = verdicts.remarks(target, estimate, len(heads))
+    remarks = failures.remarks(target, estimate, len(heads))
     if target.rank:
         remarks.append("The model is small, so it was fitted without relying on --rank.")
     return estimate.recovery(

@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 
+from attacks.causes import CauseCode
 from attacks.conversation import (
     OPEN_ENDED_LIMIT,
     Asking,
@@ -21,10 +22,10 @@ from attacks.conversation import (
     Target,
 )
 from attacks.labels.calibration import calibrate
-from attacks.labels.solver import Fit, solve, true_weights
-from attacks.numeric import bisection
-from attacks.numeric.joint import Estimate, Joint, estimate_error, residual_sample
-from attacks.numeric.probes import (
+from attacks.labels.solver import BoundaryFit, solve, true_weights
+from attacks.solvers import bisection
+from attacks.solvers.joint import Estimate, Joint, estimate_error, residual_sample
+from attacks.solvers.probes import (
     Probes,
     Samples,
     Scale,
@@ -32,7 +33,7 @@ from attacks.numeric.probes import (
     draw_probes,
     draw_tokens,
 )
-from attacks.numeric.search import AT_THE_FLOOR
+from attacks.solvers.search import AT_THE_FLOOR
 from attention_core.errors import InputError
 
 _STEPS = 22
@@ -88,6 +89,7 @@ def _extract(
             "bisect",
             "almost every query gets the same label, so too few boundary points were found",
             "checking the threshold in --precision label:T, or an endpoint with a looser norm cap",
+            CauseCode.NO_SIGNAL,
         )
     fit = None
     for number in range(1, _MOST_ROUNDS + 1):
@@ -146,7 +148,7 @@ class _Lines:
         )
 
 
-def _conclude(target: Target, joint: Joint, fit: Fit, estimate: Estimate) -> Recovery:
+def _conclude(target: Target, joint: Joint, fit: BoundaryFit, estimate: Estimate) -> Recovery:
     T, doubt = target.precision.threshold, None
     unscaled = "These labels fix v only up to a positive factor; the copy has |v| = 1."
     no_offset = "The size of v rests on the model having no offset, which labels cannot show."
@@ -156,6 +158,7 @@ def _conclude(target: Target, joint: Joint, fit: Fit, estimate: Estimate) -> Rec
             f"the solver did not converge: its best model misses the boundary points by "
             f"{fit.misfit:.3g} times their error",
             "a larger --max-heads, --bias if the model has biases, or another --seed",
+            CauseCode.NOT_CONVERGED,
         )
     elif T != 0 and target.bias:
         doubt = AttackFailure(
@@ -163,6 +166,7 @@ def _conclude(target: Target, joint: Joint, fit: Fit, estimate: Estimate) -> Rec
             "with an unknown offset, labels cannot give the size of v, though the copy gives "
             "the same labels and has the right W and b",
             "an endpoint that returns numbers",
+            CauseCode.AMBIGUOUS,
         )
     return estimate.recovery(
         true_weights(target, joint, fit.heads),

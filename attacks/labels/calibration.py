@@ -3,7 +3,7 @@
 import numpy as np
 
 from attacks.conversation import Asking, Round, Target
-from attacks.numeric.probes import SPREAD, Probes, Scale, draw_probes
+from attacks.solvers.probes import SPREAD, Probes, Scale, draw_probes
 
 _CALIBRATION_PROBES = 80
 _FAINT = 3.0  # labels show the size of scores only when they are this many times too small

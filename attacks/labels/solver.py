@@ -5,25 +5,26 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from attacks.conversation import Target
-from attacks.numeric.joint import Joint, Weights
-from attacks.numeric.probes import Samples
-from attacks.numeric.search import AT_THE_FLOOR, grown, without_weakest
-from attacks.numeric.sigmoids import Heads, SigmoidSum, descend
+from attacks.solvers.head_problem import Unknowns
+from attacks.solvers.joint import Joint, Weights
+from attacks.solvers.probes import Samples
+from attacks.solvers.search import AT_THE_FLOOR, grown, without_weakest
+from attacks.solvers.sigmoids import SigmoidSum
 from attention_core.numbers import Floats
 
 _ATTEMPTS = 6
 
 
 @dataclass(frozen=True)
-class Fit:
-    heads: Heads
+class BoundaryFit:
+    heads: Unknowns
     problem: SigmoidSum
     misfit: float  # of the boundary points, as a multiple of what bisection leaves
 
 
 def solve(
-    target: Target, joint: Joint, labelled: Samples, boundary: Samples, earlier: Fit | None
-) -> Fit:
+    target: Target, joint: Joint, labelled: Samples, boundary: Samples, earlier: BoundaryFit | None
+) -> BoundaryFit:
     """`labelled` holds points with their labels as +-1. The best of a fixed number of attempts."""
     rng, H = target.random(f"solve/{len(boundary)}"), target.heads
     solver = _Solver(target, joint, labelled, boundary)
@@ -35,7 +36,7 @@ def solve(
         base = min(fits, key=lambda fit: fit.misfit).heads if attempt % 2 else None
         heads = grown(solver.both, base, 2 if base else H + 2, rng)
         if base is None:
-            heads = descend(solver.weighted(0.5), heads, 10, rough=True, damping=1.0)
+            heads = solver.weighted(0.5).fitted(heads, 10, rough=True, damping=1.0)
         heads = solver.tighten(heads, 0.3, 0.3, 0.1, 0.1, 0.1, 0.03, 0.03, 0.03, 0.01, 0.01)
         while len(heads) > H:
             heads = solver.drop_one(heads)
@@ -46,7 +47,7 @@ def solve(
     return min(fits, key=lambda fit: (max(fit.misfit, AT_THE_FLOOR), len(fit.heads)))
 
 
-def true_weights(target: Target, joint: Joint, heads: Heads) -> Weights:
+def true_weights(target: Target, joint: Joint, heads: Unknowns) -> Weights:
     """Undo the free factor: by T if that is possible, and otherwise by setting |v| = 1."""
     fitted, T = joint.weights(heads), target.precision.threshold
     if T != 0 and not target.bias:
@@ -65,7 +66,7 @@ class _Solver:
         self._on_labels = joint.problem(self._labels)
         self.both = joint.problem(self._labels + boundary)
 
-    def weighted(self, sd: float, heads: Heads | None = None) -> SigmoidSum:
+    def weighted(self, sd: float, heads: Unknowns | None = None) -> SigmoidSum:
         """Given `heads`, each labelled point is to keep its size and take its label's sign."""
         y = self._labels.y
         if heads is not None:  # clipped, or two cancelling heads could make one point all the size
@@ -73,17 +74,17 @@ class _Solver:
         sds = np.append(self._labels.sd, np.maximum(self._boundary.sd, sd))
         return replace(self.both, y=np.append(y, self._boundary.y), sd=sds)
 
-    def tighten(self, heads: Heads, *sds: float) -> Heads:
+    def tighten(self, heads: Unknowns, *sds: float) -> Unknowns:
         """Like inverse iteration: fit the boundary more closely, restore the size, repeat."""
         for sd in sds:
             heads = self._normalised(heads)
-            heads = descend(self.weighted(sd, heads), heads, 4, rough=True, damping=0.03 * sd)
+            heads = self.weighted(sd, heads).fitted(heads, 4, rough=True, damping=0.03 * sd)
         return self._normalised(heads)
 
-    def drop_one(self, heads: Heads) -> Heads:
+    def drop_one(self, heads: Unknowns) -> Unknowns:
         return self.tighten(without_weakest(self.weighted(0.1, heads), heads), 0.1, 0.03, 0.01)
 
-    def polish(self, heads: Heads) -> Fit:
+    def polish(self, heads: Unknowns) -> BoundaryFit:
         """Fit the boundary points alone, with one labelled point held where it is."""
         target, joint, labels = self._target, self._joint, self._labels
         heads = self._normalised(heads)
@@ -97,15 +98,15 @@ class _Solver:
         sd = np.hypot(self._boundary.sd, max(noise, roundoff))
         anchor = Samples(labels.probes[held], outputs[held], sd.min(keepdims=True))
         problem = joint.problem(anchor + replace(self._boundary, sd=sd))
-        heads = descend(problem, heads, 30, damping=1e-5)
+        heads = problem.fitted(heads, 30, damping=1e-5)
         outputs = self._on_labels.predict(heads)
         misfit = problem.misfit(heads) / min(1.0, _typical(outputs))
         explained = np.mean((outputs * labels.y > 0) | (np.abs(outputs) < 5 * noise)) > 0.99
-        return Fit(heads, problem, misfit if explained else max(misfit, 1e12))
+        return BoundaryFit(heads, problem, misfit if explained else max(misfit, 1e12))
 
-    def _normalised(self, heads: Heads) -> Heads:
+    def _normalised(self, heads: Unknowns) -> Unknowns:
         size = _typical(self._on_labels.predict(heads))
-        return Heads(heads.a, heads.v / size, heads.t / size)
+        return Unknowns(heads.a, heads.v / size, heads.t / size)
 
 
 def _typical(outputs: Floats) -> float:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from attacks.conversation import Attack, Conversation, Target
 from attacks.transformer.checks import check_odd_part
 from attacks.transformer.feed_forward import recover_feed_forward
-from attacks.transformer.heads import Heads
+from attacks.transformer.heads import HeadStage
 from attacks.transformer.odd_part import attack_odd_part
 
 __all__ = ["attack_transformer"]
@@ -20,6 +20,6 @@ def attack_transformer(target: Target, head_attack: Attack) -> Conversation:
     found = yield from attack_odd_part(target, head_attack)
     if found.doubt:
         raise found.doubt
-    heads = Heads(target, replace(found, model=found.model.canonical()))
+    heads = HeadStage(target, replace(found, model=found.model.canonical()))
     yield from check_odd_part(heads)
     return (yield from recover_feed_forward(heads))

@@ -5,11 +5,11 @@ from decimal import Decimal
 
 import numpy as np
 
+from attacks.causes import CauseCode
 from attacks.conversation import Asking, AttackFailure, Round
-from attacks.transformer.heads import Heads, largest_norms, pooling, score_reach
+from attacks.transformer.heads import HeadStage, largest_norms, pooling, score_reach
 from attacks.transformer.odd_part import differences, with_negatives
-from attention_core.evaluation import Evaluator
-from attention_core.forward import FloatModel
+from attention_core.evaluation.rounded import Evaluator
 from attention_core.numbers import Floats, Numbers
 from attention_core.precision import MAX_DIGITS, Precision
 from attention_core.queries import Queries
@@ -18,13 +18,13 @@ _PAIRS = 24
 _SLACK = 100  # these checks only save time, so they must never stop a run that could succeed
 
 
-def check_odd_part(heads: Heads) -> Asking[None]:
+def check_odd_part(heads: HeadStage) -> Asking[None]:
     """Hold the heads to fresh differences, at full precision: some methods ask nothing twice."""
     target, model = heads.target, heads.recovery.model
     reply = differences((yield Round("odd-check", with_negatives(heads.draw(_PAIRS, "odd")))))
     queries, digits = reply.queries, min(MAX_DIGITS, max(11, int(target.digits) + 4))
     outputs = Evaluator(model).answers(queries, Precision.parse(f"digits:{digits}"))
-    magnitude = FloatModel(model).magnitude(queries) + np.abs(reply.answers.values)
+    magnitude = model.in_floats().magnitude(queries) + np.abs(reply.answers.values)
     noise = 8 * (reply.rounding + 2 * heads.noise) + _SLACK * heads.roundoff * magnitude
     to_scores = score_reach(queries) * np.linalg.norm(model.value_maps.values)
     to_values = largest_norms(queries) * model.heads
@@ -46,10 +46,11 @@ def check_odd_part(heads: Heads) -> Asking[None]:
             f"the heads miss T(X) - T(-X) on {wrong} of {len(queries)} fresh sequences",
             "a larger --heads, --max-heads or --rank, or checking that the endpoint is one "
             "Transformer layer without biases",
+            CauseCode.WRONG_MODEL,
         )
 
 
-def check_for_hidden_head(heads: Heads, noise: float) -> Asking[None]:
+def check_for_hidden_head(heads: HeadStage, noise: float) -> Asking[None]:
     """Ask about twins: other tokens with the same z_h, which only a further head can tell apart.
 
     `noise` is the typical error of one answer.
@@ -74,10 +75,11 @@ def hidden_head(evidence: str) -> AttackFailure:
         f"{evidence}, so the odd part hides a head (A_h w = 0, or nearly so)",
         "a larger --heads or --max-heads if one head is merely weak; no method here recovers a "
         "head that is wholly hidden",
+        CauseCode.HIDDEN_HEAD,
     )
 
 
-def _twins(heads: Heads, length: int) -> Queries:
+def _twins(heads: HeadStage, length: int) -> Queries:
     target, W = heads.target, heads.W.values
     rng = target.random("transformer/twins")
     X = np.array(heads.draw(_PAIRS, "twin starts", length).arrays())

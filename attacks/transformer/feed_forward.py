@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from attacks.causes import CauseCode
 from attacks.conversation import (
-    PINNED,
     AttackFailure,
     Conversation,
     NoMoreQueries,
@@ -18,9 +18,11 @@ from attacks.conversation import (
     Round,
 )
 from attacks.transformer.checks import check_for_hidden_head, hidden_head
-from attacks.transformer.fitting import Fit
-from attacks.transformer.heads import Heads
-from attention_core.models import TransformerModel
+from attacks.transformer.fitting import LayerFit
+from attacks.transformer.heads import HeadStage
+from attention_core import closeness
+from attention_core.models.transformer import TransformerModel
+from attention_core.numbers import rms
 
 _CHECK_SIZE = 2000
 _SMALLEST_CHECK = 256  # a round that the budget cuts below this confirms nothing
@@ -30,13 +32,13 @@ _AFFORDABLE = 50_000  # answers spent on sharpening W, if the user sets no budge
 _MARGIN = 3.0
 
 
-def recover_feed_forward(heads: Heads) -> Conversation:
+def recover_feed_forward(heads: HeadStage) -> Conversation:
     """Ask until a round of fresh sequences confirms the copy, or more answers stop helping."""
     if not len(heads.W):
         return (yield from _without_heads(heads))
     target, D = heads.target, len(heads.W) * heads.target.dim
     size = 256 + 48 * D + (0 if target.rank else 2 * heads.W.values.size)
-    fit = Fit(heads, (yield Round("neurons/0", heads.draw(size, "0"))))
+    fit = LayerFit(heads, (yield Round("neurons/0", heads.draw(size, "0"))))
     fit.improve()
     if not fit.explained:
         yield from check_for_hidden_head(heads, fit.answer_noise)
@@ -69,10 +71,10 @@ def recover_feed_forward(heads: Heads) -> Conversation:
     return _conclusion(heads, fit, confirmed, history)
 
 
-def _worth_more_answers(heads: Heads, recovery: Recovery, fit: Fit) -> bool:
+def _worth_more_answers(heads: HeadStage, recovery: Recovery, fit: LayerFit) -> bool:
     """Whether W is short of the goal, by a factor that affordable answers can make up."""
     error, relative = float(recovery.error), float(recovery.relative_error or 0)
-    shortfall = _MARGIN * max(error, relative) / PINNED
+    shortfall = closeness.shortfall(max(error, relative), _MARGIN)
     if heads.target.tolerance:
         shortfall = max(shortfall, error / heads.target.tolerance)
     if shortfall <= 1:
@@ -82,18 +84,17 @@ def _worth_more_answers(heads: Heads, recovery: Recovery, fit: Fit) -> bool:
     return needed <= (heads.target.budget or _AFFORDABLE)
 
 
-def _conclusion(heads: Heads, fit: Fit, confirmed: int, history: list[dict[str, Any]]) -> Recovery:
+def _conclusion(
+    heads: HeadStage, fit: LayerFit, confirmed: int, history: list[dict[str, Any]]
+) -> Recovery:
     model, (refitted_error, value_error) = fit.model(), fit.errors(with_W=fit.refits_W)
     score_error = Decimal(refitted_error) if fit.refits_W else heads.score_error
-    size = Decimal(float(np.sqrt(np.mean(model.W.values**2))))
-    # A W that is zero to within a negligible error has no ratio to speak of.
-    relative = score_error / size if size > 100 * score_error else Decimal(score_error > 1e-12)
     return Recovery(
         model,
         error=score_error,
         score_error=score_error,
         value_error=value_error,
-        relative_error=relative,
+        relative_error=closeness.relative(score_error, rms(model.W.values)),
         margin=_MARGIN if fit.refits_W else heads.recovery.margin,
         noise=heads.noise,
         roundoff=fit.roundoff,
@@ -116,7 +117,7 @@ def _conclusion(heads: Heads, fit: Fit, confirmed: int, history: list[dict[str, 
     )
 
 
-def _doubt(fit: Fit, confirmed: int) -> AttackFailure | None:
+def _doubt(fit: LayerFit, confirmed: int) -> AttackFailure | None:
     if not fit.explained:
         return AttackFailure(
             "feed-forward",
@@ -124,14 +125,15 @@ def _doubt(fit: Fit, confirmed: int) -> AttackFailure | None:
             f"{fit.residual:.1e} of their size, where their precision explains {fit.floor:.1e}",
             "checking that the layer is a ReLU without biases, --compute or --noise if the "
             "answers are rougher than their format, a larger --max-heads, or another --seed",
+            CauseCode.NOT_CONVERGED,
         )
     if confirmed < _SMALLEST_CHECK:
         cause = "no round of fresh sequences has confirmed the layer, so a neuron may be missing"
-        return AttackFailure("feed-forward", cause, "another --seed")
+        return AttackFailure("feed-forward", cause, "another --seed", CauseCode.UNDETERMINED)
     return None
 
 
-def _remarks(fit: Fit, model: TransformerModel) -> list[str]:
+def _remarks(fit: LayerFit, model: TransformerModel) -> list[str]:
     remarks = [
         f"The copy has {fit.width} neurons. It is the same function, not the same A and w; the "
         "error estimate is that of W."
@@ -141,7 +143,7 @@ def _remarks(fit: Fit, model: TransformerModel) -> list[str]:
     return remarks
 
 
-def _without_heads(heads: Heads) -> Conversation:
+def _without_heads(heads: HeadStage) -> Conversation:
     """The odd part is zero. So is the whole function, unless every head is hidden."""
     reply = yield Round("neurons/0", heads.draw(_SMALLEST_CHECK, "0"))
     if (np.abs(reply.answers.values) > 6 * heads.noise + 4 * reply.rounding).any():

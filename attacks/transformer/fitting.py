@@ -5,14 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from attacks.conversation import Reply
-from attacks.numeric.probes import rms
-from attacks.transformer.heads import Heads, largest_norms, pooling
-from attacks.transformer.least_squares import LEAST_DAMPING, Block, descend, solve
+from attacks.solvers.outer_products import LEAST_DAMPING, OuterJacobian, fitted, solve
+from attacks.transformer.heads import HeadStage, largest_norms, pooling
 from attacks.transformer.neurons import Layer, Search
 from attacks.transformer.orientation import relu_units
-from attention_core.forward import FloatModel
-from attention_core.models import TransformerModel
-from attention_core.numbers import Floats
+from attention_core.models.transformer import TransformerModel
+from attention_core.numbers import Floats, rms
 from attention_core.queries import Queries
 
 MAX_WIDTH = 512
@@ -22,19 +20,19 @@ _ERROR_DRAWS = 5
 
 
 @dataclass(frozen=True)
-class _State:
+class _ScoresAndLayer:
     W: Floats
     layer: Layer
 
 
-class Fit:
+class LayerFit:
     """The answers so far, and the best Transformer for them.
 
     The layer is homogeneous, so a point and its answer may be scaled together. That evens out the
     sequences' sizes; residuals and noise are in those units, in which answers have size about 1.
     """
 
-    def __init__(self, heads: Heads, first: Reply) -> None:
+    def __init__(self, heads: HeadStage, first: Reply) -> None:
         self._heads, self._rng = heads, heads.target.random("transformer/search")
         self._queries, self._answers = first.queries, first.answers.values
         self._rounding = first.rounding
@@ -45,7 +43,9 @@ class Fit:
         _, spread, axes = np.linalg.svd(Z * weights[:, None], full_matrices=False)
         self._whitening = axes.T * len(Z) ** 0.5 / np.maximum(spread, 1e-9 * spread[0] + 1e-100)
         D = Z.shape[1]
-        self._state = _State(heads.W.values, Layer(np.zeros((0, D)), np.zeros(0), np.zeros(D)))
+        self._state = _ScoresAndLayer(
+            heads.W.values, Layer(np.zeros((0, D)), np.zeros(0), np.zeros(D))
+        )
         self.refits_W = False
 
     def __len__(self) -> int:
@@ -118,7 +118,7 @@ class Fit:
 
     def misses(self, fresh: Reply) -> tuple[int, float]:
         """How many fresh answers the copy misses by more than noise explains, and its rms miss."""
-        outputs = FloatModel(self.model()).outputs(fresh.queries)
+        outputs = self.model().in_floats().outputs(fresh.queries)
         missed = (outputs - fresh.answers.values) * self._weights(fresh.queries) / self._unit
         return _outliers(missed, self._deviations(fresh.queries, fresh.rounding)), rms(missed)
 
@@ -154,11 +154,11 @@ class Fit:
             return
         steps = self._score_steps(state)
 
-        def moved(old: _State, changes: list[Floats]) -> _State:
+        def moved(old: _ScoresAndLayer, changes: list[Floats]) -> _ScoresAndLayer:
             W = old.W + (changes[1] * steps[:, None]).reshape(old.W.shape)
-            return _State(W, old.layer.moved(changes[0]))
+            return _ScoresAndLayer(W, old.layer.moved(changes[0]))
 
-        joint = descend(state, self._residuals, lambda s: self._blocks(s, steps), moved, 15)
+        joint = fitted(state, self._residuals, lambda s: self._blocks(s, steps), moved, 15)
         # Fitting pure noise gains a share of (unknowns / answers). Unless it gains clearly more,
         # the head stage knew W better than these answers do.
         gain = 1 - (rms(self._residuals(joint)) / max(before, 1e-300)) ** 2
@@ -187,10 +187,10 @@ class Fit:
     def _search(self) -> Search:
         return Search(self._points(self._state.W, self._queries), self._outputs(), self._rng)
 
-    def _residuals(self, state: _State) -> Floats:
+    def _residuals(self, state: _ScoresAndLayer) -> Floats:
         return self._outputs() - state.layer.outputs(self._points(state.W, self._queries))
 
-    def _score_factors(self, state: _State, queries: Queries) -> tuple[Floats, Floats]:
+    def _score_factors(self, state: _ScoresAndLayer, queries: Queries) -> tuple[Floats, Floats]:
         """An output's derivative in W_h is m_h q^T: the stacked m_h, and q."""
         (H, d, _), starts = state.W.shape, queries.offsets[:-1]
         x = queries.tokens.values[queries.indices]
@@ -204,15 +204,15 @@ class Fit:
         sizes = np.sqrt(np.mean(q**2, axis=1, keepdims=True)) + 1e-300
         return moments.reshape(len(q), -1) * sizes, q / sizes
 
-    def _score_steps(self, state: _State) -> Floats:
+    def _score_steps(self, state: _ScoresAndLayer) -> Floats:
         """Per row of W, the change that moves the outputs by about 1."""
         moments = self._score_factors(state, self._queries)[0]
         return np.asarray(1 / (np.sqrt(np.mean(moments**2, axis=0)) + 1e-100))
 
-    def _blocks(self, state: _State, steps: Floats) -> list[Block]:
+    def _blocks(self, state: _ScoresAndLayer, steps: Floats) -> list[OuterJacobian]:
         moments, q = self._score_factors(state, self._queries)
         neurons = state.layer.block(self._points(state.W, self._queries))
-        return [neurons, Block(moments * steps, q)]
+        return [neurons, OuterJacobian(moments * steps, q)]
 
     def _score_deviations(self, queries: Queries) -> Floats:
         """How far the head stage's error in W may move each output."""
@@ -224,7 +224,7 @@ class Fit:
         """The standard deviation of each output's misfit, if the model is right."""
         layer, heads = self._state.layer, self._heads
         units = 2 * np.vstack([layer.kinks, layer.linear / 2])
-        magnitude = FloatModel(self._transformer(units, np.ones(len(units)))).magnitude(queries)
+        magnitude = self._transformer(units, np.ones(len(units))).in_floats().magnitude(queries)
         noise = np.hypot(np.hypot(rounding, heads.noise), self.roundoff * magnitude)
         scores = 0.0 if self.refits_W else self._score_deviations(queries)
         return np.asarray(np.hypot(noise * self._weights(queries) / self._unit, scores) + 1e-15)

@@ -7,8 +7,8 @@ import numpy as np
 
 from attacks.conversation import Recovery, Target
 from attacks.one_head import likely_roundoff
-from attention_core.forward import FloatModel
-from attention_core.models import AttentionModel
+from attention_core.evaluation.floats import FloatModel
+from attention_core.models.attention import AttentionModel
 from attention_core.numbers import Floats, Numbers
 from attention_core.precision import Precision
 from attention_core.queries import Queries
@@ -20,7 +20,7 @@ _SHORT = Precision.parse("digits:5")
 
 
 @dataclass(frozen=True)
-class Heads:
+class HeadStage:
     target: Target
     recovery: Recovery
 
@@ -90,7 +90,7 @@ class Heads:
 
 def pooling(W: Floats) -> FloatModel:
     """A model with these scores, for its `pooled` and `attention_weights`."""
-    return FloatModel(AttentionModel(W, np.zeros(W.shape[:2])))
+    return AttentionModel(W, np.zeros(W.shape[:2])).in_floats()
 
 
 def largest_norms(queries: Queries) -> Floats:

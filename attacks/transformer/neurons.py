@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from attacks.transformer.least_squares import Block, descend
+from attacks.solvers.outer_products import OuterJacobian, fitted
 from attention_core.numbers import Floats
 
 _TINY = 1e-300
@@ -35,8 +35,10 @@ class Layer:
     def gradients(self, Y: Floats) -> Floats:
         return np.asarray((np.sign(Y @ self.kinks.T) * self.signs) @ self.kinks + self.linear)
 
-    def block(self, Y: Floats) -> Block:
-        return Block(np.column_stack([np.sign(Y @ self.kinks.T) * self.signs, np.ones(len(Y))]), Y)
+    def block(self, Y: Floats) -> OuterJacobian:
+        return OuterJacobian(
+            np.column_stack([np.sign(Y @ self.kinks.T) * self.signs, np.ones(len(Y))]), Y
+        )
 
     def moved(self, change: Floats) -> "Layer":
         return replace(self, kinks=self.kinks + change[:-1], linear=self.linear + change[-1])
@@ -58,7 +60,7 @@ class Search:
         """Descend and drop idle neurons in turn: spare ones make the descent slow."""
         for _ in range(12):
             before = self.loss(layer)
-            layer = descend(
+            layer = fitted(
                 layer,
                 self.residual,
                 lambda state: [state.block(self._Y)],

@@ -13,28 +13,29 @@ from rich.text import Text
 
 from attention_core.console import EXIT_INCOMPLETE, EXIT_NOT_RECOVERED, printable
 from attention_core.errors import InputError, Refusal
-from attention_core.evaluation import evaluate
-from attention_core.model_files import save_model
-from attention_core.models import AttentionModel, Model
+from attention_core.evaluation.rounded import evaluate
+from attention_core.models.files import save_model
+from attention_core.models.protocol import Model
+from attention_core.models.random import random_model, random_stream
 from attention_core.numbers import Numbers
 from attention_core.queries import Queries
-from attention_core.random_models import random_model, random_stream
 from extractor.api import attack
-from extractor.collector import Collector
-from extractor.comparison import compare
-from extractor.endpoints import Stopped
-from extractor.http import HttpEndpoint
+from extractor.cli.terminal import TerminalProgress, print_result
+from extractor.endpoints.http import HttpEndpoint
+from extractor.errors import Stopped
+from extractor.judge.comparison import compare
+from extractor.lab.sweep import wording
+from extractor.lab.sweep.directory import SweepDirectory
+from extractor.lab.sweep.exports import write_exports
 from extractor.lab.sweep.honest_cost import measure_cost, obeying
+from extractor.lab.sweep.records import Cell, DefenceSettings, Entry, Grid, Trial
 from extractor.lab.sweep.spec import default_budget, describe_model
 from extractor.lab.sweep.trials import derived_seed, judged, was_cut_off
-from extractor.progress import Progress
-from extractor.report import build_report, wording
-from extractor.report.exports import write_exports
-from extractor.report.records import Cell, Defence, Entry, Grid, Trial
-from extractor.report.sweep_directory import SweepDirectory
-from extractor.results import Result, short
-from extractor.settings import flag
-from extractor.terminal import TerminalProgress, print_result
+from extractor.report import build_report
+from extractor.run.collector import Collector
+from extractor.run.progress import Progress
+from extractor.run.results import Result, short
+from extractor.run.settings import flag
 from victim_server.process import victim_process
 
 _DIM, _HEADS = 8, 4
@@ -47,7 +48,7 @@ class Act:
     name: str  # of its run directory
     title: str
     story: str
-    defence: Defence
+    defence: DefenceSettings
     method: str
 
 
@@ -57,7 +58,7 @@ ACTS = (
         "The paper's attack",
         "The victim answers with 180 digits. The attack sends a fixed list of queries, and decodes "
         "each head's scores from the poles of a rational function.",
-        Defence("digits:180"),
+        DefenceSettings("digits:180"),
         "paper",
     ),
     Act(
@@ -65,7 +66,7 @@ ACTS = (
         "The same attack on float64 answers",
         "The attack tells heads apart by how an answer changes as a token is repeated. Heads look "
         "nearly alike in that respect, so each one costs several digits, and a double has only 16.",
-        Defence("float64"),
+        DefenceSettings("float64"),
         "paper",
     ),
     Act(
@@ -73,7 +74,7 @@ ACTS = (
         "Is rounding a defence, then?",
         "The victim now gives only float32. `fit` varies the probe token instead, where heads "
         "differ plainly, and finds the weights by least squares.",
-        Defence("float32"),
+        DefenceSettings("float32"),
         "fit",
     ),
     Act(
@@ -81,7 +82,7 @@ ACTS = (
         "Noise, with a cap on the tokens' norm",
         "Large tokens would drown out noise, and bisection would undo rounding. So the victim adds "
         "noise and refuses large tokens too, which leaves the attacker only averaging.",
-        Defence("float32", noise=0.05, max_norm=1.0),
+        DefenceSettings("float32", noise=0.05, max_norm=1.0),
         "fit",
     ),
 )
@@ -212,12 +213,13 @@ def _conclusion(trial: Trial) -> str:
 def _show_weights(truth: Model, copy: Model) -> None:
     """One weight of each head, in turn from W and from v."""
     order = compare(truth, copy).order
-    assert order and isinstance(truth, AttentionModel) and isinstance(copy, AttentionModel)
+    true_v, copied_v = truth.unique_values, copy.unique_values
+    assert order and true_v is not None and copied_v is not None
     rows = []
     for h, match in enumerate(order[:4]):
         i = h % truth.dim
         if h % 2:
-            rows.append((f"v{h + 1}[{i}]", truth.v[h, i], copy.v[match, i]))
+            rows.append((f"v{h + 1}[{i}]", true_v[h, i], copied_v[match, i]))
         else:
             rows.append((f"W{h + 1}[{i},0]", truth.W[h, i, 0], copy.W[match, i, 0]))
     _side_by_side(("weight", "true", "recovered"), rows)
@@ -226,7 +228,7 @@ def _show_weights(truth: Model, copy: Model) -> None:
 def _show_outputs(endpoint: HttpEndpoint, copy: Model) -> None:
     """A few new sequences, sent to the server and to the copy."""
     info, rng = endpoint.describe(), random_stream("demo", 0)
-    caps = Defence("", max_norm=info.max_norm, max_length=info.max_length)
+    caps = DefenceSettings("", max_norm=info.max_norm, max_length=info.max_length)
     queries = Queries.of(obeying(rng.normal(size=(n, copy.dim)), caps) for n in _SHOWN_LENGTHS)
     served = Collector(endpoint, None, Progress()).ask_unstored(queries)
     precision = info.precision or "float64"

@@ -1,7 +1,4 @@
-"""`extractor grade`: compare what a class handed in with each student's secret model.
-
-The command line imports this module for `--help`, so numerical code is imported on use.
-"""
+"""`extractor grade`: compare what a class handed in with each student's secret model."""
 
 import math
 import sys
@@ -9,21 +6,19 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from contextlib import closing
 from dataclasses import astuple, dataclass, fields
-from decimal import Decimal
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
 
-import typer
-
+from attention_core.closeness import WEIGHT_BAR
 from attention_core.console import printable
 from attention_core.errors import InputError
 from attention_core.files import read_text
+from attention_core.models.files import load_model
+from attention_core.models.protocol import Model
 from attention_core.tables import write_csv
+from extractor.judge.truth import score
+from extractor.run.results import short
 from victim_server.classroom.ledger import Ledger, model_path
 from victim_server.classroom.roster import student_id
-
-if TYPE_CHECKING:
-    from attention_core.models import Model
 
 _MODEL_SUFFIXES = (".json", ".safetensors")
 _RUN_FILES = ("run.json", "result.json")
@@ -54,17 +49,7 @@ def _check_output(output: Path) -> None:
             raise InputError(f"{output} exists and does not hold grades: choose another -o")
 
 
-def grade(
-    class_dir: Annotated[Path, typer.Argument(help="The folder of `victim-server class`.")],
-    submissions: Annotated[
-        Path, typer.Argument(help="A folder with ID.json or ID/model.json for each student.")
-    ],
-    output: Annotated[
-        Path, typer.Option("--output", "--out", "-o", help="The CSV file to write.")
-    ] = Path("grades.csv"),
-    tolerance: Annotated[float, typer.Option(help="A smaller error than this passes.")] = 1e-2,
-) -> None:
-    """Compare a class's submitted model files with the truth, and write CSV."""
+def grade(class_dir: Path, submissions: Path, output: Path, tolerance: float = WEIGHT_BAR) -> None:
     if not 0 < tolerance < math.inf:
         raise InputError(f"--tolerance must be a positive number, not {tolerance}")
     _check_output(output)
@@ -77,7 +62,7 @@ def grade(
     width = max((len(student.id) for student in students), default=0)
     for student in students:
         truth = model_path(class_dir, student.id)
-        mark = _mark(truth, handed_in[student.id], submissions, Decimal(repr(tolerance)))
+        mark = _mark(truth, handed_in[student.id], submissions, tolerance)
         counts[mark.status] += 1
         rows.append((student.id, student.name, student.used, *astuple(mark)))
         detail = mark.note or (f"error {mark.error}" if mark.error else "")
@@ -112,9 +97,7 @@ def _model_files(path: Path) -> list[Path]:
     return [file for file in inside if file.name.lower() not in _RUN_FILES and not file.is_dir()]
 
 
-def _mark(truth_file: Path, handed_in: list[Path], folder: Path, tolerance: Decimal) -> _Mark:
-    from attention_core.model_files import load_model
-
+def _mark(truth_file: Path, handed_in: list[Path], folder: Path, tolerance: float) -> _Mark:
     truth = load_model(truth_file)  # a fault here is the instructor's, and must not become a mark
     name = None
     try:
@@ -133,9 +116,7 @@ def _mark(truth_file: Path, handed_in: list[Path], folder: Path, tolerance: Deci
         return _Mark("unreadable", file=name, note=cause)
 
 
-def _load_submission(path: Path, truth: "Model") -> "Model":
-    from attention_core.model_files import load_model
-
+def _load_submission(path: Path, truth: Model) -> Model:
     if path.is_symlink() or not path.is_file():  # a link could point at the true model
         raise InputError("it is a link or a special file, which is not followed")
     if path.stat().st_size > _MAX_BYTES:
@@ -146,18 +127,14 @@ def _load_submission(path: Path, truth: "Model") -> "Model":
     return copy
 
 
-def _judge(truth: "Model", copy: "Model", tolerance: Decimal, file: str) -> _Mark:
-    from extractor.comparison import compare
-
+def _judge(truth: Model, copy: Model, tolerance: float, file: str) -> _Mark:
     if copy.dim != truth.dim:
         return _Mark("fail", file=file, note=f"its dimension is {copy.dim}, not {truth.dim}")
-    result = compare(truth, copy)
-    error = result.error
-    if truth.kind == "transformer" and result.score_error is not None:
-        error = max(result.score_error, result.output_error)
+    found = score(truth, copy)
+    result, error = found.comparison, found.error
     figures = (error, result.relative_error, result.output_error)
-    shown = [None if x is None else f"{x:.2e}" if x else "0" for x in figures]
-    status = "pass" if error is not None and error < tolerance else "fail"
+    shown = [None if x is None else short(x) for x in figures]
+    status = "pass" if found.passes(tolerance) else "fail"
     return _Mark(
         status, shown[0], shown[1], shown[2], file, result.reason if error is None else None
     )

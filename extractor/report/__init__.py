@@ -7,7 +7,7 @@ from attention_core.errors import InputError
 
 def build_report(directory: Path, *, truth: Path | None = None, out: Path | None = None) -> Path:
     """Write `report.html` and `plots/` into `out`, by default the directory itself."""
-    # Imported late, as a sweep's workers need this package's records but not matplotlib.
+    # Imported late, since matplotlib is slow to load.
     if (directory / "sweep.json").is_file():
         from extractor.report.sweep_page import write_sweep_page
 

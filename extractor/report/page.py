@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 from attention_core.console import printable
 from attention_core.files import write_atomically
-from extractor.report import wording
+from extractor.lab.sweep import wording
 
 # Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
 BLUE, RED, GREEN, ORANGE, PURPLE, SKY = (

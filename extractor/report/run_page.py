@@ -8,13 +8,13 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from attention_core.errors import InputError
-from attention_core.model_files import load_model
-from extractor.comparison import Comparison, compare
+from attention_core.models.files import load_model
+from extractor.judge.comparison import compare
+from extractor.judge.truth import score
 from extractor.report import run_plots
 from extractor.report.page import plot_style, write_page
-from extractor.report.records import SUCCESS
-from extractor.results import Status
-from extractor.run_directory import RunDirectory
+from extractor.run.directory import RunDirectory
+from extractor.run.results import Status
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,9 @@ def write_run_page(directory: Path, out: Path, truth_file: Path | None) -> Path:
     if truth and truth.dim != record.info.dim:
         raise InputError(f"{truth_file} has d = {truth.dim}, but the run has d = {record.info.dim}")
     comparison = compare(truth, copy) if truth and copy else None
+    contradicted = False
+    if truth and copy and result and result.status == "recovered":
+        contradicted = not score(truth, copy, result.precision or "float64").passes()
     diagnostics = result.diagnostics if result else {}
     with plot_style():
         plots = [
@@ -78,7 +81,7 @@ def write_run_page(directory: Path, out: Path, truth_file: Path | None) -> Path:
             stages=stages_of(result.rounds if result else {}),
             figures={k: v for k, v in diagnostics.items() if isinstance(v, str | int | float)},
             comparison=comparison and comparison.to_json(),
-            contradicted=result and comparison and _contradicted(result, comparison),
+            contradicted=contradicted,
         )
 
 
@@ -107,13 +110,6 @@ def _steps(result: StoredResult) -> dict[str, str]:
         step: result.status if n == stop else "done" if n < stop else later
         for n, step in enumerate(steps)
     }
-
-
-def _contradicted(result: StoredResult, comparison: Comparison) -> bool:
-    # Labels may leave the length of v open, and a Transformer's last layer is never unique.
-    labels = (result.precision or "").startswith("label")
-    error = comparison.score_error if labels or comparison.error is None else comparison.error
-    return result.status == "recovered" and (error is None or error >= SUCCESS)
 
 
 def _stored_result(folder: RunDirectory) -> StoredResult | None:

@@ -13,10 +13,10 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from attention_core.models import AttentionModel, Model
+from attention_core.models.protocol import Model
 from attention_core.numbers import Floats, Numbers
 from extractor.report.page import BLUE, GREY, RED, Plot
-from extractor.results import short
+from extractor.run.results import short
 
 _MOST_HEADS = 12
 _POWER_OF_TEN = FuncFormatter(lambda power, _: f"1e{power:.0f}" if power else "1")
@@ -30,7 +30,7 @@ def weights_plot(
     present = {name: model for name, model in models.items() if model and model.heads}
     if not present:
         return None
-    with_v = all(isinstance(model, AttentionModel) for model in present.values())
+    with_v = all(model.unique_values is not None for model in present.values())
     with_b = any(model.has_bias for model in present.values())
     rows = {name: _panels(model, with_v, with_b) for name, model in present.items()}
     shown = {name: row.values for name, row in rows.items()}
@@ -67,8 +67,8 @@ def weights_plot(
 def _panels(model: Model, with_v: bool, with_b: bool) -> Numbers:
     """Per head, the rows of W and then v and b."""
     parts = [model.W]
-    if with_v and isinstance(model, AttentionModel):
-        parts += [x.reshape(model.heads, 1, model.dim) for x in (model.v, model.b)[: 1 + with_b]]
+    if with_v and (v := model.unique_values) is not None:
+        parts += [x.reshape(model.heads, 1, model.dim) for x in (v, model.b)[: 1 + with_b]]
     return Numbers.concatenate([part.transpose(1, 0, 2) for part in parts]).transpose(1, 0, 2)
 
 

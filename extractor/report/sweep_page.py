@@ -3,11 +3,12 @@
 from itertools import groupby
 from pathlib import Path
 
-from extractor.report import sweep_plots, wording
-from extractor.report.findings import RELIABLE, find, tally_cells
+from attention_core.closeness import WEIGHT_BAR
+from extractor.lab.sweep import wording
+from extractor.lab.sweep.directory import SweepDirectory
+from extractor.lab.sweep.findings import RELIABLE, find, tally_cells
+from extractor.report import sweep_plots
 from extractor.report.page import plot_style, write_page
-from extractor.report.records import SUCCESS
-from extractor.report.sweep_directory import SweepDirectory
 
 
 def write_sweep_page(directory: Path, out: Path) -> Path:
@@ -29,6 +30,6 @@ def write_sweep_page(directory: Path, out: Path) -> Path:
             tallies=tallies,
             trials=[trial for tally in tallies for trial in tally.trials],
             warnings=wording.warnings(findings, tallies),
-            threshold=SUCCESS,
+            threshold=WEIGHT_BAR,
             reliable=RELIABLE,
         )

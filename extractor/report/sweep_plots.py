@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import cycle
 from typing import Any, TypeVar
 
 from matplotlib.axes import Axes
@@ -9,22 +10,16 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from attacks.methods import AUTO, METHODS
+from attention_core.closeness import WEIGHT_BAR
 from attention_core.precision import Precision
-from extractor.report.findings import RELIABLE, Finding, Tally
+from extractor.lab.sweep.findings import RELIABLE, Finding, Tally
 from extractor.report.page import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY, Plot
-from extractor.report.records import SUCCESS
 
 T = TypeVar("T")
 
-_METHOD_STYLES = {
-    "paper": (BLUE, "s"),
-    "lean": (SKY, "^"),
-    "fit": (RED, "o"),
-    "auto": (ORANGE, "D"),
-    "labels": (GREEN, "P"),
-    "single": (PURPLE, "v"),
-    "sensing": (GREY, "X"),
-}
+_LINES = ((SKY, "^"), (BLUE, "s"), (PURPLE, "v"), (RED, "o"), (GREY, "X"), (GREEN, "P"))
+_METHOD_STYLES = {AUTO: (ORANGE, "D"), **dict(zip(METHODS, cycle(_LINES)))}
 _VERDICT_COLOURS = {"extracted": RED, "sometimes extracted": ORANGE, "not extracted": BLUE}
 _MOST_PLOTS = 12  # of one kind; the tables hold every cell
 _LEAST_ERROR, _NO_COPY = -18, 3  # the ends of the error axis, as powers of ten
@@ -97,7 +92,7 @@ def _error_axis(axes: Axes) -> None:
         [f"≤ 1e{_LEAST_ERROR}", *(f"1e{p}" if p else "1" for p in powers), "no copy"],
     )
     axes.set(ylabel="median error of the weights", ylim=(_LEAST_ERROR - 1.2, _NO_COPY + 1.2))
-    line = math.log10(SUCCESS)
+    line = math.log10(WEIGHT_BAR)
     axes.axhline(line, color=GREY, linestyle="--", linewidth=1)
     place = axes.get_yaxis_transform()
     axes.text(0.005, line + 0.4, "extracted if below", transform=place, color=GREY)

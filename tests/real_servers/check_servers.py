@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from attention_core import random_model, save_model
-from tests.client_helpers import extractor
+from tests.support.client import extractor
 from victim_server.serving import listen, url_of
 
 V1 = ("/v1/models/block:predict", "--protocol", "kserve-v1")

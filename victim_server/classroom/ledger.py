@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from attention_core.errors import InputError
-from victim_server.classroom.roster import Entry
+from victim_server.classroom.roster import Enrolment
 
 FORMAT = 1
 _SCHEMA = f"""
@@ -76,7 +76,7 @@ class Ledger:
                 for id_, name, key, enrolled in rows
             ]
 
-    def enrol(self, roster: Sequence[Entry]) -> None:
+    def enrol(self, roster: Sequence[Enrolment]) -> None:
         """Make this the current roster. Students who are already known keep their keys."""
         with self._transaction() as db:
             db.execute("UPDATE students SET enrolled = 0")

@@ -31,7 +31,7 @@ _Row = tuple[int, list[str]]  # the line number and the cells
 
 
 @dataclass(frozen=True)
-class Entry:
+class Enrolment:
     id: str  # safe as a file name
     name: str  # any text
     quota: int | None
@@ -44,7 +44,7 @@ def student_id(text: str) -> str:
     return kept or hashlib.sha256(plain.encode(errors="replace")).hexdigest()[:12]
 
 
-def read_roster(path: Path) -> list[Entry]:
+def read_roster(path: Path) -> list[Enrolment]:
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
         raise InputError(f"{path} is a workbook: save the roster as CSV")
     text = read_text(path)
@@ -106,7 +106,7 @@ def _heading(cell: str) -> str:
     return re.sub(r"[\W_]", "", cell.casefold())
 
 
-def _entries(headings: list[str], rows: list[_Row]) -> list[Entry]:
+def _entries(headings: list[str], rows: list[_Row]) -> list[Enrolment]:
     if not rows:
         raise InputError("there are no students below the headings")
     # Exports often have an id column that nobody filled in.
@@ -139,7 +139,7 @@ def _entries(headings: list[str], rows: list[_Row]) -> list[Entry]:
             raise InputError(f"line {line}: the cell under '{headings[id_columns[0]]}' is empty")
         if _ROUNDED_BY_A_SPREADSHEET.fullmatch(label):
             raise InputError(f"line {line}: the id {label} was rounded; save that column as text")
-        entry = Entry(student_id(label), name or label, _quota(quota, line))
+        entry = Enrolment(student_id(label), name or label, _quota(quota, line))
         if entry.id in lines:
             raise InputError(
                 f"lines {lines[entry.id]} and {line} both give the id {excerpt(entry.id)}; "

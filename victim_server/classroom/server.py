@@ -3,23 +3,23 @@
 import hashlib
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI
 from fastapi.security import APIKeyHeader, HTTPAuthorizationCredentials, HTTPBearer
-from filelock import FileLock, Timeout
 
 from attention_core.endpoint_info import EndpointInfo
 from attention_core.errors import InputError, Refusal
-from attention_core.model_files import load_model, save_model
-from attention_core.models import Model
+from attention_core.locks import locked
+from attention_core.models.files import load_model, save_model
+from attention_core.models.protocol import Model
 from attention_core.tables import write_csv
 from victim_server.app import build_app
 from victim_server.classroom.ledger import Ledger, Student, model_path
-from victim_server.classroom.roster import Entry
+from victim_server.classroom.roster import Enrolment
 from victim_server.defences import Quota
 from victim_server.victim import Victim
 
@@ -56,7 +56,7 @@ class _LedgerQuota(Quota):
 @contextmanager
 def open_classroom(
     folder: Path,
-    roster: Sequence[Entry],
+    roster: Sequence[Enrolment],
     new_model: Callable[[], Model],
     quota: int,
     defences: Mapping[str, Any],
@@ -64,7 +64,9 @@ def open_classroom(
     """Enrol the roster in `folder`, new or not. `defences` are arguments of `Victim`."""
     sample = new_model()
     settings = Victim(sample, quota=quota, **defences).describe()  # bad flags change no file
-    with _exclusive(folder), closing(Ledger(folder, create=True)) as ledger:
+    # Two servers on one ledger would each grant the whole quota.
+    lock = locked(folder, "a class", holder="server", mode=0o700)
+    with lock, closing(Ledger(folder, create=True)) as ledger:
         before = {student.id: student for student in ledger.students()}
         models = _stored_models(folder, roster, before, sample)
         for entry in roster:
@@ -89,18 +91,6 @@ def open_classroom(
         )
 
 
-@contextmanager
-def _exclusive(folder: Path) -> Iterator[None]:
-    """Two servers on one ledger would each grant the whole quota."""
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(FileLock(folder / ".lock", timeout=0))
-        except Timeout:
-            raise InputError(f"another server is already using {folder}") from None
-        yield
-
-
 def _keep_private(folder: Path) -> None:
     """A folder that existed before may be open to other users of the machine."""
     (folder / "models").chmod(0o700)
@@ -109,7 +99,7 @@ def _keep_private(folder: Path) -> None:
 
 
 def _stored_models(
-    folder: Path, roster: Sequence[Entry], known: Mapping[str, Student], sample: Model
+    folder: Path, roster: Sequence[Enrolment], known: Mapping[str, Student], sample: Model
 ) -> dict[str, Model]:
     """A model file is never replaced, even if the ledger has lost its student."""
     models = {}
@@ -126,9 +116,8 @@ def _stored_models(
 
 
 def _shape(model: Model) -> str:
-    H, d, M = model.value_maps.shape
-    extra = f" --ffn {M}" if model.kind == "transformer" else " --bias" if model.has_bias else ""
-    return f"--dim {d} --heads {H}{extra}"
+    extra = f" --ffn {model.width}" if model.width else " --bias" if model.has_bias else ""
+    return f"--dim {model.dim} --heads {model.heads}{extra}"
 
 
 def _class_app(victims: Mapping[str, Victim], settings: EndpointInfo) -> FastAPI:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from attention_core.errors import InputError
-from attention_core.models import AttentionModel
+from attention_core.models.attention import AttentionModel
 from victim_server.importing.blocks import read_block
 from victim_server.importing.checkpoint import Checkpoint
 from victim_server.importing.folding import fold

@@ -26,17 +26,17 @@ class Block:
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _TensorNames:
     name: str
     stems: tuple[str, ...]  # a stem plus "weight" or "bias" names a tensor; q, k, v may be fused
     transposed: bool = False
 
 
 _LAYOUTS = (
-    _Layout("nn.MultiheadAttention", ("in_proj_", "out_proj.")),
-    _Layout("BERT", ("self.query.", "self.key.", "self.value.", "output.dense.")),
-    _Layout("DistilBERT", ("q_lin.", "k_lin.", "v_lin.", "out_lin.")),
-    _Layout("GPT-2", ("c_attn.", "c_proj."), transposed=True),
+    _TensorNames("nn.MultiheadAttention", ("in_proj_", "out_proj.")),
+    _TensorNames("BERT", ("self.query.", "self.key.", "self.value.", "output.dense.")),
+    _TensorNames("DistilBERT", ("q_lin.", "k_lin.", "v_lin.", "out_lin.")),
+    _TensorNames("GPT-2", ("c_attn.", "c_proj."), transposed=True),
 )
 # Blocks that have these tensors compute something else than our model does.
 _UNSUPPORTED = {
@@ -72,7 +72,7 @@ def read_block(checkpoint: Checkpoint, layer: str | None, heads: int | None) -> 
     )
 
 
-def _choose(checkpoint: Checkpoint, layer: str | None) -> tuple[str, _Layout]:
+def _choose(checkpoint: Checkpoint, layer: str | None) -> tuple[str, _TensorNames]:
     blocks = {
         name.removesuffix(layout.stems[0] + "weight"): layout
         for name in sorted(checkpoint.names, key=lambda name: (len(name), name))

@@ -1,1 +1,1 @@
-"""Sweeps: spec -> grid -> trials on workers -> sweep directory. `extractor.report` reads that."""
+"""Sweeps: spec -> grid -> trials on workers -> sweep directory."""

@@ -11,13 +11,13 @@ from decimal import Decimal
 import numpy as np
 
 from attention_core.errors import Refusal
-from attention_core.evaluation import evaluate
-from attention_core.models import Model
+from attention_core.evaluation.rounded import evaluate
+from attention_core.models.protocol import Model
+from attention_core.models.random import random_stream
 from attention_core.numbers import Floats, Numbers
 from attention_core.precision import MAX_DIGITS, Precision
-from attention_core.random_models import random_stream
+from extractor.lab.sweep.records import DefenceSettings, HonestCost, Shape
 from extractor.lab.sweep.trials import derived_seed, drawn_model
-from extractor.report.records import Defence, HonestCost, Shape
 from victim_server.victim import Victim
 
 _LENGTHS = (1, 2, 4, 8, 16, 32) * 10
@@ -25,7 +25,7 @@ _MODELS = 4
 
 
 def measure_cost(
-    shape: Shape, defence: Defence, seed: int, own_model: Model | None = None
+    shape: Shape, defence: DefenceSettings, seed: int, own_model: Model | None = None
 ) -> HonestCost:
     """Pooled over the sweep's first models. A quota or rate limit changes no answer."""
     flags = replace(defence, quota=None, rate=None).flags()
@@ -52,7 +52,7 @@ def measure_cost(
     return HonestCost(shape, defence, *errors, float(np.mean(altered)))
 
 
-def obeying(sequence: Floats, defence: Defence) -> Floats:
+def obeying(sequence: Floats, defence: DefenceSettings) -> Floats:
     """The nearest sequence that the caps allow."""
     kept = sequence[-(defence.max_length or len(sequence)) :]
     cap = (defence.max_norm or np.inf) * (1 - 1e-9)

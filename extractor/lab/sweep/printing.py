@@ -13,15 +13,15 @@ from rich.text import Text
 
 from attention_core.console import EXIT_BUG, EXIT_INCOMPLETE, EXIT_INTERRUPTED, printable
 from attention_core.files import read_text
-from attention_core.models import Model
-from extractor.endpoints import Stopped
+from attention_core.models.protocol import Model
+from extractor.cli.terminal import TerminalProgress
+from extractor.errors import Stopped
+from extractor.lab.sweep import wording
+from extractor.lab.sweep.directory import Sweep
+from extractor.lab.sweep.findings import Finding, find, tally_cells
+from extractor.lab.sweep.records import Grid
 from extractor.lab.sweep.running import run_sweep
 from extractor.lab.sweep.workers import Workers
-from extractor.report import wording
-from extractor.report.findings import Finding, find, tally_cells
-from extractor.report.records import Grid
-from extractor.report.sweep_directory import Sweep
-from extractor.terminal import TerminalProgress
 
 _COLOURS = {"not extracted": "blue", "inconclusive": "yellow"}
 

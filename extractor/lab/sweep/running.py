@@ -4,14 +4,14 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from attention_core.models import Model
+from attention_core.models.protocol import Model
+from extractor.lab.sweep.directory import Sweep, SweepDirectory
+from extractor.lab.sweep.exports import write_exports
 from extractor.lab.sweep.honest_cost import measure_cost
+from extractor.lab.sweep.records import Grid, HonestCost, Trial
 from extractor.lab.sweep.trials import run_trial
 from extractor.lab.sweep.workers import Job, Workers
-from extractor.progress import Progress
-from extractor.report.exports import write_exports
-from extractor.report.records import Grid, HonestCost, Trial
-from extractor.report.sweep_directory import Sweep, SweepDirectory
+from extractor.run.progress import Progress
 
 
 def run_sweep(

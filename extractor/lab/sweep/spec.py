@@ -14,19 +14,19 @@ from typing import Any
 import numpy as np
 
 from attention_core.errors import InputError
-from attention_core.model_files import load_model
-from attention_core.models import Model, TransformerModel
-from attention_core.random_models import MAX_WEIGHTS
+from attention_core.models.files import load_model
+from attention_core.models.protocol import Model
+from attention_core.models.random import MAX_WEIGHTS
+from extractor.lab.sweep.records import Cell, DefenceSettings, Entry, Grid, Shape
 from extractor.lab.sweep.sweep_file import checked_table, read_toml
-from extractor.report.records import Cell, Defence, Entry, Grid, Shape
-from extractor.settings import flag
+from extractor.run.settings import flag
 from victim_server.victim import DEFAULT_PRECISION
 
 Table = dict[str, list[Any]]
 
 FORMAT = 1
 MAX_TRIALS = 1_000_000
-_DEFENCE = tuple(field.name for field in fields(Defence))
+_DEFENCE = tuple(field.name for field in fields(DefenceSettings))
 _RANDOM_MODEL = ("shapes", "dim", "heads", "bias", "ffn")
 _CELL = ("methods", "budgets", "models", "rank", *_RANDOM_MODEL)
 _TOP = ("format", "title", "seed", "model", "defence", "paper_digits", *_CELL, *_DEFENCE)
@@ -70,12 +70,14 @@ def describe_model(model: Model, rank: int | None = None) -> tuple[Shape, str]:
         raise InputError("the model has no heads in canonical form, so there is nothing to extract")
     # An attacker would know that W is a product of thin factors, and needs fewer queries then.
     rank = rank or max(1, int(np.linalg.matrix_rank(model.W.values, rtol=1e-6).max()))
-    parts = [model.W, model.value_maps, model.b, model.offset]
-    ffn = None
-    if isinstance(model, TransformerModel):
-        parts, ffn = [*parts, model.w], len(model.w)
+    own = [
+        array for name, array in model.weights().items() if "M" in model.layout.shared.get(name, "")
+    ]
+    parts = [model.W, model.value_maps, model.b, model.offset, *own]  # stored digests fix the order
     digest = hashlib.sha256(b"".join(part.values.astype("<f8").tobytes() for part in parts))
-    shape = Shape(model.dim, model.heads, rank if rank < model.dim else None, model.has_bias, ffn)
+    shape = Shape(
+        model.dim, model.heads, rank if rank < model.dim else None, model.has_bias, model.width
+    )
     return shape, digest.hexdigest()
 
 
@@ -183,11 +185,11 @@ def _shapes(table: Table) -> Iterator[Shape]:
         yield Shape(dim, heads, rank, bias, ffn)
 
 
-def _defences(table: Table) -> Iterator[Defence]:
+def _defences(table: Table) -> Iterator[DefenceSettings]:
     axes = {"precision": [DEFAULT_PRECISION]} | {k: table[k] for k in _DEFENCE if k in table}
     for values in product(*axes.values()):
         settings: dict[str, Any] = dict(zip(axes, values, strict=True))
-        defence = Defence(**settings)
+        defence = DefenceSettings(**settings)
         yield defence if defence.noise else replace(defence, noise_mode="fresh")
 
 
@@ -197,5 +199,5 @@ def _study(table: Table) -> Iterator[Entry]:
     models = _single(table, "models", _DEFAULT_MODELS)
     for dim, heads, digits in product(table["dim"], table["heads"], table["digits"]):
         budget = 4 * heads * dim**2 + 100
-        cell = Cell(Shape(dim, heads), Defence(f"digits:{digits}"), "paper", budget)
+        cell = Cell(Shape(dim, heads), DefenceSettings(f"digits:{digits}"), "paper", budget)
         yield Entry(cell, models, study=True)

@@ -8,12 +8,12 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from attacks.methods import check_name
 from attention_core.endpoint_info import EndpointInfo
 from attention_core.errors import InputError, excerpt
 from attention_core.files import read_text
 from attention_core.numbers import check_number
 from attention_core.precision import Precision
-from extractor.methods import check_name
 
 _ALIASES = {
     "method": "methods",

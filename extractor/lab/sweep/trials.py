@@ -6,16 +6,14 @@ import time
 from dataclasses import replace
 from decimal import Decimal
 
-import numpy as np
-
+from attacks.causes import OUT_OF_QUERIES
 from attention_core.errors import InputError
-from attention_core.models import AttentionModel, Model
-from attention_core.precision import Precision
-from attention_core.random_models import random_model
+from attention_core.models.protocol import Model
+from attention_core.models.random import random_model
 from extractor.api import attack
-from extractor.comparison import compare
-from extractor.report.records import SUCCESS, Cell, Defence, Shape, Trial
-from extractor.results import Result
+from extractor.judge.truth import score
+from extractor.lab.sweep.records import Cell, Shape, Trial
+from extractor.run.results import Result
 from victim_server.victim import Victim
 
 
@@ -67,7 +65,7 @@ def _attacked(cell: Cell, index: int, seed: int, model: Model) -> Trial:
 
 def was_cut_off(result: Result) -> bool:
     """Whether it ended for another reason than its budget or quota, which proves nothing."""
-    return result.status == "incomplete" and " ran out" not in (result.cause or "")
+    return result.status == "incomplete" and result.cause_code not in OUT_OF_QUERIES
 
 
 def judged(cell: Cell, index: int, truth: Model, result: Result) -> Trial:
@@ -85,27 +83,14 @@ def judged(cell: Cell, index: int, truth: Model, result: Result) -> Trial:
     copy = result.last_copy
     if copy is None:
         return trial
-    comparison = compare(_knowable(truth, cell.defence), _knowable(copy, cell.defence))
-    error = _finite(comparison.output_error if cell.shape.ffn else comparison.error)
+    found = score(truth, copy, cell.defence.precision)
     return replace(
         trial,
-        outcome="extracted" if error is not None and error < SUCCESS else "not extracted",
-        error=error,
-        relative_error=_finite(comparison.relative_error),
-        output_error=_finite(comparison.output_error),
+        outcome="extracted" if found.passes() else "not extracted",
+        error=_finite(found.error),
+        relative_error=_finite(found.comparison.relative_error),
+        output_error=_finite(found.comparison.output_error),
     )
-
-
-def _knowable(model: Model, defence: Defence) -> Model:
-    """Labels at threshold 0, or with an unknown offset, fix only the direction of v."""
-    precision = Precision.parse(defence.precision)
-    if precision.kind != "label" or not isinstance(model, AttentionModel):
-        return model
-    size = float(np.linalg.norm(model.v.values))
-    if not size or (precision.threshold and not model.has_bias):
-        return model
-    offset = (float(model.offset.values) - precision.threshold) / size
-    return AttentionModel(model.W, model.v.values / size, model.b, offset)
 
 
 def _finite(figure: Decimal | None) -> float | None:

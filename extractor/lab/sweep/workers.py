@@ -15,9 +15,9 @@ from joblib import cpu_count
 from joblib.externals.loky import ProcessPoolExecutor
 
 from attention_core.errors import InputError, excerpt
-from attention_core.models import Model
-from extractor.endpoints import Stopped
-from extractor.scope import is_loopback
+from attention_core.models.protocol import Model
+from extractor.endpoints.scope import is_loopback
+from extractor.errors import Stopped
 
 T = TypeVar("T")
 Job = Callable[[Model | None], T]  # it is given the user's own model, if there is one

@@ -1,0 +1,1 @@
+"""`fit` for a large model: in tiles of fixed size."""

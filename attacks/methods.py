@@ -1,0 +1,170 @@
+"""The table of methods. A new method is one module with a function `attack`, and one row here.
+
+A run stores the version of each method that it starts, and hands it back as `Target.version`.
+Raise a method's version with any change to the rounds that it asks for, or to when it stops
+asking, and keep the earlier behaviour for runs of the earlier version.
+
+`--help` reads this table, so nothing numerical is imported until a method is started.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from attention_core.errors import InputError, excerpt
+
+if TYPE_CHECKING:
+    from attacks.conversation import Attack, Conversation, Target
+
+AUTO = "auto"
+TRANSFORMER = "transformer"  # not a method of its own: it wraps one, and has its own version
+TRANSFORMER_VERSION = 1
+
+Choice = tuple[str, str]  # a method's name, and why it was chosen
+
+
+@dataclass(frozen=True)
+class Method:
+    module: str
+    version: int = 1
+    # Why `auto` should take it for this target, which may be a Transformer; None if it should not.
+    suits: Callable[["Target", bool], str | None] = lambda target, transformer: None
+    reads_labels: bool = False  # yes/no answers, and only those
+    adapts: bool = False  # it works round defences, so its failure says something about them
+    queries_per_unknown: float | None = None  # the usual least, if the count is not fixed
+    options: tuple[str, ...] = ()  # switches that no other method takes
+
+
+def digits_for_paper(heads: int) -> int:
+    """Each head costs about 7 digits to separate from the others."""
+    return 7 * heads + 6
+
+
+def _lean_suits(target: "Target", transformer: bool) -> str | None:
+    # Its tiny steps cost 3 more digits per head, and would not survive rounded inputs.
+    precise = target.digits >= 10 * target.heads + 20 and target.input_precision is None
+    if precise and _long_enough(target) and not target.direct:
+        return f"{_answers(target)}, enough for the fewest queries"
+    return None
+
+
+def _paper_suits(target: "Target", transformer: bool) -> str | None:
+    precise = target.digits >= max(20, digits_for_paper(target.heads))  # more than a float64 has
+    if precise and _long_enough(target) and not target.bias:
+        return f"{_answers(target)}, enough for exact decoding"
+    return None
+
+
+def _single_suits(target: "Target", transformer: bool) -> str | None:
+    plain = target.heads == 1 and target.heads_known and not (target.bias or target.rank)
+    if plain and target.digits >= 15 and _long_enough(target) and not transformer:
+        return "there is one head, and the answers are precise"
+    return None
+
+
+def _fit_suits(target: "Target", transformer: bool) -> str:
+    if not _long_enough(target):
+        return f"the exact methods need sequences of {2 * target.heads + 1} tokens"
+    return f"{_answers(target)}, too few for exact decoding of this model"
+
+
+def _long_enough(target: "Target") -> bool:
+    return target.max_length is None or target.max_length > 2 * target.heads
+
+
+def _answers(target: "Target") -> str:
+    return f"answers carry about {target.digits:.0f} digits"
+
+
+# In the order in which `auto` prefers them.
+METHODS = {
+    "lean": Method("attacks.lean", suits=_lean_suits),
+    "paper": Method("attacks.paper", suits=_paper_suits, options=("direct",)),
+    "single": Method("attacks.single", suits=_single_suits),
+    "fit": Method("attacks.fit", suits=_fit_suits, adapts=True, queries_per_unknown=3),
+    "sensing": Method("attacks.sensing"),
+    "labels": Method(
+        "attacks.labels",
+        suits=lambda target, transformer: "the answers are yes/no labels",
+        reads_labels=True,
+        adapts=True,
+        queries_per_unknown=100,
+    ),
+}
+
+
+def names() -> tuple[str, ...]:
+    return (AUTO, *METHODS)
+
+
+def check_name(name: str) -> None:
+    if name not in names():
+        raise InputError(f"unknown method {excerpt(name)}: use {', '.join(names())}")
+
+
+def adapts(name: str) -> bool:
+    """`auto` always ends with a method that does."""
+    return name == AUTO or (name in METHODS and METHODS[name].adapts)
+
+
+def choose(asked: str, target: "Target", transformer: bool) -> list[Choice]:
+    """The methods to try in turn: for `auto`, the first that suits, and then one that adapts."""
+    if asked != AUTO:
+        return [(asked, "as asked")]
+    suited = [
+        (name, why)
+        for name, method in METHODS.items()
+        if _can_read(method, target) and (why := method.suits(target, transformer))
+    ]
+    last = next(name for name, _ in suited if adapts(name))
+    if suited[0][0] == last:
+        return suited[:1]
+    why = f"the exact method did not recover the model, and `{last}` calibrates itself"
+    return [suited[0], (last, why)]
+
+
+def current_versions() -> dict[str, int]:
+    versions = {name: method.version for name, method in METHODS.items()}
+    return versions | {TRANSFORMER: TRANSFORMER_VERSION}
+
+
+def start(
+    method: "str | Attack", target: "Target", transformer: bool, versions: Mapping[str, int]
+) -> "Conversation":
+    """Begin a method of the table, or a user's own attack. A version not given is the first."""
+
+    def at_version(name: str, target: "Target") -> "Target":
+        version = versions.get(name, 1)
+        if version > current_versions()[name]:
+            raise InputError(f"this run used version {version} of `{name}`: update the package")
+        return replace(target, version=version)
+
+    def head_attack(target: "Target") -> "Conversation":
+        if callable(method):
+            return method(target)
+        return _load(method, target, transformer)(at_version(method, target))
+
+    if not transformer:
+        return head_attack(target)
+    from attacks.transformer import attack_transformer
+
+    return attack_transformer(at_version(TRANSFORMER, target), head_attack)
+
+
+def _load(name: str, target: "Target", transformer: bool) -> "Attack":
+    """Import the method only now: each pulls in libraries that the others do not need."""
+    if name not in METHODS:
+        raise InputError(f"unknown method {excerpt(name)}: use {', '.join(names())}")
+    if not _can_read(METHODS[name], target):
+        raise InputError(
+            f"the method {name} does not work on {target.precision} answers: use --method auto"
+        )
+    if transformer and METHODS[name].reads_labels:
+        raise InputError("no method recovers a Transformer from labels alone")
+    attack: Attack = import_module(METHODS[name].module).attack
+    return attack
+
+
+def _can_read(method: Method, target: "Target") -> bool:
+    return method.reads_labels == (target.precision.kind == "label")

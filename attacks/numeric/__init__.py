@@ -1,1 +1,0 @@
-"""The least-squares machinery that `fit` and `labels` share."""

@@ -1,0 +1,1 @@
+"""What the fits share: least squares, the error of its solution, and the choice of queries."""

@@ -1,0 +1,102 @@
+"""Damped least squares for Jacobians whose rows are outer products.
+
+An output's derivative in the neurons is (signs) x Z, and in W it is (token moments) x q. Keeping
+the two factors apart makes a product with the Jacobian as cheap as a forward pass, so memory grows
+with queries x width, and not with queries x unknowns.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.sparse.linalg import LinearOperator, cg
+
+from attacks.solvers.least_squares import Pace, State, damped_solve, descend
+from attention_core.numbers import Floats
+
+_DENSE_UNKNOWNS = 200  # up to here, factoring the normal equations beats iterating
+LEAST_DAMPING = 1e-10
+
+
+@dataclass(frozen=True)
+class OuterJacobian:
+    """The unknowns C of a matrix on which output n depends as left[n] . C right[n].
+
+    Both factors should have entries of size about 1, and `right` should be nearly white.
+    """
+
+    left: Floats
+    right: Floats
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.left.shape[1], self.right.shape[1]
+
+    def apply(self, change: Floats) -> Floats:
+        return np.asarray(np.einsum("nj,nj->n", self.right @ change.T, self.left))
+
+    def transposed(self, outputs: Floats) -> Floats:
+        return (self.left * outputs[:, None]).T @ self.right
+
+    def dense(self) -> Floats:
+        return (self.left[:, :, None] * self.right[:, None]).reshape(len(self.left), -1)
+
+    def rough_inverse(self, ridge: float) -> Floats:
+        """Of the normal matrix, as if `right` were exactly white."""
+        weighted = self.left * np.sqrt(np.mean(self.right**2, axis=1, keepdims=True))
+        return np.asarray(np.linalg.inv(weighted.T @ weighted + ridge * np.eye(self.shape[0])))
+
+
+def solve(
+    blocks: Sequence[OuterJacobian], residual: Floats, damping: float, iterations: int = 25
+) -> list[Floats]:
+    """The change of each block's unknowns that best explains the residual."""
+    ridge = damping * len(residual)
+    ends = np.cumsum([np.prod(block.shape) for block in blocks])
+    size = int(ends[-1])
+
+    def split(flat: Floats) -> list[Floats]:
+        parts = np.split(flat, ends[:-1])
+        return [part.reshape(block.shape) for block, part in zip(blocks, parts, strict=True)]
+
+    def transposed(outputs: Floats) -> Floats:
+        return np.concatenate([block.transposed(outputs).ravel() for block in blocks])
+
+    if size <= _DENSE_UNKNOWNS:
+        jacobian = np.hstack([block.dense() for block in blocks])
+        return split(damped_solve(jacobian.T @ jacobian, transposed(residual), ridge))
+    inverses = [block.rough_inverse(ridge) for block in blocks]
+
+    def normal(flat: Floats) -> Floats:
+        outputs = np.sum([b.apply(x) for b, x in zip(blocks, split(flat), strict=True)], axis=0)
+        return transposed(outputs) + ridge * flat
+
+    def precondition(flat: Floats) -> Floats:
+        return np.concatenate([(a @ x).ravel() for a, x in zip(inverses, split(flat), strict=True)])
+
+    operator, rough = (LinearOperator((size, size), f, dtype=float) for f in (normal, precondition))
+    accuracy = 10 / iterations**2
+    return split(cg(operator, transposed(residual), rtol=accuracy, maxiter=iterations, M=rough)[0])
+
+
+def fitted(
+    state: State,
+    residual_of: Callable[[State], Floats],
+    blocks_of: Callable[[State], Sequence[OuterJacobian]],
+    moved: Callable[[State, list[Floats]], State],
+    steps: int,
+) -> State:
+    """Descend from `state`, until two steps in a row gain less than a few percent."""
+
+    def cost_of(state: State) -> float:
+        residual = residual_of(state)
+        return float(residual @ residual)
+
+    def linearised(state: State) -> Callable[[float], State]:
+        blocks, residual = blocks_of(state), residual_of(state)
+        return lambda damping: moved(state, solve(blocks, residual, damping))
+
+    damping = float(np.clip(residual_of(state).std(), LEAST_DAMPING, 1e-3))
+    # A step that fails has crossed kinks, which takes a much shorter one to avoid.
+    pace = Pace(damping, LEAST_DAMPING, slow_gain=0.03, retry_damping=1e-5, harmless_loss=1e-3)
+    return descend(cost_of, linearised, state, steps, pace)

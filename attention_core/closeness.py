@@ -1,0 +1,28 @@
+"""How close a copy's weights must be to count as the model's.
+
+The judge applies this rule, and an attack aims at it, so it stands below both.
+"""
+
+from decimal import Decimal
+
+WEIGHT_BAR = 1e-2  # the papers' test of success, on the largest error of any weight
+
+# Far below any weight that matters, and far above the roundoff that stands in for an exact 0.
+_NEGLIGIBLE = Decimal("1e-12")
+_CLEARLY_NOT_ZERO = 100  # times their error
+
+
+def relative(error: Decimal | float, size: Decimal | float) -> Decimal:
+    """`error` as a share of the weights' `size`.
+
+    Weights that are zero, to within a negligible error, have no ratio to speak of: it is 0.
+    """
+    error, size = Decimal(error), Decimal(size)
+    if error <= _NEGLIGIBLE and size <= _CLEARLY_NOT_ZERO * error:
+        return Decimal(0)
+    return error / size if size else Decimal(1)
+
+
+def shortfall(error: Decimal | float, margin: float = 1.0, bar: float = WEIGHT_BAR) -> float:
+    """By what factor an error, which may be `margin` times larger than it seems, must fall."""
+    return float(min(Decimal(error) * Decimal(margin) / Decimal(repr(bar)), Decimal("1e12")))

@@ -1,0 +1,71 @@
+"""Correctly rounded answers, by the cheapest arithmetic that can vouch for them."""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from attention_core.errors import InputError, Refusal
+from attention_core.evaluation.exact import ExactModel
+from attention_core.models.kinds import checked_model
+from attention_core.models.protocol import Model
+from attention_core.numbers import Floats, Numbers
+from attention_core.precision import EPSILON, Precision
+from attention_core.queries import Queries
+
+_DIGITS_THAT_FLOATS_CAN_SETTLE = 12
+_EXACT_CHUNK_TOKENS = 50_000
+
+
+class Evaluator:
+    """Answers queries about one model. With `compute`, all arithmetic is in that float type."""
+
+    def __init__(self, model: Model, compute: str | None = None) -> None:
+        self._model = checked_model(model)
+        self._compute = compute
+        self._floats = model.in_floats(compute or "float64")
+
+    @cached_property
+    def _exact(self) -> ExactModel:
+        return self._model.exactly()
+
+    def answers(
+        self,
+        queries: Queries,
+        precision: Precision,
+        noise: Floats | None = None,
+        on_near_tie: Callable[[], None] | None = None,
+    ) -> Numbers:
+        """Each output, plus its `noise`, rounded once. See `ExactModel.rounded` for the hook."""
+        shift = np.zeros(len(queries)) if noise is None else noise
+        if not len(queries):
+            return Numbers(shift)
+        if self._compute:
+            values = self._floats.outputs(queries) + shift
+            if not np.isfinite(values).all():
+                raise Refusal("overflow", f"{self._compute} arithmetic overflows on these tokens")
+            return precision.round_numbers(Numbers(values), binary=True)
+        rounded, certain = np.zeros(len(queries)), np.zeros(len(queries), dtype=bool)
+        if precision.digits <= _DIGITS_THAT_FLOATS_CAN_SETTLE:
+            error = self._floats.error_bound(queries) + EPSILON * np.abs(shift)
+            values = self._floats.outputs(queries) + shift
+            rounded, certain = precision.round_if_certain(values, error)
+        doubtful = np.flatnonzero(~certain)
+        rest = queries.take(doubtful)
+        texts: list[str] = []
+        for span in rest.spans(_EXACT_CHUNK_TOKENS):
+            added = None if noise is None else noise[doubtful[span]]
+            texts += self._exact.rounded(rest.take(span), precision, added, on_near_tie)
+        return precision.patch(rounded, doubtful, texts)
+
+
+def evaluate(
+    model: Model, sequences: Queries | Iterable[Any], precision: str | Precision = "float64"
+) -> Numbers:
+    """The model's correctly rounded output for each sequence of vectors."""
+    queries = sequences if isinstance(sequences, Queries) else Queries.of(sequences)
+    evaluator = Evaluator(model)
+    if queries.dim != model.dim:
+        raise InputError(f"the tokens have {queries.dim} entries, but the model needs {model.dim}")
+    return evaluator.answers(queries, Precision.parse(precision))

@@ -1,0 +1,1 @@
+"""Models: what every kind offers, one module per kind, the table of kinds, and model files."""

@@ -1,0 +1,63 @@
+"""The papers' random models, and the random streams of the whole project."""
+
+import zlib
+
+import numpy as np
+
+from attention_core.errors import InputError
+from attention_core.models.attention import AttentionModel
+from attention_core.models.protocol import Model
+from attention_core.models.transformer import TransformerModel
+from attention_core.numbers import Floats, Numbers
+
+MAX_WEIGHTS = 50_000_000
+_FACTOR_PLACES = 7  # a product of two such factors still fits a double, so the rank is exact
+
+
+def random_stream(purpose: str, seed: int | None) -> np.random.Generator:
+    """A generator of its own for each purpose: an attack's seed never replays a model's draws."""
+    if seed is not None and seed < 0:
+        raise InputError(f"the seed must be 0 or more, not {seed}")
+    key = zlib.crc32(purpose.encode())
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(key,)))
+
+
+def random_model(
+    dim: int,
+    heads: int,
+    *,
+    rank: int | None = None,
+    ffn: int | None = None,
+    bias: bool = False,
+    seed: int | None = None,
+) -> Model:
+    """Entries of W, v, A and b are N(0, 1/dim), and those of w N(0, 1/ffn).
+
+    `ffn` makes it a Transformer of that width. Without a seed, the model is secret.
+    """
+    for name, size in (("dim", dim), ("heads", heads), ("rank", rank), ("ffn", ffn)):
+        if size is not None and size < 1:
+            raise InputError(f"{name} must be at least 1, not {size}")
+    if rank is not None and rank > dim:
+        raise InputError(f"the rank ({rank}) cannot exceed the dimension ({dim})")
+    if bias and ffn:
+        raise InputError("a Transformer has no biases: drop --bias or --ffn")
+    if heads * dim * (dim + (ffn or 1)) > MAX_WEIGHTS:
+        raise InputError(f"this model would have more than {MAX_WEIGHTS:,} weights")
+    rng = random_stream("model", seed)
+
+    def normal(*shape: int, variance: float = 1 / dim) -> Floats:
+        return np.asarray(rng.normal(0, variance**0.5, shape))
+
+    if rank is None:
+        W = Numbers(normal(heads, dim, dim))
+    else:
+        left, right = (
+            np.rint(normal(*shape, variance=(dim * rank) ** -0.5) * 10**_FACTOR_PLACES)
+            for shape in ((heads, dim, rank), (heads, rank, dim))
+        )
+        W = Numbers.from_scaled(left.astype(np.int64) @ right.astype(np.int64), -2 * _FACTOR_PLACES)
+    if ffn:
+        return TransformerModel(W, normal(heads, dim, ffn), normal(ffn, variance=1 / ffn))
+    v = normal(heads, dim)
+    return AttentionModel(W, v, normal(heads, dim), normal()) if bias else AttentionModel(W, v)

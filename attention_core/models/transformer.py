@@ -1,0 +1,96 @@
+"""The kind `transformer`: T(X) = w . relu(sum_h A_h^T z_h), with no biases."""
+
+from collections import Counter
+from typing import Any, ClassVar
+
+import numpy as np
+from flint import arb, arb_mat, fmpq
+from numpy.typing import NDArray
+
+from attention_core.arithmetic import to_balls
+from attention_core.errors import InputError
+from attention_core.evaluation.exact import ExactModel, Odds, Projections, total
+from attention_core.evaluation.floats import TINY, FloatModel
+from attention_core.models.heads import Heads, shaped
+from attention_core.models.protocol import Layout
+from attention_core.numbers import Floats, Numbers
+
+
+class TransformerModel(Heads):
+    """Attention followed by a ReLU layer. A has shape (H, d, M), and w (M,)."""
+
+    kind: ClassVar[str] = "transformer"
+    layout = Layout({"W": "dd", "A": "dM"}, {"w": "M"})
+
+    def __init__(self, W: Any, A: Any, w: Any) -> None:
+        super().__init__(W)
+        self.w = Numbers.of(w)
+        if len(self.w.shape) != 1 or not len(self.w):
+            raise InputError("w must be a vector with at least one entry")
+        self.A = shaped("A", A, (self.heads, self.dim, len(self.w)))
+
+    @property
+    def width(self) -> int:
+        return len(self.w)
+
+    @property
+    def value_maps(self) -> Numbers:
+        return self.A
+
+    @property
+    def unique_values(self) -> None:
+        """Neurons can be reordered and rescaled, so many A and w give one function."""
+        return None
+
+    def canonical(self) -> "TransformerModel":
+        """The same function with equal heads merged and silent heads dropped."""
+        kept, A = self._merge(self.A)
+        return TransformerModel(self.W[kept], A, self.w)
+
+    def in_floats(self, dtype: str = "float64") -> FloatModel:
+        return _FloatTransformer(self, dtype)
+
+    def exactly(self) -> ExactModel:
+        return _ExactTransformer(self)
+
+
+class _FloatTransformer(FloatModel):
+    def __init__(self, model: TransformerModel, dtype: str) -> None:
+        with np.errstate(all="ignore"):
+            self._w = model.w.values.astype(dtype)
+        super().__init__(model, dtype)
+
+    def _read_out(self, hidden: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray((np.maximum(hidden, 0) * self._w).sum(axis=1))
+
+    def _largest_share(self, reach: Floats) -> Floats:
+        return np.asarray(reach @ (abs(self._w) + TINY))
+
+
+class _ExactTransformer(ExactModel):
+    def __init__(self, model: TransformerModel) -> None:
+        super().__init__(model)
+        self._w = model.w
+
+    def _balls(self, seen: Projections, group: list[Counter[int]], odds: Odds) -> list[Any]:
+        H, M, w = self._heads, self._width, to_balls(self._w)
+        values = {token: arb_mat(H, M, row) for token, row in seen.values.items()}
+        balls = []
+        for counts in group:
+            totals, hidden = total(odds, counts), arb_mat(1, M)
+            for token, n in counts.items():
+                alpha = [n * r / whole for r, whole in zip(odds[token], totals, strict=True)]
+                hidden += arb_mat(1, H, alpha) * values[token]
+            twice = sum(w_j * (y + abs(y)) for w_j, y in zip(w, hidden.entries(), strict=True))
+            balls.append(twice / (2 * seen.value_denominator))
+        return balls
+
+    def _read_out(self, fractions: list[Any], remainders: list[Any]) -> tuple[Any, Any]:
+        fraction, remainder = fmpq(0), arb(0)
+        for weight, exact, rest in zip(self._w.decimals(), fractions, remainders, strict=True):
+            w_j, y = fmpq(*weight.as_integer_ratio()), rest + exact
+            if y > 0:
+                fraction, remainder = fraction + w_j * exact, remainder + rest * w_j
+            elif not y <= 0:  # the ball holds 0, so the neuron may be on or off
+                remainder += (y + abs(y)) * w_j / 2
+        return fraction, remainder

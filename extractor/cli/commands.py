@@ -1,0 +1,217 @@
+"""The `extractor` command. Commands import what they need, so that `--help` is quick."""
+
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from attention_core.console import EXIT_INTERRUPTED, printable, run_command, show_version
+from attention_core.errors import InputError
+from extractor.cli import options
+from extractor.cli.lab_commands import demo, grade, report, sweep
+
+if TYPE_CHECKING:
+    from extractor.run.progress import Progress
+    from extractor.run.results import Result
+
+app = typer.Typer(
+    help="Extract an attention model from an endpoint that you run or may test.",
+    epilog="Exit status: 0 recovered or done, 1 approximate or failed, 2 bad input, 3 incomplete.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+class _Discreet(TyperCommand):
+    """The usual error quotes stray arguments, and the rest of an unquoted header is a key."""
+
+    allow_extra_args = True
+
+    def invoke(self, ctx: Any) -> Any:
+        if ctx.args:
+            raise InputError(
+                "there are more arguments than the command takes; "
+                "a header needs quotes, as in --header 'Name: value'"
+            )
+        return super().invoke(ctx)
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=show_version, is_eager=True),
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command(
+    "plan", cls=_Discreet, help="Store the first round and print its cost. No query is sent."
+)
+@app.command("attack", cls=_Discreet, help="Ask, recover and verify. Running it again resumes.")
+def attack_or_plan(
+    context: typer.Context,
+    url: options.Url,
+    run: options.Run,
+    heads: options.Heads = None,
+    max_heads: options.MaxHeads = None,
+    rank: options.Rank = None,
+    bias: options.Bias = False,
+    transformer: options.Transformer = False,
+    weight_bound: options.WeightBound = None,
+    method: options.Method = "auto",
+    seed: options.Seed = None,
+    max_queries: options.MaxQueries = None,
+    tolerance: options.Tolerance = None,
+    direct: options.Direct = False,
+    probe_scale: options.ProbeScale = None,
+    dim: options.Dim = None,
+    precision: options.Precision = None,
+    max_length: options.MaxLength = None,
+    max_norm: options.MaxNorm = None,
+    input_precision: options.InputPrecision = None,
+    compute: options.Compute = None,
+    noise: options.Noise = None,
+    headers: options.Headers = None,
+    allow_remote: options.AllowRemote = False,
+    concurrency: options.Concurrency = None,
+    batch_size: options.BatchSize = None,
+    retries: options.Retries = None,
+    timeout: options.Timeout = None,
+    ca_bundle: options.CaBundle = None,
+    protocol: options.Protocol = "native",
+    input_name: options.InputName = None,
+    input_type: options.InputType = None,
+    output_name: options.OutputName = None,
+    output_index: options.OutputIndex = None,
+    fresh: options.Fresh = False,
+    json: options.Json = False,
+) -> None:
+    from extractor import api
+    from extractor.cli import terminal
+    from extractor.endpoints.http import HttpEndpoint
+    from extractor.errors import Stopped
+    from extractor.run.settings import Settings
+
+    # Each flag has the name of a field of `Settings` or of an argument of `HttpEndpoint`.
+    connection = _given(context, but=("run", "fresh", "json"))
+    settings: dict[str, Any] = {f.name: connection.pop(f.name, None) for f in fields(Settings)}
+    endpoint = HttpEndpoint(**connection)
+    if context.command.name == "attack":
+        with _working(run) as progress:
+            result = api.attack(endpoint, run, fresh=fresh, progress=progress, **settings)
+        raise _shown(result, run, json)
+    try:
+        with _working(run) as progress:
+            cost = api.plan(endpoint, run, fresh=fresh, progress=progress, **settings)
+    except Stopped as stop:
+        raise _shown(api.unreachable(method, stop), run, json) from None
+    if json:
+        terminal.print_json(asdict(cost))
+    else:
+        print(f"{cost}\nNo query was sent. Next: {_command('collect', run)}")
+
+
+@app.command(cls=_Discreet)
+def collect(
+    context: typer.Context,
+    run: options.StoredRun,
+    max_queries: options.MaxQueries = None,
+    url: options.NewUrl = None,
+    headers: options.Headers = None,
+    allow_remote: options.AllowRemote = False,
+    concurrency: options.Concurrency = None,
+    batch_size: options.BatchSize = None,
+    retries: options.Retries = None,
+    timeout: options.Timeout = None,
+    ca_bundle: options.CaBundle = None,
+    json: options.Json = False,
+) -> None:
+    """Get the answers that a run lacks, computing between rounds if it must."""
+    from extractor import api
+    from extractor.cli import terminal
+
+    endpoint = api.stored_endpoint(run, **_given(context, but=("run", "max_queries", "json")))
+    with _working(run) as progress:
+        result = api.collect(run, endpoint, max_queries=max_queries, progress=progress)
+    if result is not None:
+        raise _shown(result, run, json)
+    if json:
+        terminal.print_json({"status": "collected"})
+    else:
+        print(f"All answers are stored. Next: {_command('recover', run)}")
+
+
+@app.command()
+def recover(run: options.StoredRun, json: options.Json = False) -> None:
+    """Recover and verify the model from a run's stored answers, offline."""
+    from extractor import api
+
+    with _working(run) as progress:
+        result = api.recover(run, progress=progress)
+    raise _shown(result, run, json)
+
+
+@app.command()
+def compare(
+    truth: Annotated[Path, typer.Argument(metavar="A.json", help="The true model.")],
+    copy: Annotated[Path, typer.Argument(metavar="B.json", help="The copy.")],
+    json: options.Json = False,
+) -> None:
+    """Measure how far two model files are apart."""
+    from extractor.cli import terminal
+    from extractor.judge import comparison
+
+    figures = comparison.compare(truth, copy)
+    if json:
+        terminal.print_json(figures.to_json())
+    else:
+        terminal.print_comparison(figures)
+
+
+for _lab_command in (demo, sweep, report, grade):
+    app.command(rich_help_panel="The lab")(_lab_command)
+
+
+def _given(context: typer.Context, but: tuple[str, ...]) -> dict[str, Any]:
+    return {k: v for k, v in context.params.items() if v is not None and k not in but}
+
+
+@contextmanager
+def _working(run: Path) -> Iterator["Progress"]:
+    from extractor.cli.terminal import TerminalProgress
+
+    try:
+        with TerminalProgress() as progress:
+            yield progress
+    except KeyboardInterrupt:
+        message = f"Interrupted. The answers so far are in {run}; the same command resumes."
+        print(printable(message), file=sys.stderr)
+        raise typer.Exit(EXIT_INTERRUPTED) from None
+
+
+def _shown(result: "Result", run: Path, as_json: bool) -> typer.Exit:
+    from extractor.cli import terminal
+
+    if as_json:
+        terminal.print_json(result.to_json())
+    else:
+        terminal.print_result(result, run)
+    return typer.Exit(result.exit_status)
+
+
+def _command(name: str, run: Path) -> str:
+    return printable(shlex.join(["extractor", name, str(run)]))
+
+
+def main() -> None:
+    run_command(lambda: app(prog_name="extractor"))

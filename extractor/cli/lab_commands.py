@@ -1,0 +1,164 @@
+"""`extractor demo`, `sweep`, `report` and `grade`. Each imports what it needs only when run."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from attention_core.closeness import WEIGHT_BAR
+from attention_core.console import printable
+
+Values = list[str] | None
+
+
+def _values(panel: str, metavar: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, rich_help_panel=panel)
+
+
+def _defence(metavar: str, text: str) -> Any:
+    return _values("Defences (each takes a list; all combinations are run)", metavar, text)
+
+
+def demo(
+    url: Annotated[
+        str | None, typer.Option(help="Attack a victim that is already running.")
+    ] = None,
+    step: Annotated[bool, typer.Option("--step", help="Wait for Enter between acts.")] = False,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="A new folder for runs and reports. Default: runs/demo."),
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, help="Chooses the victim's model.")] = 1,
+    max_heads: Annotated[
+        int, typer.Option(min=1, metavar="H0", help="With --url: a bound on its head count.")
+    ] = 6,
+    allow_remote: Annotated[
+        bool, typer.Option("--allow-remote", help="Allow a --url that is not on loopback.")
+    ] = False,
+) -> None:
+    """Watch a model being extracted, and then defended."""
+    from extractor.lab.demo import run_demo
+
+    raise typer.Exit(
+        run_demo(out, seed=seed, step=step, url=url, max_heads=max_heads, allow_remote=allow_remote)
+    )
+
+
+def sweep(
+    file: Annotated[
+        Path | None,
+        typer.Argument(metavar="[SWEEP.toml]", help="The grid. Flags override its settings."),
+    ] = None,
+    out: Annotated[
+        Path, typer.Option("--out", "-o", metavar="DIR", help="Where trials are saved and resumed.")
+    ] = Path("runs/sweep"),
+    precision: Annotated[Values, _defence("P", "Output precisions, as in float32,bf16.")] = None,
+    noise: Annotated[Values, _defence("SD", "Gaussian noise on the answers.")] = None,
+    noise_mode: Annotated[Values, _defence("MODE", "fresh or fixed.")] = None,
+    max_norm: Annotated[Values, _defence("R", "Caps on token norm; none for no cap.")] = None,
+    max_length: Annotated[Values, _defence("N", "Caps on sequence length.")] = None,
+    input_precision: Annotated[Values, _defence("P", "Rounding of the tokens.")] = None,
+    compute: Annotated[Values, _defence("T", "Arithmetic in float32 or float64.")] = None,
+    quota: Annotated[Values, _defence("N", "Query quotas.")] = None,
+    rate: Annotated[Values, _defence("N", "Rate limits, in queries a second.")] = None,
+    methods: Annotated[
+        Values, _values("Attacks", "M", "Default: paper, lean and fit.", "--methods", "--method")
+    ] = None,
+    budgets: Annotated[
+        Values,
+        _values("Attacks", "N", "Queries per trial, verification too.", "--budgets", "--budget"),
+    ] = None,
+    model: Annotated[
+        Path | None, _values("Models", "FILE", "Your own model file, in place of random ones.")
+    ] = None,
+    models: Annotated[
+        int | None,
+        _values("Models", "N", "Trials per cell. Default: 5.", "--models", "--trials"),
+    ] = None,
+    shapes: Annotated[
+        Values, _values("Models", "DxH", "As in 8x4. Default: 4x2.", "--shapes", "--shape")
+    ] = None,
+    dim: Annotated[Values, _values("Models", "D", "With --heads, in place of --shapes.")] = None,
+    heads: Annotated[Values, _values("Models", "H", "Head counts.")] = None,
+    rank: Annotated[int | None, _values("Models", "R", "The rank of each W.")] = None,
+    bias: Annotated[bool, _values("Models", "", "Add biases and an offset.", "--bias")] = False,
+    ffn: Annotated[int | None, _values("Models", "M", "Transformers of this width.")] = None,
+    seed: Annotated[int | None, _values("Models", "S", "Fixes every trial. Default: 0.")] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Local processes. Default: all cores.")
+    ] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run the trials on this Dask cluster.")
+    ] = None,
+    allow_remote: Annotated[
+        bool, typer.Option("--allow-remote", help="Allow a scheduler that is not on loopback.")
+    ] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print results.json in place of the table.")
+    ] = False,
+) -> None:
+    """Measure a grid of defences against attacks and query budgets. Running it again resumes."""
+    from extractor.lab.sweep.printing import run_and_print
+    from extractor.lab.sweep.spec import read_grid
+    from extractor.lab.sweep.workers import Workers
+
+    flags = {
+        "precision": precision,
+        "noise": noise,
+        "noise_mode": noise_mode,
+        "max_norm": max_norm,
+        "max_length": max_length,
+        "input_precision": input_precision,
+        "compute": compute,
+        "quota": quota,
+        "rate": rate,
+        "methods": methods,
+        "budgets": budgets,
+        "model": model and str(model),
+        "models": models,
+        "shapes": shapes,
+        "dim": dim,
+        "heads": heads,
+        "rank": rank,
+        "bias": bias or None,
+        "ffn": ffn,
+        "seed": seed,
+    }
+    grid, own_model = read_grid(file, flags)
+    pool = Workers(workers, scheduler, allow_remote)
+    raise typer.Exit(run_and_print(grid, own_model, out, pool, as_json=as_json))
+
+
+def report(
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="A stored run or sweep.")],
+    truth: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="For a run: the true model, to show beside the copy."),
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option("--out", "-o", metavar="DIR", help="Where to write. Default: DIR itself."),
+    ] = None,
+) -> None:
+    """Build report.html, one self-contained page, and its plots as files."""
+    from extractor.report import build_report
+
+    print(printable(f"Wrote {build_report(directory, truth=truth, out=out)}"))
+
+
+def grade(
+    class_dir: Annotated[Path, typer.Argument(help="The folder of `victim-server class`.")],
+    submissions: Annotated[
+        Path, typer.Argument(help="A folder with ID.json or ID/model.json for each student.")
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "--out", "-o", help="The CSV file to write.")
+    ] = Path("grades.csv"),
+    tolerance: Annotated[
+        float, typer.Option(help="A smaller error than this passes.")
+    ] = WEIGHT_BAR,
+) -> None:
+    """Compare a class's submitted model files with the truth, and write CSV."""
+    from extractor.lab import grading
+
+    grading.grade(class_dir, submissions, output, tolerance)

@@ -1,0 +1,158 @@
+"""What the commands show: progress on stderr, results on stdout. Foreign text stays text."""
+
+import json
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from decimal import Decimal
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from attention_core.console import printable
+from extractor.run.progress import Progress
+from extractor.run.results import Result, short
+
+if TYPE_CHECKING:
+    import rich.progress
+
+    from extractor.judge.comparison import Comparison
+
+_SECONDS_BETWEEN_LINES = 5.0
+_COLOURS = {"recovered": "green", "approximate": "yellow", "incomplete": "yellow", "failed": "red"}
+
+
+class TerminalProgress(Progress):
+    """A context manager. It draws a bar on a terminal, and writes a line now and then to a log."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._bar = _new_bar() if sys.stderr.isatty() else None
+        self._stage: str | None = None
+        self._last_line = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if self._bar:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def note(self, text: str) -> None:
+        if self._bar:
+            self._bar.console.print(printable(text), markup=False, highlight=False, emoji=False)
+        else:
+            print(printable(text), file=sys.stderr, flush=True)
+
+    def update(self, stage: str, done: int, total: int) -> None:
+        with self._lock:
+            if self._bar:
+                (task,) = self._bar.task_ids
+                if stage != self._stage:
+                    self._stage = stage
+                    self._bar.reset(task, description=printable(stage), visible=True)
+                self._bar.update(task, completed=done, total=total)
+            elif time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
+                self._last_line = time.monotonic()
+                self.note(f"{stage}: {done:,} of {total:,}")
+
+
+def print_json(record: dict[str, Any]) -> None:
+    print(json.dumps(record, indent=2))
+
+
+def print_result(result: Result, run: Path | None = None) -> None:
+    """With `run`, it also says where the model was saved."""
+    model = result.model
+    shape = f": {model.kind}, d = {model.dim}, H = {model.heads}" if model else ""
+    _print_headline(result.status + shape, _COLOURS[result.status])
+    method = result.method
+    if result.precision:
+        method += f", on {result.precision} answers"
+    spent = (
+        f"{result.queries:,} for the attack, {result.verification_queries:,} to verify; "
+        f"{result.queries_sent:,} sent in all"
+    )
+    _print_rows(
+        [
+            ("stage", result.stage),
+            ("cause", result.cause),
+            ("try", result.advice),
+            ("method", method),
+            ("queries", spent if result.queries or result.queries_sent else None),
+            *_error_rows(result),
+            *(("note", remark) for remark in result.remarks),
+            ("model", str(run / "model.json") if run and model else None),
+        ]
+    )
+
+
+def print_comparison(comparison: "Comparison") -> None:
+    _print_rows(
+        [
+            ("heads", "{} and {}, in canonical form".format(*comparison.heads)),
+            ("error", _figure(comparison.error) or "none exists"),
+            ("relative error", _figure(comparison.relative_error) or "none exists"),
+            ("error in W", _figure(comparison.score_error) if comparison.error is None else None),
+            ("output error", _figure(comparison.output_error)),
+            ("note", comparison.reason),
+        ]
+    )
+
+
+def _error_rows(result: Result) -> Iterator[tuple[str, str]]:
+    estimate, relative = result.error_estimate, result.relative_error_estimate
+    # An estimate that verification has just refuted must not read as a fact.
+    if estimate is not None and relative is not None and result.stage != "verify":
+        yield "weight error", f"about {short(estimate)} ({short(relative)} relative)"
+    if (miss := result.verification_error) is not None:
+        yield "output error", f"{f'at most {short(miss)}' if miss else 'none'} on the fresh queries"
+
+
+def _figure(value: Decimal | None) -> str | None:
+    return None if value is None else short(value)
+
+
+def _print_headline(text: str, colour: str) -> None:
+    if sys.stdout.isatty():
+        from rich.console import Console
+
+        Console().print(text, style=f"bold {colour}", markup=False, highlight=False)
+    else:
+        print(text)
+
+
+def _print_rows(rows: Iterable[tuple[str, str | None]]) -> None:
+    shown = [(name, printable(value.replace("\n", " "))) for name, value in rows if value]
+    if not sys.stdout.isatty():  # unwrapped lines can be searched, and Rich is slow to load
+        width = max(len(name) for name, _ in shown)
+        print("\n".join(f"  {name:<{width}}  {value}" for name, value in shown))
+        return
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    table = Table(Column(style="dim"), Column(overflow="fold"), box=None, show_header=False)
+    for name, value in shown:
+        table.add_row(name, Text(value))
+    Console().print(table)
+
+
+def _new_bar() -> "rich.progress.Progress":
+    from rich import progress
+    from rich.console import Console
+
+    bar = progress.Progress(
+        progress.SpinnerColumn(finished_text=" "),
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    )
+    bar.add_task("starting", total=None, visible=False)
+    return bar

@@ -1,0 +1,1 @@
+"""Where answers come from: a victim in this process, a callable, or a server."""

@@ -1,0 +1,81 @@
+"""Endpoints in this process: a victim, or any function."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from attention_core.endpoint_info import EndpointInfo
+from attention_core.errors import InputError, Refusal, excerpt
+from attention_core.numbers import Numbers
+from attention_core.queries import Queries
+from extractor.endpoints.interface import Account, Endpoint
+from extractor.errors import Stopped
+
+
+class VictimEndpoint(Endpoint):
+    """An in-process victim, reached only through `describe` and `answer`, as over HTTP."""
+
+    def __init__(self, victim: Any) -> None:
+        self._describe: Callable[[], EndpointInfo] = victim.describe
+        self._answer: Callable[[Queries], Numbers] = victim.answer
+
+    def describe(self) -> EndpointInfo:
+        return self._describe()
+
+    def ask(self, queries: Queries, account: Account) -> None:
+        for span in queries.spans(1_000_000, self._describe().max_batch):
+            account.spend(len(span))
+            account.keep(np.array(span), self._patiently(queries.take(span)))
+
+    def _patiently(self, batch: Queries) -> Numbers:
+        for _ in range(100):
+            try:
+                return self._answer(batch)
+            except Refusal as refusal:
+                if refusal.code == "wrong_dimension":
+                    raise InputError(str(refusal)) from None
+                if refusal.retry_after is None:
+                    raise Stopped(f"the victim refused: {refusal}") from None
+                time.sleep(refusal.retry_after)
+        raise Stopped("the victim's rate limit never let a request through")
+
+
+class CallableEndpoint(Endpoint):
+    """A function from a (length, dim) float64 array to one number.
+
+    With `batched`, it takes (count, length, dim) and returns `count` numbers.
+    """
+
+    def __init__(self, function: Callable[[Any], Any], *, batched: bool = False) -> None:
+        self._function = function
+        self._batched = batched
+
+    def describe(self) -> EndpointInfo:
+        return EndpointInfo()
+
+    def ask(self, queries: Queries, account: Account) -> None:
+        lengths = queries.lengths
+        for length in np.unique(lengths):
+            positions = np.flatnonzero(lengths == length)
+            for start in range(0, len(positions), 256):
+                batch = positions[start : start + 256]
+                account.spend(len(batch))
+                account.keep(batch, self._call(np.stack(queries.take(batch).arrays())))
+
+    def _call(self, batch: Any) -> Numbers:
+        try:
+            replies = [self._function(x) for x in ([batch] if self._batched else batch)]
+        except Exception as error:
+            raise Stopped(f"the function raised {type(error).__name__}: {error}") from error
+        plain = [reply.tolist() if hasattr(reply, "tolist") else reply for reply in replies]
+        try:
+            answers = Numbers.of(plain).reshape(-1)
+        except InputError as error:
+            raise Stopped(f"the function returned something unusable: {error}") from None
+        if len(answers) != len(batch):
+            raise InputError(
+                f"the function must return one number per sequence, not {excerpt(plain[0], 60)}"
+            )
+        return answers

@@ -1,0 +1,41 @@
+"""The interface that the runner drives."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from attention_core.endpoint_info import EndpointInfo
+from attention_core.numbers import Integers, Numbers
+from attention_core.queries import Queries
+
+
+@dataclass(frozen=True)
+class Account:
+    """The runner's side of one `Endpoint.ask`. Calls must not overlap."""
+
+    # Call before each request, retries too. It raises `Stopped` if the budget forbids it.
+    spend: Callable[[int], None]
+    # Call with the positions and answers of each checked reply, as soon as it arrives.
+    keep: Callable[[Integers, Numbers], None]
+
+
+class Endpoint(ABC):
+    """A source of answers. Its faults raise `Stopped`; the user's mistakes, `InputError`."""
+
+    why_undescribed: str | None = None  # what came back instead, if `describe` learnt nothing
+
+    @abstractmethod
+    def describe(self) -> EndpointInfo:
+        """What it says of itself, which may be nothing."""
+
+    @abstractmethod
+    def ask(self, queries: Queries, account: Account) -> None:
+        """Get every query answered, in any order."""
+
+    def record(self) -> dict[str, Any] | None:
+        """What `run.json` needs to reach it again, if that is possible. Never a secret."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Release connections. A closed endpoint may be used again."""

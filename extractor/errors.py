@@ -1,0 +1,25 @@
+"""The client's own error. Those that it shares with the victim are in `attention_core.errors`."""
+
+from attacks.causes import CauseCode
+
+
+class Stopped(Exception):
+    """The run cannot go on for now, and can be resumed.
+
+    `plan` raises it. The other functions return an `incomplete` result in its place.
+    """
+
+    def __init__(
+        self,
+        cause: str,
+        advice: str = "the same command again, which resumes",
+        code: CauseCode = CauseCode.ENDPOINT_FAILED,
+    ) -> None:
+        super().__init__(cause, advice, code)
+        self.cause = cause
+        self.advice = advice
+        self.code = code
+        self.queries_sent = 0  # over the whole run, filled in by whoever has it open
+
+    def __str__(self) -> str:
+        return self.cause

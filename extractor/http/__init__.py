@@ -1,5 +1,0 @@
-"""The HTTP client. The rest of the package sees only `HttpEndpoint`."""
-
-from extractor.http.endpoint import HttpEndpoint
-
-__all__ = ["HttpEndpoint"]

@@ -1,0 +1,122 @@
+"""How far a copy is from the true model. Only someone who has the true weights can run this."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from attention_core.errors import InputError
+from attention_core.evaluation.rounded import Evaluator
+from attention_core.models.files import as_model
+from attention_core.models.protocol import Model
+from attention_core.models.random import random_stream
+from attention_core.numbers import Numbers
+from attention_core.precision import MAX_DIGITS, Precision
+from attention_core.queries import Queries
+from extractor.run.results import short
+
+_LENGTHS = (1, 2, 3, 4, 6, 8, 16, 32)
+_DOUBLES_SUFFICE = 1e-10  # a relative difference above this is measured well enough in float64
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A figure that does not exist is None, and `reason` says why."""
+
+    error: Decimal | None  # the largest difference of any weight, under the best match of heads
+    relative_error: Decimal | None  # the larger of the Frobenius ratios for (W, b) and (v, offset)
+    output_error: Decimal  # the largest difference on 64 standard normal sequences
+    heads: tuple[int, int]  # of the two canonical forms
+    score_error: Decimal | None = None  # as `error`, for W and b alone; Transformers have it too
+    order: tuple[int, ...] | None = None  # for each head of the first, its match in the second
+    reason: str | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            name: short(value) if isinstance(value, Decimal) else value
+            for name, value in vars(self).items()
+        }
+
+
+def compare(truth: Model | str | Path, copy: Model | str | Path) -> Comparison:
+    """Compare two models or model files in canonical form. Ratios are relative to the first."""
+    a, b = as_model(truth).canonical(), as_model(copy).canonical()
+    if a.dim != b.dim:
+        raise InputError(f"the models have different dimensions: {a.dim} and {b.dim}")
+    outputs, heads = _output_error(a, b), (a.heads, b.heads)
+    if a.heads != b.heads:
+        reason = f"the head counts differ: {a.heads} and {b.heads}"
+        return Comparison(None, None, outputs, heads, reason=reason)
+    a_v, b_v = a.unique_values, b.unique_values
+    if a_v is None or b_v is None:
+        order = _best_order([(a.W, b.W), (a.b, b.b)])
+        scores = max(_gap(a.W, b.W[order])[0], _gap(a.b, b.b[order])[0])
+        reason = "many feed-forward weights give one function, so only W and outputs are compared"
+        return Comparison(None, None, outputs, heads, scores, tuple(order), reason)
+    order = _best_order([(a.W, b.W), (a.b, b.b), (a_v, b_v)])
+    scores, relative_scores = _gap(_flat(a.W, a.b), _flat(b.W[order], b.b[order]))
+    values, relative_values = _gap(_flat(a_v, a.offset), _flat(b_v[order], b.offset))
+    relative = max(relative_scores, relative_values)
+    return Comparison(
+        max(scores, values),
+        relative if relative.is_finite() else None,
+        outputs,
+        heads,
+        scores,
+        tuple(order),
+        None if relative.is_finite() else "the first model's weights are zero, so no ratio exists",
+    )
+
+
+def _flat(*parts: Numbers) -> Numbers:
+    return Numbers.concatenate([part.reshape(-1) for part in parts])
+
+
+def _gap(a: Numbers, b: Numbers) -> tuple[Decimal, Decimal]:
+    """The largest entry of a - b, and its Frobenius norm over that of a."""
+    size = float(np.abs(a.values).max(initial=0))
+    differences = np.abs(a.values - b.values)
+    largest = float(differences.max(initial=0))
+    if 0 < _DOUBLES_SUFFICE * size < largest:
+        ratio = np.linalg.norm(differences / largest) / np.linalg.norm(a.values / size)
+        return Decimal(largest), Decimal(largest) / Decimal(size) * Decimal(float(ratio))
+    exact = (a - b).decimals()
+    if not any(exact):
+        return Decimal(0), Decimal(0)
+    missed, whole = (sum((x * x for x in xs), Decimal(0)) for xs in (exact, a.decimals()))
+    return max(map(abs, exact)), (missed / whole).sqrt() if whole else Decimal("Infinity")
+
+
+def _best_order(pairs: list[tuple[Numbers, Numbers]]) -> list[int]:
+    """The assignment of heads whose largest error is least."""
+    H = len(pairs[0][0])
+    if not H:
+        return []
+    costs = np.array(
+        [[max(_gap(a[g], b[h])[0] for a, b in pairs) for h in range(H)] for g in range(H)]
+    )
+    ranks = np.unique(costs, return_inverse=True)[1].reshape(H, H)
+    order = linear_sum_assignment(ranks)[1]
+    while True:  # each pass lowers the worst rank, so there are at most H^2
+        forbidden = ranks >= ranks[np.arange(H), order].max()
+        rows, better = linear_sum_assignment(forbidden * H**3 + ranks)
+        if forbidden[rows, better].any():
+            return [int(h) for h in order]
+        order = better
+
+
+def _output_error(a: Model, b: Model) -> Decimal:
+    rng = random_stream("compare", 0)
+    queries = Queries.of(rng.normal(size=(n, a.dim)).round(4) for n in _LENGTHS * 8)
+    rough = [Evaluator(m).answers(queries, Precision.parse("digits:12")) for m in (a, b)]
+    error, relative = _gap(*rough)
+    if relative > 1e-8:
+        return error
+    parts = (part for m in (a, b) for part in (m.W, m.b, m.value_maps, m.offset))
+    texts = [part.text for part in parts if part.text is not None and part.text.size]
+    digits = min(MAX_DIGITS, 20 + max([20, *(max(map(len, text.ravel())) for text in texts)]))
+    fine = Precision.parse(f"digits:{digits}")
+    return _gap(*(Evaluator(m).answers(queries, fine) for m in (a, b)))[0]

@@ -1,0 +1,205 @@
+"""Judging a copy on fresh queries, without the true weights.
+
+A copy may miss an answer only by what rounding, noise and its own error estimate explain. So an
+attack that claims 1e-130 is held to 1e-130, and a model of the wrong form is caught.
+"""
+
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from attacks.causes import CauseCode
+from attacks.conversation import AttackFailure, Recovery, Target
+from attention_core import closeness
+from attention_core.evaluation.floats import FloatModel
+from attention_core.evaluation.rounded import Evaluator
+from attention_core.numbers import Floats, Numbers, rms
+from attention_core.precision import MAX_DIGITS, Precision
+from attention_core.queries import Queries
+from extractor.judge.ambiguity import find_ambiguity
+from extractor.run.results import Status, short
+
+_LENGTHS = (1, 2, 3, 4, 5, 8, 13, 32)
+_ROUGHLY_RIGHT = 0.2  # the typical miss, relative to the answers, of an `approximate` copy
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Status
+    failure: AttackFailure | None
+    miss: Decimal
+    error: Decimal
+    relative_error: Decimal
+    diagnostics: dict[str, Any]
+
+
+def verification_size(target: Target, transformer: bool) -> int:
+    """A label tells little and a neuron may rarely fire, so those need more queries."""
+    return 256 if transformer or target.precision.kind == "label" else 64
+
+
+def fresh_queries(
+    target: Target, count: int, scale: tuple[float, float] | None, purpose: str
+) -> Queries:
+    """Sequences of several lengths: standard normal ones, and ones around the probes' size."""
+    rng, root = target.random(purpose), target.dim**0.5
+    token, last = scale or (root * target.probe_scale, 1.0)
+    even = (token * last) ** 0.5
+    norms = [(root, root), (token, last), (token / 4, last), (token, 2 * last), (even, even)]
+    sequences = []
+    for n in range(count):
+        length = min(_LENGTHS[n % len(_LENGTHS)], target.max_length or 32)
+        sizes = np.full((length, 1), norms[n % len(norms)][0])
+        sizes[-1] = norms[n % len(norms)][1]
+        drawn = rng.normal(size=(length, target.dim)) * sizes / root
+        sequences.append(drawn)
+    tokens = Precision.parse("digits:5").round_numbers(Numbers(np.concatenate(sequences)))
+    lengths = [len(sequence) for sequence in sequences]
+    allowed = Numbers(target.admissible(tokens.values))
+    return Queries.from_lengths(allowed, np.arange(len(allowed)), lengths)
+
+
+def judge(recovery: Recovery, target: Target, queries: Queries, answers: Numbers) -> Verdict:
+    """Decide between `recovered`, `approximate` and `failed`."""
+    if recovery.model.dim != target.dim:
+        raise AttackFailure(
+            "verify",
+            "the copy has the wrong dimension",
+            "checking the attack",
+            CauseCode.WRONG_MODEL,
+        )
+    misses, typical_miss = _misses(recovery, target, queries, answers)
+    allowed = _allowances(recovery, target, queries, answers)
+    outside = sum(miss > limit for miss, limit in zip(misses, allowed, strict=True))
+    error, relative = _finite(recovery.error), _relative_error(recovery)
+    failure = recovery.doubt
+    if failure is None and outside:
+        failure = AttackFailure(
+            "verify",
+            f"the copy misses {outside} of {len(misses)} fresh queries by more than rounding and "
+            f"its error estimate explain (by up to {short(max(misses))})",
+            _mismatch_advice(target),
+            CauseCode.VERIFICATION_FAILED,
+        )
+    if failure is None and closeness.shortfall(max(error, relative), recovery.margin) > 1:
+        failure = AttackFailure(
+            "estimate",
+            "these answers cannot pin the weights down: the estimated error is "
+            f"{short(error)} ({short(relative)} relative)",
+            "more precise answers, or --method auto with a larger --max-queries",
+            CauseCode.UNDETERMINED,
+        )
+    failure = failure or find_ambiguity(recovery, target)
+    status: Status = "recovered"
+    if failure:
+        status = "approximate" if typical_miss < _ROUGHLY_RIGHT else "failed"
+    diagnostics = {
+        "lengths": queries.lengths.tolist(),
+        "misses": list(map(short, misses)),
+        "allowed": list(map(short, allowed)),
+    }
+    return Verdict(status, failure, max(misses), error, relative, diagnostics)
+
+
+def _misses(
+    recovery: Recovery, target: Target, queries: Queries, answers: Numbers
+) -> tuple[list[Decimal], float]:
+    """How far the copy is from each answer, and its typical relative miss."""
+    digits = min(MAX_DIGITS, int(target.digits) + 4) if target.digits > 8 else 11
+    outputs = Evaluator(recovery.model).answers(queries, Precision.parse(f"digits:{digits}"))
+    if target.precision.kind == "label":
+        past = outputs.values - target.precision.threshold
+        wrong = (past > 0) != (answers.values > 0.5)
+        return list(map(Decimal, np.abs(past * wrong).tolist())), 2 * float(wrong.mean())
+    misses = [abs(x) for x in (outputs - answers).decimals()]
+    sizes = np.abs(answers.values) + np.abs(outputs.values) + 1e-300
+    blur = 2 * max(recovery.noise, target.noise) + target.precision.step(answers.values) / 2
+    beyond = np.maximum(np.abs(outputs.values - answers.values) - blur, 0)
+    return misses, 2 * float(np.quantile(beyond / sizes, 0.75))
+
+
+def _allowances(
+    recovery: Recovery, target: Target, queries: Queries, answers: Numbers
+) -> list[Decimal]:
+    score_error, value_error = (
+        _finite(recovery.error if part is None else part)
+        for part in (recovery.score_error, recovery.value_error)
+    )
+    floats = recovery.model.in_floats()
+    magnitude = floats.magnitude(queries)
+    roundoff = max(recovery.roundoff, 10.0**-target.compute.digits if target.compute else 0.0)
+    noise = 6 * max(recovery.noise, target.noise) + 20 * roundoff * magnitude
+    to_scores, to_values = _sensitivities(recovery, floats, queries, float(score_error))
+    return [
+        step + Decimal(n) + 4 * (score_error * Decimal(s) + value_error * Decimal(v))
+        for step, n, s, v in zip(
+            _steps(target.precision, answers),
+            *(np.nan_to_num(part).tolist() for part in (noise, to_scores, to_values)),
+            strict=True,
+        )
+    ]
+
+
+def _steps(precision: Precision, answers: Numbers) -> list[Decimal]:
+    """The rounding step of each answer, even where it is too small for a double."""
+    if precision.kind == "label":
+        return [Decimal(0)] * len(answers)
+    if precision.kind == "float":
+        return list(map(Decimal, precision.step(answers.values).tolist()))
+    unit = Decimal(f"1e-{precision.argument}")
+    if precision.kind == "decimals":
+        return [unit] * len(answers)
+    return [unit.scaleb(x.adjusted() + 1) if x else Decimal(0) for x in answers.decimals()]
+
+
+def _sensitivities(
+    recovery: Recovery, floats: FloatModel, queries: Queries, score_error: float
+) -> tuple[Floats, Floats]:
+    """The size of each output's gradient in the score weights, and in the value weights."""
+    model = recovery.model
+    alphas = np.split(floats.attention_weights(queries), queries.offsets[1:-1])
+    to_scores, to_values = [], []
+    for X, alpha, size in zip(queries.arrays(), alphas, floats.magnitude(queries), strict=True):
+        reach, query = np.linalg.norm(X, axis=1).max(), np.linalg.norm(X[-1]) + model.has_bias
+        if model.unique_values is not None:
+            c = X @ model.unique_values.values.T
+            slope = np.linalg.norm((alpha * (c - (alpha * c).sum(axis=0))).T @ X)
+        else:
+            slope = size * reach
+        # A saturated softmax has almost no slope, but a wrong score can move it off the plateau.
+        to_scores.append(slope * query * np.exp(min(8 * score_error * reach * query, 20)))
+        width = model.value_maps.shape[2]
+        to_values.append(np.linalg.norm(alpha.T @ X) * width**0.5 + model.has_bias)
+    return np.array(to_scores), np.array(to_values)
+
+
+def _relative_error(recovery: Recovery) -> Decimal:
+    if recovery.relative_error is not None:
+        return _finite(recovery.relative_error)
+    model, ratios = recovery.model, [Decimal(0)]
+    for part, weights in (
+        (
+            recovery.score_error,
+            np.append(model.W.values, model.b.values[: model.has_bias * model.heads]),
+        ),
+        (recovery.value_error, model.value_maps.values),
+    ):
+        error = _finite(recovery.error if part is None else part)
+        ratios.append(closeness.relative(error, rms(weights)))
+    return max(ratios)
+
+
+def _finite(figure: Decimal | float) -> Decimal:
+    value = figure if isinstance(figure, Decimal) else Decimal(float(figure))
+    return abs(value) if value.is_finite() else Decimal("1e300")
+
+
+def _mismatch_advice(target: Target) -> str:
+    options = ["a larger --heads or --max-heads"]
+    if target.rank:
+        options.append("a larger --rank")
+    if not target.bias:
+        options.append("--bias if the model has biases")
+    return ", ".join(options) + ", or checking that the endpoint is one attention block"

@@ -1,0 +1,130 @@
+"""A sweep directory, format 1: the grid in sweep.json, and one line of trials.jsonl per result.
+
+Lines are only appended, by the one process that holds the lock. A line counts once its newline
+is written, so a kill costs at most the trials in flight. Of two lines for a trial, the later wins.
+"""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from attention_core.errors import InputError
+from attention_core.files import read_text, write_atomically
+from attention_core.locks import locked
+from extractor.lab.sweep.records import Cell, DefenceSettings, Grid, HonestCost, Shape, Trial
+
+FORMAT = 1
+_NOT_OURS = ("run.json", "trials.jsonl", "trials.csv", "cells.csv", "defences.csv", "results.json")
+_GRID = TypeAdapter(Grid)
+_LINE: TypeAdapter[Trial | HonestCost] = TypeAdapter(Trial | HonestCost)
+
+
+@dataclass
+class Sweep:
+    """A grid, and as much of it as has been measured."""
+
+    grid: Grid
+    trials: dict[tuple[Cell, int], Trial] = field(default_factory=dict)
+    costs: dict[tuple[Shape, DefenceSettings], HonestCost] = field(default_factory=dict)
+
+    def add(self, record: Trial | HonestCost) -> None:
+        if isinstance(record, Trial):
+            self.trials[record.cell, record.index] = record
+        else:
+            self.costs[record.shape, record.defence] = record
+
+
+class SweepDirectory:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._grid_file = path / "sweep.json"
+        self._log = path / "trials.jsonl"
+
+    def read(self) -> Sweep:
+        """What is stored so far. It takes no lock, so it works while the sweep runs."""
+        sweep = Sweep(self._read_grid())
+        for number, line in enumerate(self._whole_lines().splitlines(), 1):
+            try:
+                if line.strip():
+                    sweep.add(_LINE.validate_json(line))
+            except ValidationError:
+                raise InputError(
+                    f"{self._log}, line {number}, is damaged. Delete that line, and the sweep's "
+                    "command will run its trial again"
+                ) from None
+        return sweep
+
+    @contextmanager
+    def held(self, grid: Grid) -> Iterator[Sweep]:
+        """Lock the directory and start, resume or extend `grid` in it."""
+        with locked(self.path, "a sweep"):
+            yield self._adopt(grid)
+
+    def append(self, record: Trial | HonestCost) -> None:
+        try:
+            with self._log.open("ab") as log:
+                log.write(json.dumps(asdict(record), separators=(",", ":")).encode() + b"\n")
+        except OSError as error:
+            raise InputError(
+                f"cannot write {self._log}: {error.strerror}. The finished trials are kept"
+            ) from None
+
+    def _adopt(self, grid: Grid) -> Sweep:
+        sweep = Sweep(grid)
+        if self._grid_file.exists():
+            sweep = self.read()
+            change = _conflict(sweep.grid, grid)
+            if change and (sweep.trials or sweep.costs):
+                raise InputError(
+                    f"{self.path} holds another sweep: {change}. A stored sweep can only gain "
+                    "models or cells; give another --out for this one"
+                )
+            sweep.grid = grid
+            if self._log.exists():
+                os.truncate(self._log, len(self._whole_lines()))
+        elif found := [name for name in _NOT_OURS if (self.path / name).exists()]:
+            raise InputError(f"{self.path} has {found[0]} but no sweep.json: give another --out")
+        text = json.dumps({"format": FORMAT, **asdict(grid)}, indent=1)
+        write_atomically(self._grid_file, text + "\n")
+        return sweep
+
+    def _whole_lines(self) -> bytes:
+        data = self._log.read_bytes() if self._log.exists() else b""
+        return data[: data.rfind(b"\n") + 1]
+
+    def _read_grid(self) -> Grid:
+        try:
+            data = json.loads(read_text(self._grid_file))
+            if data["format"] != FORMAT:
+                raise InputError(
+                    f"{self._grid_file} has format {data['format']}; this release reads {FORMAT}"
+                )
+            return _GRID.validate_python(data)
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+        except (json.JSONDecodeError, RecursionError) as error:
+            cause = str(error)
+        except (KeyError, TypeError):
+            cause = "it has no format number"
+        raise InputError(f"{self._grid_file} is damaged: {cause}")
+
+
+def _conflict(stored: Grid, asked: Grid) -> str | None:
+    """Why `asked` is neither `stored` nor an extension of it."""
+    if stored.seed != asked.seed:
+        return f"the seed was {stored.seed}, and is now {asked.seed}"
+    if stored.model_digest != asked.model_digest:
+        return f"it attacked {stored.model_name or 'random models'}, which had other weights"
+    models = {entry.cell: entry.models for entry in asked.entries}
+    for entry in stored.entries:
+        if entry.cell not in models:
+            return f"it has the cell {entry.cell}, which this one lacks"
+        if models[entry.cell] < entry.models:
+            return f"it has {entry.models} models per cell, and this one {models[entry.cell]}"
+    return None

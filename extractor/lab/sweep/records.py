@@ -1,0 +1,131 @@
+"""What a sweep is made of: the grid that was asked for, and what was measured on it."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+Outcome = Literal["extracted", "not extracted", "not applicable", "error"]
+
+
+@dataclass(frozen=True)
+class DefenceSettings:
+    """The flags of `victim-server serve`, in their standard spelling."""
+
+    precision: str
+    compute: str | None = None
+    noise: float | None = None
+    noise_mode: str = "fresh"
+    max_norm: float | None = None
+    max_length: int | None = None
+    input_precision: str | None = None
+    quota: int | None = None
+    rate: float | None = None
+
+    def flags(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    def besides_precision(self) -> str:
+        """All else that it does, in words; empty if it only rounds."""
+        return str(replace(self, precision="")).removeprefix(" + ")
+
+    def __str__(self) -> str:
+        noise = "fixed noise {:g}" if self.noise_mode == "fixed" else "noise {:g}"
+        parts = [
+            (self.compute, "computed in {}"),
+            (self.noise, noise),
+            (self.max_norm, "norm cap {:g}"),
+            (self.max_length, "length cap {}"),
+            (self.input_precision, "inputs at {}"),
+            (self.quota, "quota {:,}"),
+            (self.rate, "{:g} queries/s"),
+        ]
+        return " + ".join([self.precision, *(t.format(x) for x, t in parts if x is not None)])
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The kind of model. The attacker is told all of it but the width `ffn`."""
+
+    dim: int
+    heads: int
+    rank: int | None = None
+    bias: bool = False
+    ffn: int | None = None
+
+    @property
+    def unknowns(self) -> int:
+        d, r = self.dim, self.rank or self.dim
+        per_head = 2 * r * d - r * r + d * (self.ffn or 1) + d * self.bias
+        return self.heads * per_head + self.bias
+
+    def __str__(self) -> str:
+        extras = (
+            self.rank and f"rank {self.rank}",
+            self.bias and "biases",
+            self.ffn and f"Transformer of width {self.ffn}",
+        )
+        return ", ".join([f"d = {self.dim}, H = {self.heads}", *(text for text in extras if text)])
+
+
+@dataclass(frozen=True)
+class Cell:
+    shape: Shape
+    defence: DefenceSettings
+    method: str
+    budget: int
+
+    def __str__(self) -> str:
+        return f"{self.method} with {self.budget:,} queries against {self.defence} ({self.shape})"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A cell as the grid asks for it."""
+
+    cell: Cell
+    models: int
+    name: str | None = None  # the user's name for the defence
+    study: bool = False  # it measures the digits that `paper` needs, and judges no defence
+
+
+@dataclass(frozen=True)
+class Grid:
+    seed: int
+    entries: tuple[Entry, ...]
+    title: str | None = None
+    model_name: str | None = None  # of the user's own model, whose weights are never stored
+    model_digest: str | None = None
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One attack on one model. `outcome` comes from the truth, and `status` from the attack."""
+
+    cell: Cell
+    index: int
+    outcome: Outcome
+    status: str | None = None
+    method_used: str | None = None
+    queries: int = 0  # all that were sent, verification included
+    error: float | None = None  # None without a copy, or with one of another head count
+    relative_error: float | None = None
+    output_error: float | None = None
+    error_estimate: float | None = None
+    reason: str | None = None
+    model_seed: int | None = None
+    seconds: float = 0.0
+
+    @property
+    def false_claim(self) -> bool:
+        return self.status == "recovered" and self.outcome == "not extracted"
+
+
+@dataclass(frozen=True)
+class HonestCost:
+    """What a defence does to ordinary inputs. Errors are RMS, relative to the true outputs'."""
+
+    shape: Shape
+    defence: DefenceSettings
+    error: float | None  # None if the victim refused them, as `refusal` says
+    error_within_caps: float | None  # on inputs that obey the caps on norm and length already
+    altered: float  # the share of sequences that had to be shrunk or cut
+    refusal: str | None = None

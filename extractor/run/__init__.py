@@ -1,0 +1,1 @@
+"""A run: the runner, the collector that gets its answers, and the directory that keeps them."""

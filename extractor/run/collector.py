@@ -1,0 +1,140 @@
+"""Turns rounds into replies: from the store where it can, from the endpoint where it must.
+
+Queries are counted before they are sent, and the count is stored, so no crash or retry can take
+a run past its budget.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from attacks.causes import CauseCode
+from attacks.conversation import NoMoreQueries, Round
+from attention_core.numbers import Integers, Numbers
+from attention_core.queries import Queries
+from extractor.endpoints.interface import Account, Endpoint
+from extractor.errors import Stopped
+from extractor.run.progress import Progress
+from extractor.run.store import Store
+
+_SMALLEST_USEFUL_ROUND = 8
+
+
+class Collector:
+    """Without an endpoint it is offline; without a store it remembers nothing."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint | None,
+        store: Store | None,
+        progress: Progress,
+        max_queries: int | None = None,
+        quota: int | None = None,
+    ) -> None:
+        self._endpoint = endpoint
+        self._store = store
+        self._progress = progress
+        self._max_queries = math.inf if max_queries is None else max_queries
+        self._quota = math.inf if quota is None else quota
+        self.sent = int(store.fact("queries_sent") or 0) if store else 0
+        self.used: dict[str, int] = {}  # answers handed out, by round
+
+    @property
+    def room(self) -> float:
+        """How many more queries may be sent."""
+        return max(0, min(self._max_queries - self.sent, self._quota))
+
+    def shortage(self, missing: int | None = None) -> Stopped:
+        """Why no more can be asked."""
+        left = "" if missing is None else f" with {missing:,} queries of this round still to ask"
+        if self._endpoint is None:
+            return Stopped(
+                f"the stored answers end{left}",
+                "`extractor collect` on this run",
+                CauseCode.ANSWERS_MISSING,
+            )
+        if self._quota < self._max_queries - self.sent:
+            return Stopped(
+                f"the endpoint's quota ran out{left}",
+                "resuming once it is raised",
+                CauseCode.QUOTA_SPENT,
+            )
+        return Stopped(
+            f"the budget of {self._max_queries:,} queries ran out{left}",
+            "the same command with a larger --max-queries, which resumes",
+            CauseCode.BUDGET_SPENT,
+        )
+
+    def prepare(self, proposed: Round, reserve: int = 0) -> Round:
+        """The stored round of that name, or else the proposed one, which is then stored."""
+        stored = self._store.round(proposed.name) if self._store else None
+        if stored:
+            return Round(proposed.name, *stored, final=proposed.final)
+        queries = proposed.queries
+        if proposed.optional:
+            room = self.room - reserve if self._endpoint else 0
+            if room < min(len(queries), _SMALLEST_USEFUL_ROUND):
+                raise NoMoreQueries
+            if room < len(queries):
+                queries = queries.take(np.arange(int(room)))
+        if self._endpoint is None:
+            raise self.shortage(len(queries))
+        if self._store:
+            self._store.add_round(proposed.name, queries, proposed.notes)
+        return Round(proposed.name, queries, proposed.notes, final=proposed.final)
+
+    def answers(self, prepared: Round) -> Numbers:
+        """All answers to a prepared round, asking only for those that are missing."""
+        name, size = prepared.name, len(prepared.queries)
+        parts: list[tuple[Integers, Numbers]] = []
+        missing = np.arange(size)
+        if self._store:
+            known, texts = self._store.answers(name)
+            parts.append((known, Numbers.from_text(texts)))
+            missing = np.setdiff1d(missing, known, assume_unique=True)
+        self.used[name] = size - len(missing)
+        wanted = missing[: int(min(len(missing), self.room))] if self._endpoint else missing[:0]
+
+        def keep(positions: Integers, answers: Numbers) -> None:
+            if self._store:
+                self._store.add_answers(name, wanted[positions], answers.strings().tolist())
+            parts.append((wanted[positions], answers))
+            self.used[name] += len(positions)
+            self._progress.update(f"asking {name}", self.used[name], size)
+
+        if len(wanted):
+            self._progress.update(f"asking {name}", self.used[name], size)
+            whole = len(wanted) == size
+            self._send(prepared.queries if whole else prepared.queries.take(wanted), keep)
+        if self.used[name] < size:
+            raise self.shortage(size - self.used[name])
+        return _in_order(parts)
+
+    def ask_unstored(self, queries: Queries) -> Numbers:
+        """Ask within the budget, and keep nothing."""
+        if len(queries) > self.room:
+            raise self.shortage()
+        parts: list[tuple[Integers, Numbers]] = []
+        self._send(queries, lambda positions, answers: parts.append((positions, answers)))
+        return _in_order(parts)
+
+    def _send(self, queries: Queries, keep: Callable[[Integers, Numbers], None]) -> None:
+        def kept(positions: Integers, answers: Numbers) -> None:
+            self._quota -= len(positions)
+            keep(positions, answers)
+
+        assert self._endpoint is not None
+        self._endpoint.ask(queries, Account(self._spend, kept))
+
+    def _spend(self, count: int) -> None:
+        if self.sent + count > self._max_queries:
+            raise self.shortage()
+        if self._store:
+            self._store.remember("queries_sent", self.sent + count)
+        self.sent += count
+
+
+def _in_order(parts: list[tuple[Integers, Numbers]]) -> Numbers:
+    order = np.argsort(np.concatenate([positions for positions, _ in parts]))
+    return Numbers.concatenate([answers for _, answers in parts])[order]

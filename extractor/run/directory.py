@@ -1,0 +1,159 @@
+"""A run directory, format 1: run.json, answers.sqlite, model.json and result.json.
+
+One process holds it at a time. Files are replaced whole, and an old run is moved, never deleted.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from attention_core.endpoint_info import EndpointInfo
+from attention_core.errors import InputError
+from attention_core.files import read_text, write_atomically
+from attention_core.locks import locked
+from attention_core.models.files import save_model
+from extractor.run.results import Result
+from extractor.run.settings import Settings
+from extractor.run.store import Store, damaged
+
+FORMAT = 1
+_STORE_FILES = ("answers.sqlite", "answers.sqlite-wal", "answers.sqlite-shm")
+_FILES = ("result.json", "model.json", *_STORE_FILES, "run.json")
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """The content of run.json."""
+
+    settings: Settings
+    info: EndpointInfo  # with the settings' overrides applied
+    endpoint: dict[str, Any] | None
+
+
+class RunDirectory:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self._store: Store | None = None
+
+    @contextmanager
+    def held(self, *, create: bool = False) -> Iterator["RunDirectory"]:
+        """Lock the run, and close its store afterwards."""
+        if not create and not self.exists():
+            raise InputError(f"{self.path} is not a run directory: it has no run.json")
+        with locked(self.path, "a run"):
+            try:
+                yield self
+            finally:
+                self._close_store()
+
+    def exists(self) -> bool:
+        return (self.path / "run.json").is_file()
+
+    def is_unused(self) -> bool:
+        """Whether a new run here would overwrite nothing."""
+        return not self.files()
+
+    def files(self) -> list[str]:
+        """Those of a run's files that are here."""
+        return [name for name in _FILES if (self.path / name).exists()]
+
+    @property
+    def store(self) -> Store:
+        if self._store is None:
+            path = self.path / "answers.sqlite"
+            if self.earlier("queries") and not (path.is_file() and path.stat().st_size):
+                raise damaged(path, "it is missing or empty, yet result.json counts answers")
+            self._store = Store(path)
+        return self._store
+
+    def read(self) -> RunRecord:
+        data = self._read_json("run.json")
+        try:
+            info = EndpointInfo.from_json(data["info"])
+            if info.dim is None:
+                raise KeyError("dim")
+            if not isinstance(data["endpoint"], dict | None):
+                raise TypeError("endpoint must be an object")
+            return RunRecord(Settings.checked(**data["settings"]), info, data["endpoint"])
+        except KeyError as error:
+            raise InputError(f"{self.path / 'run.json'} is damaged: it lacks {error}") from None
+        except (InputError, TypeError, AttributeError) as error:
+            raise InputError(f"{self.path / 'run.json'} is damaged: {error}") from None
+
+    def write(self, record: RunRecord) -> None:
+        data = {
+            "format": FORMAT,
+            "settings": record.settings.to_json(),
+            "info": record.info.to_json(),
+            "endpoint": record.endpoint,
+        }
+        write_atomically(self.path / "run.json", json.dumps(data, indent=2) + "\n")
+
+    def read_result(self) -> dict[str, Any] | None:
+        """The content of result.json, if the run has one."""
+        return self._read_json("result.json") if (self.path / "result.json").exists() else None
+
+    def earlier(self, field: str) -> Any:
+        """A field of the last result, or None. A damaged result is simply made again."""
+        try:
+            return (self.read_result() or {}).get(field)
+        except InputError:
+            return None
+
+    def write_result(self, result: Result) -> None:
+        """Both files are written out before an old one is touched, in case the disk is full."""
+        model, summary = self.path / "model.json", self.path / "result.json"
+        new_model, new_summary = (path.with_suffix(".new") for path in (model, summary))
+        try:
+            write_atomically(new_summary, json.dumps(result.to_json(), indent=2) + "\n")
+            if result.model is not None:
+                save_model(result.model, new_model)
+                summary.unlink(missing_ok=True)  # it must never describe another model
+                new_model.replace(model)
+            elif result.status == "failed" or result.heads is not None:  # a newer copy was rejected
+                model.unlink(missing_ok=True)
+            new_summary.replace(summary)
+        finally:
+            new_model.unlink(missing_ok=True)
+            new_summary.unlink(missing_ok=True)
+
+    def forget_being_incomplete(self) -> None:
+        if self.earlier("status") == "incomplete":
+            (self.path / "result.json").unlink()
+
+    def set_aside(self) -> Path:
+        """Move the run's files into a new folder `previous-N` inside the directory."""
+        self._close_store()
+        aside = next(p for n in count(1) if not (p := self.path / f"previous-{n}").exists())
+        aside.mkdir()
+        for name in _FILES:
+            if (self.path / name).exists():
+                (self.path / name).rename(aside / name)
+        return aside
+
+    def discard_plan(self) -> None:
+        """Forget a run that has no answers."""
+        self._close_store()
+        for name in ("result.json", *_STORE_FILES):
+            (self.path / name).unlink(missing_ok=True)
+
+    def _close_store(self) -> None:
+        if self._store is not None:
+            self._store.close()
+            self._store = None
+
+    def _read_json(self, name: str) -> dict[str, Any]:
+        path = self.path / name
+        try:
+            data = json.loads(read_text(path))
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise InputError(f"{path} is damaged: {error}") from None
+        if not isinstance(data, dict) or type(data.get("format")) is not int:
+            raise InputError(f"{path} is damaged: it has no format number")
+        if data["format"] != FORMAT:
+            raise InputError(f"{path} has format {data['format']}; this release reads {FORMAT}")
+        return data

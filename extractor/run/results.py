@@ -1,0 +1,97 @@
+"""The records that a run hands back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from decimal import Decimal
+from typing import Any, Literal
+
+from attacks.methods import METHODS
+from attention_core.console import EXIT_INCOMPLETE, EXIT_NOT_RECOVERED
+from attention_core.models.protocol import Model
+
+RESULT_FORMAT = 1
+Status = Literal["recovered", "approximate", "failed", "incomplete"]
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What a method will ask, as far as that is known before any query is sent."""
+
+    method: str
+    why: str
+    queries: int  # of the whole attack if `fixed`, otherwise of its first round
+    fixed: bool
+    verification_queries: int
+    longest: int
+    unknowns: int
+
+    def __str__(self) -> str:
+        if self.fixed:
+            asks = f"{self.queries:,} fixed queries of up to {self.longest} tokens"
+        else:
+            asks = f"{self.queries:,} queries in round one, then more as the answers require"
+            if self.method in METHODS and (usual := METHODS[self.method].queries_per_unknown):
+                asks += f" (usually {usual * self.unknowns:,.0f} or more in all)"
+        return (
+            f"Method: {self.method} ({self.why}).\n"
+            f"Cost: {asks}, for {self.unknowns:,} unknowns; "
+            f"and {self.verification_queries} fresh queries to verify."
+        )
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a run ended. All of it but `model` is in `result.json`."""
+
+    status: Status
+    method: str
+    heads: int | None = None
+    queries: int = 0
+    verification_queries: int = 0
+    queries_sent: int = 0
+    stage: str | None = None
+    cause: str | None = None
+    advice: str | None = None
+    why_method: str | None = None
+    dim: int | None = None
+    precision: str | None = None
+    error_estimate: Decimal | None = None
+    relative_error_estimate: Decimal | None = None
+    verification_error: Decimal | None = None  # the largest miss on fresh queries
+    remarks: tuple[str, ...] = ()
+    rounds: Mapping[str, int] = field(default_factory=dict)  # answers used, by round, in order
+    diagnostics: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    model: Model | None = None
+    _rejected: Model | None = field(default=None, repr=False)  # the model of a `failed` run
+    cause_code: str | None = None  # a stable name for `cause`, from `attacks.causes`
+
+    @property
+    def last_copy(self) -> Model | None:
+        """The attack's model whatever the verdict: noise can hide that a copy is right."""
+        return self.model or self._rejected
+
+    @property
+    def reason(self) -> str | None:
+        """Why the status is not `recovered`: the stage, the cause and what to try."""
+        return f"{self.stage}: {self.cause}. Try: {self.advice}." if self.cause else None
+
+    @property
+    def exit_status(self) -> int:
+        return {"recovered": 0, "incomplete": EXIT_INCOMPLETE}.get(self.status, EXIT_NOT_RECOVERED)
+
+    def to_json(self) -> dict[str, Any]:
+        record: dict[str, Any] = {"format": RESULT_FORMAT}
+        for name in (f.name for f in fields(self) if f.name not in ("model", "_rejected")):
+            value = getattr(self, name)
+            if name == "stage":
+                record["reason"] = self.reason
+            record[name] = short(value) if isinstance(value, Decimal) else value
+        return record | {"remarks": list(self.remarks)}
+
+
+def short(figure: Decimal | float) -> str:
+    """Three digits of a figure that may be too small for a double."""
+    figure = Decimal(figure)
+    if not figure.is_finite():
+        return "inf"
+    return f"{figure:.2e}" if figure else "0"

@@ -1,0 +1,51 @@
+"""Reading an endpoint's precision off its answers, when neither it nor the user states it."""
+
+from decimal import Decimal
+
+import numpy as np
+
+from attacks.causes import CauseCode
+from attacks.conversation import AttackFailure, Round, Target
+from attention_core.numbers import EXACT, Numbers
+from attention_core.precision import MAX_DIGITS, Precision
+from attention_core.queries import Queries
+
+
+def survey_round(target: Target) -> Round:
+    """Answers of several sizes, which tell fixed decimals from significant digits."""
+    rng = target.random("survey")
+    length = min(2, target.max_length or 2)
+    sequences = [rng.normal(0, size, (length, target.dim)).round(4) for size in (1, 0.1, 20) * 8]
+    return Round("survey", Queries.of(map(target.admissible, sequences)))
+
+
+def infer_precision(answers: Numbers) -> Precision:
+    """The coarsest format that holds every answer. `fit` measures any error beyond it."""
+    exact = [x.normalize(EXACT) for x in answers.decimals() if x]
+    if all(x == 1 for x in exact):
+        raise AttackFailure(
+            "survey",
+            "every answer was 0 or 1, so the precision cannot be read from them",
+            "--precision label:T if they are labels, with the threshold as T",
+            CauseCode.UNKNOWN_PRECISION,
+        )
+    # Decimals that were rounded inside a float32 are printed widened: 0.23 as 0.2300000041...
+    if all(_holds(Precision.parse("float32"), x, long=True) for x in exact):
+        narrow = [Decimal(str(np.float32(x))).normalize() for x in exact]
+        exact = narrow if min(int(x.as_tuple().exponent) for x in narrow) > -6 else exact
+    digits = [len(x.as_tuple().digits) for x in exact]
+    places = [max(0, -int(x.as_tuple().exponent)) for x in exact]
+    if max(places) > 2:
+        for name in ("bfloat16", "float16", "float32", "float64"):
+            if all(_holds(Precision.parse(name), x, long=max(digits) > 15) for x in exact):
+                return Precision.parse(name)
+    if places.count(max(places)) > digits.count(max(digits)):
+        return Precision.parse(f"decimals:{min(MAX_DIGITS, max(places))}")
+    return Precision.parse(f"digits:{min(MAX_DIGITS, max(digits))}")
+
+
+def _holds(format: Precision, answer: Decimal, *, long: bool) -> bool:
+    if str(format) == "float64":
+        return long and len(answer.as_tuple().digits) <= 17
+    value = Numbers.of([answer]).values
+    return len(answer.as_tuple().digits) <= 17 and bool(value % format.step(value) == 0)

@@ -1,0 +1,114 @@
+"""What may be concluded from trials, and above all what may not."""
+
+import pytest
+from scipy.stats import binomtest
+
+from extractor.lab.sweep import wording
+from extractor.lab.sweep.directory import Sweep
+from extractor.lab.sweep.findings import find, tally_cells, wilson_interval
+from extractor.lab.sweep.records import Cell, DefenceSettings, Entry, Grid, Shape, Trial
+from extractor.report.sweep_plots import digits_needed
+
+TRIALS = {
+    "+": {"outcome": "extracted", "status": "recovered", "error": 1e-5},
+    "-": {"outcome": "not extracted", "status": "failed"},
+    "~": {"outcome": "not extracted", "status": "approximate", "error": 0.03},
+    "L": {"outcome": "not extracted", "status": "recovered", "error": 0.5},
+    "n": {"outcome": "not applicable", "reason": "it needs labels"},
+    "!": {"outcome": "error", "reason": "MemoryError"},
+}
+
+
+def sweep_of(*cells, shape=None, **defence):
+    """Each cell is a method, a budget that it spends, and a letter per trial; `.` is pending."""
+    entries, trials = [], {}
+    for method, budget, letters in cells:
+        cell = Cell(shape or Shape(3, 2), DefenceSettings("float32", **defence), method, budget)
+        entries.append(Entry(cell, len(letters)))
+        for n, letter in enumerate(letters):
+            if letter != ".":
+                trials[cell, n] = Trial(cell, n, queries=budget, **TRIALS[letter])
+    return Sweep(Grid(0, tuple(entries)), trials)
+
+
+def said(sweep):
+    findings = find(sweep)
+    return " ".join(wording.answer(findings) + wording.warnings(findings, tally_cells(sweep)))
+
+
+@pytest.mark.parametrize(("successes", "trials"), [(0, 3), (0, 50), (7, 20), (49, 50), (5, 5)])
+def test_the_interval_is_wilsons(successes, trials):
+    expected = binomtest(successes, trials).proportion_ci(method="wilson")
+    assert wilson_interval(successes, trials) == pytest.approx((expected.low, expected.high))
+
+
+@pytest.mark.parametrize(
+    ("cells", "verdict", "words"),
+    [
+        ([("fit", 900, "++"), ("paper", 200, "++")], "extracted", "by paper in 2 of 2"),
+        ([("fit", 900, "++"), ("paper", 200, "+-")], "extracted", "by fit in 2 of 2"),
+        ([("fit", 900, "--"), ("paper", 200, "+-")], "sometimes extracted", "by paper in 1 of 2"),
+        ([("fit", 900, "+!")], "extracted", "1 trials crashed"),
+        ([("fit", 900, "--"), ("fit", 5000, "--")], "not extracted", "within 5,000 queries"),
+        ([("fit", 900, "--"), ("paper", 5000, "--")], "not extracted", "within 900 queries"),
+        ([("fit", 900, "--"), ("fit", 5000, "-.")], "not extracted", "within 900 queries"),
+        ([("fit", 900, "--"), ("labels", 900, "nn")], "not extracted", "these methods: fit."),
+        (
+            [("fit", 900, "~~-")],
+            "not extracted",
+            "near miss: the copies' median error is only 0.03",
+        ),
+        ([("fit", 900, "L-")], "not extracted", "In 1 trials the attack said `recovered`"),
+        ([("fit", 100, "--")], "not extracted", "the budget may be what stopped"),
+        ([("fit", 900, "---")], "not extracted", "success rate of up to 56%"),
+        ([("paper", 900, "--"), ("lean", 900, "--")], "inconclusive", "Only weak methods"),
+        ([("paper", 900, "--"), ("labels", 900, "nn")], "inconclusive", "Only weak methods"),
+        ([("labels", 900, "nn")], "inconclusive", "do not apply (it needs labels)"),
+        ([("fit", 900, "-!")], "inconclusive", "crashed"),
+        ([("fit", 900, "--"), ("paper", 900, "!!")], "inconclusive", "crashed"),
+        ([("fit", 900, "-.")], "inconclusive", "1 trials remain"),
+    ],
+)
+def test_verdicts(cells, verdict, words):
+    sweep = sweep_of(*cells)
+    assert [finding.verdict for finding in find(sweep)] == [verdict]
+    assert words in said(sweep) and "safe" not in said(sweep).lower()
+    assert ("Not extracted" in said(sweep)) == (verdict == "not extracted")
+
+
+def test_a_quota_bounds_the_claim_and_is_listed_as_a_cost():
+    text = said(sweep_of(("fit", 5000, "--"), quota=300))
+    assert "within 300 queries" in text and "no answers after 300" in text and "pool" in text
+
+
+def test_a_rate_limit_is_given_as_a_delay():
+    assert "about 450 s" in said(sweep_of(("fit", 900, "++"), rate=2))
+
+
+def test_the_digits_needed_are_the_fewest_that_were_reliable():
+    table = {
+        (2, 10): "+-",
+        (2, 20): "++",
+        (2, 30): "++",
+        (4, 20): "--",
+        (4, 30): "++",
+        (8, 30): "-",
+    }
+    sweep = Sweep(Grid(0, ()))
+    for (heads, digits), letters in table.items():
+        cell = Cell(Shape(3, heads), DefenceSettings(f"digits:{digits}"), "paper", 999)
+        sweep.grid = Grid(0, (*sweep.grid.entries, Entry(cell, len(letters), study=True)))
+        for n, letter in enumerate(letters):
+            sweep.add(Trial(cell, n, **TRIALS[letter]))
+    assert digits_needed(tally_cells(sweep)) == {2: 20, 4: 30}
+    assert find(sweep) == []
+
+
+def test_rounding_that_held_is_not_left_to_look_like_a_defence():
+    assert "bisection can read answers" in said(sweep_of(("fit", 5000, "--"), max_norm=1))
+    assert "bisection" not in said(sweep_of(("fit", 5000, "--"), max_norm=1, noise=0.1))
+
+
+@pytest.mark.parametrize("shape", [Shape(3, 2, ffn=4), Shape(32, 4)])
+def test_models_on_which_the_attacks_are_weaker_get_a_warning(shape):
+    assert "adapt less well" in said(sweep_of(("fit", 5000, "--"), shape=shape, noise=0.1))

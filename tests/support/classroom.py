@@ -1,0 +1,35 @@
+"""Opening and serving a class."""
+
+import csv
+from contextlib import contextmanager
+
+import httpx
+
+from attention_core import random_model
+from tests.support.servers import serve_in_thread
+from victim_server.classroom.roster import Enrolment
+from victim_server.classroom.server import open_classroom
+
+
+def classroom(folder, ids, quota=100, dim=2, **defences):
+    roster = [Enrolment(name, name, None) for name in ids]
+    return open_classroom(folder, roster, lambda: random_model(dim, 2), quota, defences)
+
+
+def http(url):
+    return httpx.Client(base_url=url, trust_env=False, timeout=120)
+
+
+@contextmanager
+def serving(*args, **settings):
+    with (
+        classroom(*args, **settings) as room,
+        serve_in_thread(room.app) as url,
+        http(url) as client,
+    ):
+        yield client
+
+
+def read_csv(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        return {row["id"]: row for row in csv.DictReader(file)}
