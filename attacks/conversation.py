@@ -49,6 +49,8 @@ class Target:
     seed: int = 0
     progress: Callable[[str, int, int], None] = field(default=_ignore_progress, compare=False)
     version: int = 1  # of the method, as the run stored it; see `attacks.methods`
+    # Call it with the best copy so far, so that the lab can plot its error against the queries.
+    checkpoint: Callable[[Model], None] = field(default=lambda model: None, compare=False)
 
     def random(self, purpose: str) -> np.random.Generator:
         """A stream per purpose, so that the size of one round never shifts a later draw."""

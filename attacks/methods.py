@@ -82,7 +82,7 @@ METHODS = {
     "lean": Method("attacks.lean", suits=_lean_suits),
     "paper": Method("attacks.paper", suits=_paper_suits, options=("direct",)),
     "single": Method("attacks.single", suits=_single_suits),
-    "fit": Method("attacks.fit", suits=_fit_suits, adapts=True, queries_per_unknown=3),
+    "fit": Method("attacks.fit", version=2, suits=_fit_suits, adapts=True, queries_per_unknown=3),
     "sensing": Method("attacks.sensing"),
     "labels": Method(
         "attacks.labels",
