@@ -74,6 +74,12 @@ def test_the_unfinished_attack_is_not_taken_for_a_solution(tmp_path):
     assert "H = 1: recovered is False" in shell("python try_attack.py", tmp_path).stdout
 
 
+def test_the_unfinished_decoder_runs_as_far_as_its_gap(tmp_path):
+    write(tmp_path, files("worksheet.md"))
+    done = shell("python -c 'import decoder; decoder.decode([])'", tmp_path)
+    assert "NotImplementedError" in done.stderr
+
+
 def test_every_question_has_an_answer():
     asked, answered = (
         re.findall(r"^\*\*(\d[a-z])\.\*\*", (DOCS / page).read_text(), re.M)
