@@ -2,9 +2,7 @@
 
 import re
 import shlex
-import subprocess
 import sys
-from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -12,20 +10,16 @@ from unittest.mock import patch
 
 import pytest
 import typer.main
-from typer.testing import CliRunner
 
 from attacks.methods import METHODS
 from attention_core import load_model
 from attention_core.models.kinds import KINDS
-from extractor.cli import app as extractor_app
 from extractor.lab.sweep.spec import read_grid
-from victim_server.cli import app as victim_app
-from victim_server.process import victim_process
+from tests.test_worksheet import APPS, follow
 
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("**/*.md"))]
-APPS = {"extractor": extractor_app, "victim-server": victim_app}
 PROGRAMS = {name: typer.main.get_command(app) for name, app in APPS.items()}
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
 SHELL = ("sh", "bash")
@@ -193,33 +187,10 @@ def test_the_example_sweep_file_is_read(tmp_path):
     assert grid.entries
 
 
-def run_line(line):
-    """The exit status and output. Our commands run in this process, which saves their start-up."""
-    program, *arguments = shlex.split(line, comments=True)
-    if program in APPS:
-        done = CliRunner().invoke(APPS[program], arguments, catch_exceptions=False)
-        return done.exit_code, done.output
-    done = subprocess.run(["bash", "-ec", line], capture_output=True, text=True)
-    return done.returncode, done.stdout + done.stderr
-
-
 def test_the_tutorial_runs_against_a_real_victim(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("no_proxy", "*")
-    page, urls, printed = DOCS / "tutorial.md", {}, ""
-    with ExitStack() as server:
-        for line in shell_lines(page):
-            if line.startswith("victim-server serve"):
-                server.close()  # the reader's Ctrl-C
-                *arguments, _, port = shlex.split(line)[2:]
-                urls[port] = server.enter_context(victim_process(*arguments))
-                continue
-            status, output = run_line(
-                re.sub(r"http://127\.0\.0\.1:(\d+)", lambda m: urls[m[1]], line)
-            )
-            expected = re.search(r"# exits with (\d+)", line)
-            assert status == (int(expected[1]) if expected else 0), line + output
-            printed += output
+    page = DOCS / "tutorial.md"
+    printed = follow(blocks(page, *SHELL))
 
     assert '{"outputs":[' in printed  # curl's status does not show a refusal
     quoted = "".join(blocks(page, "text")).splitlines()

@@ -9,10 +9,14 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
+from extractor.cli import app as extractor_app
+from victim_server.cli import app as victim_app
 from victim_server.process import victim_process
 
 DOCS = Path(__file__).parents[1] / "docs"
+APPS = {"extractor": extractor_app, "victim-server": victim_app}
 
 
 def blocks(page, *languages):
@@ -36,6 +40,32 @@ def shell(command, folder):
     )
 
 
+def run(line):
+    """The exit status, stdout and stderr. Our commands run in this process, to start quickly."""
+    program, *arguments = shlex.split(line, comments=True)
+    if program in APPS:
+        done = CliRunner().invoke(APPS[program], arguments, catch_exceptions=False)
+        return done.exit_code, done.stdout, done.stderr
+    done = shell(line, ".")
+    return done.returncode, done.stdout, done.stderr
+
+
+def follow(shell_blocks):
+    """Run each line, with real victims on free ports, and return what was printed."""
+    urls, printed = {}, ""
+    with ExitStack() as servers:
+        for line in "".join(shell_blocks).replace("\\\n", " ").splitlines():
+            if line.startswith("victim-server serve"):
+                *arguments, _, port = shlex.split(line)[2:]
+                urls[port] = servers.enter_context(victim_process(*arguments))
+                continue
+            status, out, err = run(re.sub(r"http://127\.0\.0\.1:(\d+)", lambda m: urls[m[1]], line))
+            expected = re.search(r"# exits with (\d+)", line)
+            assert status == (int(expected[1]) if expected else 0), line + out + err
+            printed += out
+    return printed
+
+
 def write(folder, contents):
     for name, text in contents.items():
         (folder / name).write_text(text)
@@ -44,16 +74,7 @@ def write(folder, contents):
 def test_every_command_runs_and_gives_the_worked_answers(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write(tmp_path, files("worksheet.md") | files("worksheet-answers.md"))
-    urls, printed = {}, ""
-    with ExitStack() as servers:
-        for command in blocks("worksheet.md", "bash"):
-            if command.startswith("victim-server serve"):
-                *arguments, _, port = shlex.split(command)[2:]
-                urls[port] = servers.enter_context(victim_process(*arguments))
-                continue
-            done = shell(re.sub(r"http://127\.0\.0\.1:(\d+)", lambda m: urls[m[1]], command), ".")
-            assert done.returncode == ("# exits with 1" in command), command + done.stderr
-            printed += done.stdout
+    printed = follow(blocks("worksheet.md", "bash"))
 
     assert '"error":{' not in printed  # curl's status does not show a refusal
     quoted = "".join(blocks("worksheet-answers.md", "text")).splitlines()
