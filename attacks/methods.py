@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 AUTO = "auto"
 TRANSFORMER = "transformer"  # not a method of its own: it wraps one, and has its own version
-TRANSFORMER_VERSION = 1
+TRANSFORMER_VERSION = 2
 
 Choice = tuple[str, str]  # a method's name, and why it was chosen
 

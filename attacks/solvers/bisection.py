@@ -1,8 +1,14 @@
 """Exact values from coarse answers: where an answer changes, f is exactly on a known boundary.
 
-All lines take each step together, so a step is one round.
+Take a line of queries whose two ends get different answers. Ask at its middle, and keep the half
+whose ends still differ. Each step halves the error, where averaging would need four times the
+queries. This holds until noise, or the rounding of the inputs, is as large as what is left.
+
+All lines take each step together, so a step is one round. `halve` does the halving for queries of
+any form; `bisect` is for two-token probes.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +16,13 @@ import numpy as np
 from attacks.conversation import Asking, NoMoreQueries, Reply, Round, Target
 from attacks.solvers.probes import Probes, Samples, Scale
 from attention_core.numbers import Floats, Integers
+from attention_core.precision import Precision
+from attention_core.queries import Queries
+
+_FINEST_INPUT_STEP = 1e-13  # of a token's entry: some hundred times the spacing of doubles
+_NUDGE = 0.01  # of a rounding step: enough to leave a number, too little to reach the next
+_TINY = 1e-300  # keeps a division by zero finite
+UNIFORM_SD = 12**-0.5  # of an error that is spread evenly over a width of 1
 
 
 @dataclass(frozen=True)
@@ -34,35 +47,69 @@ def most_steps(target: Target, scale: Scale, length: float) -> int:
     rounding = target.input_precision or target.compute
     size = np.array(max(scale.u, scale.q) / target.dim**0.5)
     step = float(rounding.step(size)) if rounding else 0.0
-    return int(np.log2(length / target.dim**0.5 / max(step, 1e-13 * float(size)) + 1))
+    return int(np.log2(length / target.dim**0.5 / max(step, _FINEST_INPUT_STEP * float(size)) + 1))
 
 
-def bisect(target: Target, name: str, ends: Reply, steps: int) -> Asking[Crossings]:
-    """Halve each line of `line_ends` whose two answers differ, until the queries run out."""
+def differing_ends(ends: Reply) -> tuple[Integers, Integers]:
+    """Of each pair of queries whose answers differ, the one with the lower and the higher."""
     pairs = np.arange(len(ends.queries) // 2 * 2).reshape(-1, 2)
     y = ends.answers.values
     pairs = pairs[y[pairs[:, 0]] != y[pairs[:, 1]]]
     lower, upper = np.take_along_axis(pairs, np.argsort(y[pairs], axis=1), axis=1).T
+    return lower, upper
+
+
+def halve(
+    name: str,
+    steps: int,
+    below: Floats,
+    middles: Callable[[], Queries],
+    narrow: Callable[[Queries, Integers], None],
+) -> Asking[int]:
+    """Take the steps, until the queries run out, and return how many queries they took.
+
+    `narrow` is told the middles as they were asked, and which of them answered above `below`.
+    """
+    spent = 0
+    for step in range(steps if len(below) else 0):
+        try:
+            reply = yield Round(f"{name}/{step + 1}", middles(), optional=True)
+        except NoMoreQueries:
+            break
+        spent += len(reply.queries)
+        narrow(reply.queries, np.flatnonzero(reply.answers.values > below[: len(reply.queries)]))
+    return spent
+
+
+def bisect(target: Target, name: str, ends: Reply, steps: int) -> Asking[Crossings]:
+    """Halve each line of `line_ends` whose two answers differ, until the queries run out."""
+    (lower, upper), y = differing_ends(ends), ends.answers.values
     probes = Probes.from_queries(ends.queries)
     lines, low, high = probes[lower], probes.x[lower], probes.x[upper]
     length = np.linalg.norm(high - low, axis=1)
-    for step in range(steps if len(lines) else 0):
-        middles = lines.at(target.admissible((low + high) / 2)).to_queries()
-        try:
-            reply = yield Round(f"{name}/{step + 1}", middles, optional=True)
-        except NoMoreQueries:
-            break
-        asked = np.arange(len(reply.queries))
-        middle, above = Probes.from_queries(reply.queries).x, reply.answers.values > y[lower[asked]]
-        high[asked[above]], low[asked[~above]] = middle[above], middle[~above]
-    width = np.linalg.norm(high - low, axis=1) / np.maximum(length, 1e-300)
+
+    def middles() -> Queries:
+        return lines.at(target.admissible((low + high) / 2)).to_queries()
+
+    def narrow(asked: Queries, above: Integers) -> None:
+        middle = Probes.from_queries(asked).x
+        others = np.setdiff1d(np.arange(len(asked)), above)
+        high[above], low[others] = middle[above], middle[others]
+
+    yield from halve(name, steps, y[lower], middles, narrow)
+    width = np.linalg.norm(high - low, axis=1) / np.maximum(length, _TINY)
     return Crossings(lines.at((low + high) / 2), lower // 2, y[lower], y[upper] - y[lower], width)
+
+
+def boundary_above(precision: Precision, answers: Floats) -> Floats:
+    """The value at which each answer turns into the next number of the format."""
+    # Going up from -1, say, the step is that of the numbers just above.
+    return answers + precision.step(answers + _NUDGE * precision.step(answers)) / 2
 
 
 def rounding_boundaries(target: Target, crossings: Crossings, noise: float) -> Samples:
     """The true values at the crossings: halfway to the next number of the format."""
-    below = crossings.below
-    # Going up from -1, say, the step is that of the numbers just above.
-    step = target.precision.step(below + target.precision.step(below) / 100)
-    bracket = (crossings.rise + np.median(np.append(crossings.rise, 0))) * crossings.width / 12**0.5
-    return Samples(crossings.probes, below + step / 2, np.hypot(bracket, noise))
+    # The true rise along a line may be more than its rounded ends show.
+    rise = crossings.rise + np.median(np.append(crossings.rise, 0))
+    sd = np.hypot(rise * crossings.width * UNIFORM_SD, noise)
+    return Samples(crossings.probes, boundary_above(target.precision, crossings.below), sd)

@@ -3,6 +3,10 @@
 An output's derivative in the neurons is (signs) x Z, and in W it is (token moments) x q. Keeping
 the two factors apart makes a product with the Jacobian as cheap as a forward pass, so memory grows
 with queries x width, and not with queries x unknowns.
+
+A small problem forms its normal equations and factors them. A large one solves them by conjugate
+gradients, which need only those products. If the right factor is white, the normal matrix is
+nearly (left^T left) for each of its columns apart, and that small matrix is the preconditioner.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +19,14 @@ from attacks.solvers.least_squares import Pace, State, damped_solve, descend
 from attention_core.numbers import Floats
 
 _DENSE_UNKNOWNS = 200  # up to here, factoring the normal equations beats iterating
+_STEP_ITERATIONS = 25  # a step of a descent need not be exact: the next one corrects it
+# The other values are empirical. Damping is per output, so it compares with 1.
 LEAST_DAMPING = 1e-10
+_MOST_FIRST_DAMPING = 1e-3
+_RETRY_DAMPING = 1e-5  # a step that fails has crossed kinks, and only a much shorter one will not
+_SLOW_GAIN = 0.03  # of the cost; a search only has to find the right valley
+_HARMLESS_LOSS = 1e-3
+_SOLVE_ACCURACY = 10  # over the iterations squared: more of them are allowed for more digits
 
 
 @dataclass(frozen=True)
@@ -48,7 +59,10 @@ class OuterJacobian:
 
 
 def solve(
-    blocks: Sequence[OuterJacobian], residual: Floats, damping: float, iterations: int = 25
+    blocks: Sequence[OuterJacobian],
+    residual: Floats,
+    damping: float,
+    iterations: int = _STEP_ITERATIONS,
 ) -> list[Floats]:
     """The change of each block's unknowns that best explains the residual."""
     ridge = damping * len(residual)
@@ -75,7 +89,7 @@ def solve(
         return np.concatenate([(a @ x).ravel() for a, x in zip(inverses, split(flat), strict=True)])
 
     operator, rough = (LinearOperator((size, size), f, dtype=float) for f in (normal, precondition))
-    accuracy = 10 / iterations**2
+    accuracy = _SOLVE_ACCURACY / iterations**2
     return split(cg(operator, transposed(residual), rtol=accuracy, maxiter=iterations, M=rough)[0])
 
 
@@ -85,8 +99,14 @@ def fitted(
     blocks_of: Callable[[State], Sequence[OuterJacobian]],
     moved: Callable[[State, list[Floats]], State],
     steps: int,
+    *,
+    thorough: bool = False,
 ) -> State:
-    """Descend from `state`, until two steps in a row gain less than a few percent."""
+    """Descend from `state`, until two steps in a row gain less than a few percent.
+
+    A `thorough` descent goes on until they gain less than one noisy output is worth.
+    """
+    iterations = _STEP_ITERATIONS * (2 if thorough else 1)
 
     def cost_of(state: State) -> float:
         residual = residual_of(state)
@@ -94,9 +114,20 @@ def fitted(
 
     def linearised(state: State) -> Callable[[float], State]:
         blocks, residual = blocks_of(state), residual_of(state)
-        return lambda damping: moved(state, solve(blocks, residual, damping))
+        return lambda damping: moved(state, solve(blocks, residual, damping, iterations))
 
-    damping = float(np.clip(residual_of(state).std(), LEAST_DAMPING, 1e-3))
-    # A step that fails has crossed kinks, which takes a much shorter one to avoid.
-    pace = Pace(damping, LEAST_DAMPING, slow_gain=0.03, retry_damping=1e-5, harmless_loss=1e-3)
+    residual = residual_of(state)
+    if thorough:
+        # Damping of the noise's variance holds back only what the outputs leave wide open.
+        damping, gain = max(float(residual.var()) / len(residual), LEAST_DAMPING), 1 / len(residual)
+        pace = Pace(damping, damping, gain, retry_damping=_RETRY_DAMPING, harmless_loss=gain)
+    else:
+        damping = float(np.clip(residual.std(), LEAST_DAMPING, _MOST_FIRST_DAMPING))
+        pace = Pace(
+            damping,
+            LEAST_DAMPING,
+            _SLOW_GAIN,
+            retry_damping=_RETRY_DAMPING,
+            harmless_loss=_HARMLESS_LOSS,
+        )
     return descend(cost_of, linearised, state, steps, pace)

@@ -1,152 +1,152 @@
 """The rounds of the feed-forward stage.
 
-Each round is random sequences. It first tests the copy, then joins the answers to be fitted, so
-nothing is wasted, and no round depends on an earlier answer for more than its size.
+A plain round is random sequences. It first tests the copy, then joins the answers to be fitted, so
+nothing is wasted. Once a round has confirmed the copy, its error decides: the run ends if that is
+small enough, bisects if rounding is all that stands in the way, and else doubles the answers.
+
+Every round is named `neurons/N`. If its notes hold `steps`, it is the ends of lines to bisect.
 """
 
-from decimal import Decimal
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from attacks.causes import CauseCode
 from attacks.conversation import (
-    AttackFailure,
+    OPEN_ENDED_LIMIT,
+    Asking,
     Conversation,
     NoMoreQueries,
     Recovery,
+    Reply,
     Round,
 )
+from attacks.transformer.boundaries import crossings, plan_lines
+from attacks.transformer.budget import CHECK_SIZE, Purse, first_round
 from attacks.transformer.checks import check_for_hidden_head, hidden_head
+from attacks.transformer.conclusion import SMALLEST_CHECK, Conclusion
 from attacks.transformer.fitting import LayerFit
 from attacks.transformer.heads import HeadStage
-from attention_core import closeness
+from attacks.transformer.problem import Evidence
 from attention_core.models.transformer import TransformerModel
-from attention_core.numbers import rms
+from attention_core.queries import Queries
 
-_CHECK_SIZE = 2000
-_SMALLEST_CHECK = 256  # a round that the budget cuts below this confirms nothing
-_MOST_ROUNDS = 8
+_MOST_ROUNDS = 16  # most double the answers, so memory or the budget usually ends a run first
 _MOST_NUMBERS = 20_000_000  # answers times H d, which bounds the memory
-_AFFORDABLE = 50_000  # answers spent on sharpening W, if the user sets no budget
-_MARGIN = 3.0
+_PROGRESS = 0.8  # empirical: two rounds that leave more of the miss than this have not helped
+_CHECK_SHARE = 1 / 4  # of the queries left, if the heads are rough: bisection may need the rest
+_NOISE_REACH = 6  # standard deviations
+_ROUNDING_REACH = 4  # likewise; a little over one rounding step
 
 
-def recover_feed_forward(heads: HeadStage) -> Conversation:
-    """Ask until a round of fresh sequences confirms the copy, or more answers stop helping."""
+def recover_feed_forward(heads: HeadStage, purse: Purse) -> Conversation:
+    """Ask until fresh sequences confirm a precise enough copy, or more answers stop helping."""
     if not len(heads.W):
         return (yield from _without_heads(heads))
-    target, D = heads.target, len(heads.W) * heads.target.dim
-    size = 256 + 48 * D + (0 if target.rank else 2 * heads.W.values.size)
-    fit = LayerFit(heads, (yield Round("neurons/0", heads.draw(size, "0"))))
-    fit.improve()
-    if not fit.explained:
-        yield from check_for_hidden_head(heads, fit.answer_noise)
-    history: list[dict[str, Any]] = []
-    confirmed = 0
-    for n in range(1, _MOST_ROUNDS + 1):
-        size = _CHECK_SIZE if fit.explained and not confirmed else max(_CHECK_SIZE, len(fit))
-        try:
-            fresh = yield Round(f"neurons/{n}", heads.draw(size, str(n)), optional=True)
-        except NoMoreQueries:
-            break
+    stage = _Stage(heads, purse)
+    fit = yield from stage.first_fit()
+    return (yield from stage.refined(fit))
+
+
+class _Stage:
+    def __init__(self, heads: HeadStage, purse: Purse) -> None:
+        self._heads, self._target, self._purse = heads, heads.target, purse
+        self._entries = len(heads.W) * heads.target.dim  # of Z
+        self._rounds = 0
+        self._confirmed = 0
+        self._history: list[dict[str, Any]] = []
+
+    def first_fit(self) -> Asking[LayerFit]:
+        size = first_round(self._target, len(self._heads.W))
+        evidence = Evidence.of((yield from self._ask(self._draw(size))))
+        while len(evidence) < 2 * self._entries:  # a budget cut the round short
+            evidence += Evidence.of((yield from self._ask(self._draw(size))))
+        fit = LayerFit(self._heads, evidence)
+        fit.improve()
+        self._target.checkpoint(fit.model())
+        if not self._heads.rough and not fit.explained:
+            self._purse.spent += yield from check_for_hidden_head(self._heads, fit.answer_noise)
+        return fit
+
+    def refined(self, fit: LayerFit) -> Conversation:
+        conclusion = None
+        while self._rounds <= _MOST_ROUNDS:
+            try:
+                reply = yield from self._next_round(fit, conclusion)
+            except NoMoreQueries:
+                break
+            conclusion = None
+            if "steps" in reply.notes:
+                yield from self._learn_from_lines(fit, reply)
+            elif not self._learn(fit, Evidence.of(reply)):
+                break
+            if self._confirmed >= SMALLEST_CHECK and fit.explained:
+                conclusion = Conclusion(fit)
+            self._target.checkpoint(conclusion.model if conclusion else fit.model())
+            if conclusion and (conclusion.shortfall <= 1 or self._spent_enough):
+                break
+            if 2 * len(fit) * self._entries > _MOST_NUMBERS:
+                break
+        return (conclusion or Conclusion(fit)).recovery(self._confirmed, self._history)
+
+    @property
+    def _spent_enough(self) -> bool:
+        """With a budget, it is the runner that says when."""
+        return self._purse.limit is None and self._purse.spent >= OPEN_ENDED_LIMIT
+
+    def _next_round(self, fit: LayerFit, conclusion: Conclusion | None) -> Asking[Reply]:
+        if conclusion:
+            lines = plan_lines(fit, conclusion.shortfall, self._purse, str(self._rounds))
+            if lines:
+                return (yield from self._ask(lines.ends, {"steps": lines.steps}))
+        size = max(CHECK_SIZE, len(fit))
+        if fit.explained and not self._confirmed:
+            size = CHECK_SIZE
+        if self._heads.rough and not self._confirmed:
+            size = int(min(size, max(SMALLEST_CHECK, _CHECK_SHARE * self._purse.left)))
+        if conclusion and self._purse.limit is None:
+            size = min(size, max(CHECK_SIZE, OPEN_ENDED_LIMIT - self._purse.spent))
+        return (yield from self._ask(self._draw(size)))
+
+    def _learn(self, fit: LayerFit, fresh: Evidence) -> bool:
+        """Test the copy on a plain round, then fit it. False if answers have stopped helping."""
         missed, miss = fit.misses(fresh)
+        history = self._history
         history.append({"fitted": len(fit), "width": fit.width, "missed": missed, "miss": miss})
-        passed = fit.explained and not missed
-        confirmed = confirmed + len(fresh.queries) if passed else 0
+        self._confirmed = self._confirmed + len(fresh) if fit.explained and not missed else 0
         fit.add(fresh)
         # A layer that is merely wide is predicted better with each doubling of the answers.
-        if not fit.explained and n > 2 and miss > 0.8 * history[-3]["miss"]:
-            break
-        if confirmed > len(fresh.queries):
+        if len(history) > 2 and miss > _PROGRESS * history[-3]["miss"] and not fit.explained:
+            fit.polish()
+            return fit.explained
+        # Under noise, each doubling can bring a fainter neuron to light.
+        if self._confirmed > len(fresh) and not self._heads.rough:
             fit.polish()
         else:
             fit.improve()
-        if confirmed >= _SMALLEST_CHECK and fit.explained:
-            recovery = _conclusion(heads, fit, confirmed, history)
-            if not _worth_more_answers(heads, recovery, fit):
-                return recovery
-        if 2 * len(fit) * D > _MOST_NUMBERS:
-            break
-    return _conclusion(heads, fit, confirmed, history)
+        return True
 
+    def _learn_from_lines(self, fit: LayerFit, ends: Reply) -> Asking[None]:
+        name = f"bisect/{self._rounds - 1}"
+        sharp = yield from crossings(fit, name, ends, self._purse)
+        fit.add(Evidence.of(ends) + sharp if sharp else Evidence.of(ends))
+        fit.improve()
 
-def _worth_more_answers(heads: HeadStage, recovery: Recovery, fit: LayerFit) -> bool:
-    """Whether W is short of the goal, by a factor that affordable answers can make up."""
-    error, relative = float(recovery.error), float(recovery.relative_error or 0)
-    shortfall = closeness.shortfall(max(error, relative), _MARGIN)
-    if heads.target.tolerance:
-        shortfall = max(shortfall, error / heads.target.tolerance)
-    if shortfall <= 1:
-        return False
-    refitted = error if fit.refits_W else fit.errors(with_W=True)[0]
-    needed = len(fit) * max(2, (shortfall * refitted / error) ** 2)
-    return needed <= (heads.target.budget or _AFFORDABLE)
+    def _draw(self, size: int) -> Queries:
+        return self._heads.draw(size, str(self._rounds))
 
-
-def _conclusion(
-    heads: HeadStage, fit: LayerFit, confirmed: int, history: list[dict[str, Any]]
-) -> Recovery:
-    model, (refitted_error, value_error) = fit.model(), fit.errors(with_W=fit.refits_W)
-    score_error = Decimal(refitted_error) if fit.refits_W else heads.score_error
-    return Recovery(
-        model,
-        error=score_error,
-        score_error=score_error,
-        value_error=value_error,
-        relative_error=closeness.relative(score_error, rms(model.W.values)),
-        margin=_MARGIN if fit.refits_W else heads.recovery.margin,
-        noise=heads.noise,
-        roundoff=fit.roundoff,
-        scale=heads.scale,
-        doubt=_doubt(fit, confirmed),
-        remarks=(*heads.recovery.remarks, *_remarks(fit, model)),
-        diagnostics={
-            **heads.recovery.diagnostics,
-            "feed_forward": {
-                "neurons": fit.width,
-                "units": len(model.w),
-                "residual": fit.residual,
-                "floor": fit.floor,
-                "neuron_error": value_error,
-                "refitted_W": fit.refits_W,
-                "confirmed_on": confirmed,
-                "checks": history,
-            },
-        },
-    )
-
-
-def _doubt(fit: LayerFit, confirmed: int) -> AttackFailure | None:
-    if not fit.explained:
-        return AttackFailure(
-            "feed-forward",
-            f"the best layer found, of {fit.width} neurons, misses {len(fit):,} answers by "
-            f"{fit.residual:.1e} of their size, where their precision explains {fit.floor:.1e}",
-            "checking that the layer is a ReLU without biases, --compute or --noise if the "
-            "answers are rougher than their format, a larger --max-heads, or another --seed",
-            CauseCode.NOT_CONVERGED,
-        )
-    if confirmed < _SMALLEST_CHECK:
-        cause = "no round of fresh sequences has confirmed the layer, so a neuron may be missing"
-        return AttackFailure("feed-forward", cause, "another --seed", CauseCode.UNDETERMINED)
-    return None
-
-
-def _remarks(fit: LayerFit, model: TransformerModel) -> list[str]:
-    remarks = [
-        f"The copy has {fit.width} neurons. It is the same function, not the same A and w; the "
-        "error estimate is that of W."
-    ]
-    if len(model.w) > fit.width:
-        remarks.append("Two more units carry a linear term that the neurons' signs leave over.")
-    return remarks
+    def _ask(self, queries: Queries, notes: Mapping[str, Any] | None = None) -> Asking[Reply]:
+        reply = yield Round(f"neurons/{self._rounds}", queries, notes or {}, optional=True)
+        self._rounds += 1
+        self._purse.spent += len(reply.queries)
+        return reply
 
 
 def _without_heads(heads: HeadStage) -> Conversation:
     """The odd part is zero. So is the whole function, unless every head is hidden."""
-    reply = yield Round("neurons/0", heads.draw(_SMALLEST_CHECK, "0"))
-    if (np.abs(reply.answers.values) > 6 * heads.noise + 4 * reply.rounding).any():
+    reply = yield Round("neurons/0", heads.draw(SMALLEST_CHECK, "0"))
+    allowed = _NOISE_REACH * heads.noise + _ROUNDING_REACH * reply.rounding
+    if (np.abs(reply.answers.values) > allowed).any():
         raise hidden_head("T(X) - T(-X) is zero but T(X) is not")
     model = TransformerModel(heads.W, np.zeros((0, heads.target.dim, 1)), [0])
     return Recovery(model, error=0.0, noise=heads.noise)

@@ -1,11 +1,12 @@
 """What the head stage found, and the sequences that suit those heads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 
 import numpy as np
 
-from attacks.conversation import Recovery, Target
+from attacks.causes import CauseCode
+from attacks.conversation import AttackFailure, Recovery, Target
 from attacks.one_head import likely_roundoff
 from attention_core.evaluation.floats import FloatModel
 from attention_core.models.attention import AttentionModel
@@ -15,14 +16,35 @@ from attention_core.queries import Queries
 
 # Long sequences average the heads' differences away, so most are short.
 _LENGTHS = (1, 2, 2, 3, 3, 3, 4, 4, 4, 5, 5, 6, 8, 12, 16, 32)
-_SCORE_SPREAD = 2.0
-_SHORT = Precision.parse("digits:5")
+_SCORE_SPREAD = 2.0  # empirical: far below it the heads all average, far above they saturate
+_SHORT = Precision.parse("digits:5")  # short numbers make small requests and cheap exact answers
+_CLEAR_OF_ERROR = 10  # a W_h must be this many times its error to have a size of its own
+_NIL = 1e-12  # of the largest W_h: below it, a head is roundoff
 
 
 @dataclass(frozen=True)
 class HeadStage:
     target: Target
     recovery: Recovery
+
+    @classmethod
+    def guessed(cls, target: Target) -> "HeadStage":
+        """Random heads, where the head stage had too few queries to find any."""
+        H, d = target.heads, target.dim
+        W = target.random("transformer/guess").normal(size=(H, d, d)) / d**0.5
+        doubt = AttackFailure(
+            "heads", "too few queries", "a larger --max-queries", CauseCode.UNDETERMINED
+        )
+        return cls(target, Recovery(AttentionModel(W, np.ones((H, d))), error=1.0, doubt=doubt))
+
+    @property
+    def rough(self) -> bool:
+        """Whether W is only a start for the joint fit."""
+        return self.recovery.doubt is not None
+
+    def as_declared(self) -> "HeadStage":
+        """Without the noise and the roundoff that the head stage believed it saw."""
+        return replace(self, recovery=replace(self.recovery, noise=0.0, roundoff=0.0))
 
     @property
     def W(self) -> Numbers:
@@ -55,14 +77,15 @@ class HeadStage:
     def draw(self, count: int, purpose: str, length: int | None = None) -> Queries:
         """Random sequences, each sized so that some head neither averages nor saturates."""
         rng, d = self.target.random(f"transformer/{purpose}"), self.target.dim
-        lengths = np.minimum(rng.choice(_LENGTHS, count), self.target.max_length or 32)
+        lengths = np.minimum(rng.choice(_LENGTHS, count), self.target.max_length or max(_LENGTHS))
         if length:
             lengths[:] = length
-        token, last = self._norms(
-            rng.choice(self._products(), count) * 2 ** rng.uniform(-1, 1, count)
-        )
-        sizes = np.repeat(token, lengths)
-        sizes[np.cumsum(lengths) - 1] = last
+        products = rng.choice(self._products(), count) * 2 ** rng.uniform(-1, 1, count)
+        token, last = self._norms(products)
+        # Where the cap keeps the scores too small, aim beyond it, so that more tokens end up on it.
+        beyond = np.sqrt(products / (token * last))
+        sizes = np.repeat(token * beyond, lengths)
+        sizes[np.cumsum(lengths) - 1] = last * beyond
         drawn = rng.normal(size=(len(sizes), d)) * sizes[:, None] / d**0.5
         tokens = self.target.admissible(_SHORT.round_numbers(Numbers(drawn)).values)
         return Queries.from_lengths(Numbers(tokens), np.arange(len(tokens)), lengths)
@@ -71,7 +94,8 @@ class HeadStage:
         """Per head, the |x| |q| at which its scores have the wanted spread."""
         d = self.target.dim
         norms = np.linalg.norm(self.W.values, axis=(1, 2))
-        norms = norms[norms > max(10 * d * float(self.score_error), 1e-12 * norms.max(initial=0))]
+        least = max(_CLEAR_OF_ERROR * d * float(self.score_error), _NIL * norms.max(initial=0))
+        norms = norms[norms > least]
         return _SCORE_SPREAD * d / norms if len(norms) else np.array([float(d)])
 
     def _norms(self, products: Floats) -> tuple[Floats, Floats]:

@@ -2,6 +2,10 @@
 
 As relu(t) = (t + |t|) / 2, the layer is linear . y + sum_j sign_j |kink_j . y|. This form has no
 choice of orientation left to get wrong. Here y is Z after whitening, and outputs have size 1.
+
+The search is greedy. A descent alone cannot make a neuron, so `grown` adds candidates where the
+residual bends. It adds too many, and spare ones are merged or dropped again. One rule decides
+throughout: a neuron stays if it removes more loss than a neuron could remove from pure noise.
 """
 
 from dataclasses import dataclass, replace
@@ -11,8 +15,25 @@ import numpy as np
 from attacks.solvers.outer_products import OuterJacobian, fitted
 from attention_core.numbers import Floats
 
-_TINY = 1e-300
-_ROUNDOFF = 1e-15  # of an output of size 1
+OUTPUT_ROUNDOFF = 1e-15  # of an output of size 1, in doubles
+_TINY = 1e-300  # keeps a division by zero finite
+# Fitting D unknowns to noise removes D / N of the loss. A search picks the luckiest of many
+# neurons, so the bar is _LUCK (D + _SPARE_UNKNOWNS) / N. These and all below are empirical.
+_LUCK = 3
+_SPARE_UNKNOWNS = 6
+_WEAK = 30  # times that bar: such neurons may be fitting noise together
+_MOST_PASSES = 12
+_STEPS = 15  # of a descent, between two prunings
+_PROGRESS = 0.5  # a pass that leaves more of the loss, and drops no neuron, is the last
+_NEAR_EXPONENTS = (-2.5, -0.3)  # of ten: the angles at which to look beside a neuron
+_SPARE_CANDIDATES = 8
+_PARALLEL = 0.9  # the cosine from which two neurons may be one
+_MOST_MERGERS = 6
+_NOTHING_NEW = 1e-9  # per answer: the other neurons already span a candidate with less
+# Ridges, per answer. New neurons may be nearly parallel, and must not start large and opposed.
+_GROWTH_RIDGE = 1e-4
+_EXACT_RIDGE = 1e-12
+_INVERSE_RIDGE = 1e-13
 
 
 @dataclass(frozen=True)
@@ -58,17 +79,17 @@ class Search:
 
     def settled(self, layer: Layer) -> Layer:
         """Descend and drop idle neurons in turn: spare ones make the descent slow."""
-        for _ in range(12):
+        for _ in range(_MOST_PASSES):
             before = self.loss(layer)
             layer = fitted(
                 layer,
                 self.residual,
                 lambda state: [state.block(self._Y)],
                 lambda state, changes: state.moved(changes[0]),
-                steps=15,
+                steps=_STEPS,
             )
             width, layer = layer.width, self._pruned(self._merged(layer))
-            if layer.width == width and self.loss(layer) >= 0.5 * before:
+            if layer.width == width and self.loss(layer) >= _PROGRESS * before:
                 break
         return layer
 
@@ -79,29 +100,30 @@ class Search:
         # for one leave their trace beside that one.
         bends = np.linalg.eigh((Y * residual[:, None]).T @ Y)[1].T
         near = np.repeat(layer.directions, 2, axis=0)
-        spread = 10 ** self._rng.uniform(-2.5, -0.3, (len(near), 1))
+        spread = 10 ** self._rng.uniform(*_NEAR_EXPONENTS, (len(near), 1))
         near += spread * _unit(self._rng.normal(size=near.shape))
-        pool = _unit(np.vstack([bends, near, self._rng.normal(size=(2 * count + 8, D))]))
+        anywhere = self._rng.normal(size=(2 * count + _SPARE_CANDIDATES, D))
+        pool = _unit(np.vstack([bends, near, anywhere]))
         basis = np.linalg.qr(self._features(layer.directions))[0]
         new = np.abs(Y @ pool.T)
         new -= basis @ (basis.T @ new)
         gram, overlap = new.T @ new, new.T @ residual
         chosen = []
         for _ in range(count):
-            best = int(np.argmax(overlap**2 / (np.diag(gram).clip(0) + 1e-9 * len(Y))))
-            if gram[best, best] < 1e-9 * len(Y):
+            best = int(np.argmax(overlap**2 / (np.diag(gram).clip(0) + _NOTHING_NEW * len(Y))))
+            if gram[best, best] < _NOTHING_NEW * len(Y):
                 break
             chosen.append(best)
             share = gram[best] / gram[best, best]
             overlap, gram = overlap - share * overlap[best], gram - np.outer(share, gram[best])
-        return self._rescaled(layer, pool[chosen], ridge=1e-4)
+        return self._rescaled(layer, pool[chosen], ridge=_GROWTH_RIDGE)
 
     def thinned(self, layer: Layer) -> Layer:
         """Drop neurons that only a new descent shows to be spare."""
         for _ in range(layer.width):
             loss, each, costs = self.loss(layer), self.insignificant(layer), self._drop_costs(layer)
             # Neurons that fit noise lean on each other, so they look spare only as a group.
-            weak = np.flatnonzero(costs < 30 * each).tolist()
+            weak = np.flatnonzero(costs < _WEAK * each).tolist()
             groups = [weak] * (len(weak) > 1) + [[int(np.argmin(costs))]]
             trials = [self._without(layer, group) for group in groups]
             for trial in map(
@@ -119,12 +141,12 @@ class Search:
     def insignificant(self, layer: Layer) -> float:
         """The loss that one more neuron could remove from pure noise."""
         N, D = self._Y.shape
-        return float(3 * (D + 6) / N * max(self.loss(layer), _ROUNDOFF**2))
+        return float(_LUCK * (D + _SPARE_UNKNOWNS) / N * max(self.loss(layer), OUTPUT_ROUNDOFF**2))
 
     def _features(self, directions: Floats) -> Floats:
         return np.column_stack([np.abs(self._Y @ directions.T), self._Y])
 
-    def _rescaled(self, layer: Layer, added: Floats, ridge: float = 1e-12) -> Layer:
+    def _rescaled(self, layer: Layer, added: Floats, ridge: float = _EXACT_RIDGE) -> Layer:
         """Solve for each neuron's strength and sign, as a correction so that no digit is lost."""
         directions = np.vstack([layer.directions, added])
         features = self._features(directions)
@@ -139,7 +161,7 @@ class Search:
     def _drop_costs(self, layer: Layer) -> Floats:
         """The rise in loss for each neuron, if the others' strengths make up for it."""
         features = self._features(layer.directions)
-        gram = features.T @ features / len(features) + 1e-13 * np.eye(features.shape[1])
+        gram = features.T @ features / len(features) + _INVERSE_RIDGE * np.eye(features.shape[1])
         spread = np.abs(np.diag(np.linalg.inv(gram))[: layer.width])
         return np.asarray((layer.kinks**2).sum(axis=1) / spread)
 
@@ -166,9 +188,9 @@ class Search:
         """For the few most nearly parallel pairs, the layer with one neuron in their place."""
         cosines = np.triu(layer.directions @ layer.directions.T, 1)
         layers = []
-        for flat in np.argsort(-np.abs(cosines), axis=None)[:6]:
+        for flat in np.argsort(-np.abs(cosines), axis=None)[:_MOST_MERGERS]:
             i, j = divmod(int(flat), layer.width)
-            if abs(cosines[i, j]) > 0.9:
+            if abs(cosines[i, j]) > _PARALLEL:
                 kinks, signs = layer.kinks.copy(), layer.signs.copy()
                 total = signs[i] * kinks[i] + signs[j] * np.sign(cosines[i, j]) * kinks[j]
                 signs[i], kinks[i] = np.copysign(1.0, total @ kinks[i]), total

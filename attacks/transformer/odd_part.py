@@ -9,18 +9,29 @@ from dataclasses import replace
 import numpy as np
 
 from attacks.conversation import Attack, Conversation, NoMoreQueries, Reply, Round, Target
+from attacks.transformer.budget import Purse
 from attention_core.numbers import Integers
 from attention_core.queries import Queries
 
+_FEWEST_PAIRS = 8  # a shorter round is not worth its fit
 
-def attack_odd_part(target: Target, head_attack: Attack) -> Conversation:
-    """Relay the head attack's rounds, at two queries for each of its own."""
+
+def attack_odd_part(
+    target: Target, head_attack: Attack, share: Purse | None = None
+) -> Conversation:
+    """Relay the head attack's rounds, at two queries for each of its own.
+
+    Its optional rounds end with its `share` of the queries, as if the budget ended there.
+    """
+    share = share or Purse(None)
+    budget = target.budget if share.limit is None else share.limit
     inner = head_attack(
         replace(
             target,
             combined=True,
             noise=target.noise * 2**0.5,
-            budget=None if target.budget is None else target.budget // 2,
+            budget=None if budget is None else budget // 2,
+            checkpoint=lambda model: None,  # a copy of the odd part is no copy of T
         )
     )
     try:
@@ -28,13 +39,23 @@ def attack_odd_part(target: Target, head_attack: Attack) -> Conversation:
         while True:
             name, queries = f"heads/{proposed.name}", with_negatives(proposed.queries)
             try:
+                if proposed.optional and len(queries) > share.left:
+                    queries = _cut(queries, share)
                 reply = yield Round(name, queries, proposed.notes, proposed.optional)
             except NoMoreQueries as refusal:
                 proposed = inner.throw(refusal)
             else:
+                share.spent += len(reply.queries)
                 proposed = inner.send(differences(reply))
     except StopIteration as finished:
         return finished.value  # type: ignore[no-any-return]
+
+
+def _cut(queries: Queries, share: Purse) -> Queries:
+    pairs = int(share.left) // 2
+    if pairs < _FEWEST_PAIRS:
+        raise NoMoreQueries
+    return _select(queries, np.arange(2 * pairs))
 
 
 def with_negatives(queries: Queries) -> Queries:

@@ -4,27 +4,40 @@ For either orientation e = +-1, |t| = 2 relu(e t) - e t. The right orientations 
 terms cancel; whatever is left over is carried by two more units, so the function never changes.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 from scipy.linalg import qr
 
+from attacks.solvers.outer_products import OuterJacobian
 from attacks.transformer.neurons import Layer
 from attention_core.numbers import Floats
 
-_MOST_ENUMERATED = 16
+_MOST_ENUMERATED = 16  # signs; their 65,536 choices are still quick to try
 
 
-def relu_units(layer: Layer, negligible: float) -> tuple[Floats, Floats]:
-    """Rows B and signs w such that w . relu(B y) is the layer's output.
+@dataclass(frozen=True)
+class ReluLayer(Layer):
+    """sum_j sign_j relu(2 kink_j . y): a layer whose linear term follows from its kinks."""
 
-    A linear remainder of norm `negligible` or less is dropped.
-    """
-    signed = layer.kinks * layer.signs[:, None]
-    e = _orientations(signed, layer.linear)
-    B, w = 2 * layer.kinks * e[:, None], layer.signs
-    remainder = layer.linear - e @ signed
-    if np.linalg.norm(remainder) > negligible or not layer.width:
-        return np.vstack([B, remainder, -remainder]), np.append(w, [1.0, -1.0])
-    return B, w
+    @classmethod
+    def of(cls, kinks: Floats, signs: Floats) -> "ReluLayer":
+        return cls(kinks, signs, signs @ kinks)
+
+    def block(self, Y: Floats) -> OuterJacobian:
+        return OuterJacobian(2 * (Y @ self.kinks.T > 0) * self.signs, Y)
+
+    def moved(self, change: Floats) -> "ReluLayer":
+        return ReluLayer.of(self.kinks + change, self.signs)
+
+
+def relu_forms(layer: Layer) -> tuple[ReluLayer, ReluLayer]:
+    """The layer without what its best orientations leave over, and the layer exactly."""
+    e = _orientations(layer.kinks * layer.signs[:, None], layer.linear)
+    plain = ReluLayer.of(layer.kinks * e[:, None], layer.signs)
+    half = (layer.linear - plain.linear) / 2
+    whole = ReluLayer.of(np.vstack([plain.kinks, half, -half]), np.append(layer.signs, [1, -1]))
+    return plain, whole
 
 
 def _orientations(rows: Floats, total: Floats) -> Floats:

@@ -1,0 +1,113 @@
+"""What may be claimed for a fit: the model, its likely error, and any doubt."""
+
+from decimal import Decimal
+from typing import Any
+
+from attacks.causes import CauseCode
+from attacks.conversation import AttackFailure, Recovery
+from attacks.transformer.fitting import LayerFit
+from attacks.transformer.uncertainty import draw_errors
+from attention_core import closeness
+from attention_core.numbers import rms
+
+SMALLEST_CHECK = 256  # a round that the budget cuts below this confirms nothing
+_MARGIN = 3.0  # empirical: the true error stays below so many times its estimate
+
+
+class Conclusion:
+    """The fit as it stands, finished and with its errors drawn."""
+
+    def __init__(self, fit: LayerFit) -> None:
+        self._fit, self._heads, finished = fit, fit.heads, fit.finished()
+        self.model, self._draws = fit.model(finished), draw_errors(fit, finished)
+        refitted = Decimal(self._draws.scores)
+        self._score_error = refitted if fit.refits_W else fit.heads.score_error
+        self._relative = closeness.relative(self._score_error, rms(self.model.W.values))
+        rng = fit.heads.target.random("transformer/outputs")
+        self._output_error = self._draws.outputs(self.model, rng)
+
+    @property
+    def shortfall(self) -> float:
+        """By what factor the error must still fall, for the weights and for the tolerance."""
+        tolerance = self._heads.target.tolerance
+        return max(self._unpinned, float(self._score_error) / tolerance if tolerance else 0.0)
+
+    def recovery(self, confirmed: int, history: list[dict[str, Any]]) -> Recovery:
+        """`confirmed` counts the latest fresh answers, of which the copy missed none."""
+        fit, heads = self._fit, self._heads
+        return Recovery(
+            self.model,
+            error=self._score_error,
+            score_error=self._score_error,
+            value_error=self._draws.values,
+            relative_error=self._relative,
+            margin=self._margin,
+            noise=heads.noise,
+            roundoff=fit.roundoff,
+            scale=heads.scale,
+            doubt=self._doubt(confirmed),
+            remarks=(*heads.recovery.remarks, *self._remarks()),
+            diagnostics={
+                **heads.recovery.diagnostics,
+                "feed_forward": {
+                    "neurons": fit.width,
+                    "units": self.model.width,
+                    "residual": fit.residual,
+                    "floor": fit.floor,
+                    "neuron_error": self._draws.values,
+                    "output_error": self._output_error,
+                    "refitted_W": fit.refits_W,
+                    "bisected": fit.problem.evidence.bisected,
+                    "confirmed_on": confirmed,
+                    "checks": history,
+                },
+            },
+            error_draws=self._draws.by_name(),
+        )
+
+    @property
+    def _margin(self) -> float:
+        return _MARGIN if self._fit.refits_W else self._heads.recovery.margin
+
+    @property
+    def _unpinned(self) -> float:
+        of_W = closeness.shortfall(max(self._score_error, self._relative), self._margin)
+        if self._heads.target.version == 1:  # it stopped asking once W was known
+            return of_W
+        # Many A and w give one function, so the outputs stand in for them.
+        return max(of_W, closeness.shortfall(self._output_error, _MARGIN))
+
+    def _doubt(self, confirmed: int) -> AttackFailure | None:
+        fit = self._fit
+        if not fit.explained:
+            return AttackFailure(
+                "feed-forward",
+                f"the best layer found, of {fit.width} neurons, misses {len(fit):,} answers by "
+                f"{fit.residual:.1e} of their size, where their precision explains {fit.floor:.1e}",
+                "checking that the layer is a ReLU without biases, --compute or --noise if the "
+                "answers are rougher than their format, a larger --max-heads, or another --seed",
+                CauseCode.NOT_CONVERGED,
+            )
+        if self._unpinned > 1:
+            return AttackFailure(
+                "estimate",
+                "these answers cannot pin the weights down: the model fits them, but its estimated "
+                f"error is {self._score_error:.2g} in W and {self._output_error:.2g} in an output",
+                "a larger --max-queries, or more precise answers",
+                CauseCode.UNDETERMINED,
+            )
+        if confirmed < SMALLEST_CHECK:
+            cause = (
+                "no round of fresh sequences has confirmed the layer, so a neuron may be missing"
+            )
+            return AttackFailure("feed-forward", cause, "another --seed", CauseCode.UNDETERMINED)
+        return None
+
+    def _remarks(self) -> list[str]:
+        remarks = [
+            f"The copy has {self._fit.width} neurons. It is the same function, not the same A and "
+            "w; the error estimate is that of W."
+        ]
+        if self.model.width > self._fit.width:
+            remarks.append("Two more units carry a linear term that the neurons' signs leave over.")
+        return remarks
