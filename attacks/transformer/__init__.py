@@ -9,7 +9,7 @@ answers or a short budget leave the heads rough, W is fitted together with the l
     feed_forward, boundaries    the rounds of the second stage: plain ones, and bisection
     problem, neurons, fitting   its least-squares problem, and the search for a solution
     orientation, uncertainty    the solution as ReLU units, and its likely error
-    conclusion                  what may be claimed
+    claim                       what may be claimed
 """
 
 from dataclasses import replace

@@ -25,7 +25,8 @@ _TINY = 1e-300  # keeps a division by zero finite
 # The rest is empirical.
 _MOST_STEPS = 12  # at a time; an estimate that asks for more is too poor to plan on
 _SPARE_STEPS = 2  # beyond what the estimate asks for: they cost less than another round would
-_LINES_PER_UNKNOWN = 4
+_LINES_PER_UNKNOWN = 2
+_SPARE_LINES = 160  # for neurons that only the sharp values will show
 _FEWEST_LINES_PER_UNKNOWN = 1.5  # on a short budget, steps are worth more than lines
 _CANDIDATES = 8  # per line: some are flat, or bend
 _AIMS = 4  # corrections of a line's length
@@ -33,17 +34,17 @@ _FIRST_LENGTH = 0.01  # of the way to another random sequence
 
 
 @dataclass(frozen=True)
-class Lines:
+class LinePlan:
     """Both ends of each line in turn, and how often to halve it."""
 
     ends: Queries
     steps: int
 
 
-def plan_lines(fit: LayerFit, shortfall: float, purse: Purse, purpose: str) -> Lines | None:
+def plan_lines(fit: LayerFit, shortfall: float, purse: Purse, purpose: str) -> LinePlan | None:
     """Lines that should cut the copy's error `shortfall` times, if they beat plain answers."""
     evidence, unknowns = fit.problem.evidence, fit.layer_unknowns + fit.state.W.size
-    count = max(_LINES_PER_UNKNOWN * unknowns, evidence.bisected)
+    count = max(_LINES_PER_UNKNOWN * unknowns + _SPARE_LINES, evidence.bisected)
     # The error falls with the root of the information, and a line holds its sharpness squared.
     sharpness = shortfall * (np.sum(evidence.sharpness**2) / count) ** 0.5
     steps = int(np.ceil(np.log2(_RISE * max(1.0, sharpness)))) + _SPARE_STEPS
@@ -57,7 +58,7 @@ def plan_lines(fit: LayerFit, shortfall: float, purse: Purse, purpose: str) -> L
     ends, length = _draw_lines(fit, count, purpose)
     on_grid = bisection.most_steps(fit.heads.target, Scale(*fit.heads.scale), length)
     steps = min(steps, on_grid)
-    return Lines(ends, steps) if steps >= _FEWEST_STEPS and len(ends) >= 2 * unknowns else None
+    return LinePlan(ends, steps) if steps >= _FEWEST_STEPS and len(ends) >= 2 * unknowns else None
 
 
 def _draw_lines(fit: LayerFit, count: int, purpose: str) -> tuple[Queries, float]:

@@ -12,9 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from attacks.causes import CauseCode
 from attacks.conversation import (
     OPEN_ENDED_LIMIT,
     Asking,
+    AttackFailure,
     Conversation,
     NoMoreQueries,
     Recovery,
@@ -24,7 +26,7 @@ from attacks.conversation import (
 from attacks.transformer.boundaries import crossings, plan_lines
 from attacks.transformer.budget import CHECK_SIZE, Purse, first_round
 from attacks.transformer.checks import check_for_hidden_head, hidden_head
-from attacks.transformer.conclusion import SMALLEST_CHECK, Conclusion
+from attacks.transformer.claim import SMALLEST_CHECK, LayerClaim
 from attacks.transformer.fitting import LayerFit
 from attacks.transformer.heads import HeadStage
 from attacks.transformer.problem import Evidence
@@ -43,12 +45,12 @@ def recover_feed_forward(heads: HeadStage, purse: Purse) -> Conversation:
     """Ask until fresh sequences confirm a precise enough copy, or more answers stop helping."""
     if not len(heads.W):
         return (yield from _without_heads(heads))
-    stage = _Stage(heads, purse)
-    fit = yield from stage.first_fit()
-    return (yield from stage.refined(fit))
+    rounds = _LayerRounds(heads, purse)
+    fit = yield from rounds.first_fit()
+    return (yield from rounds.refined(fit))
 
 
-class _Stage:
+class _LayerRounds:
     def __init__(self, heads: HeadStage, purse: Purse) -> None:
         self._heads, self._target, self._purse = heads, heads.target, purse
         self._entries = len(heads.W) * heads.target.dim  # of Z
@@ -61,6 +63,10 @@ class _Stage:
         evidence = Evidence.of((yield from self._ask(self._draw(size))))
         while len(evidence) < 2 * self._entries:  # a budget cut the round short
             evidence += Evidence.of((yield from self._ask(self._draw(size))))
+        if self._heads.rough and not evidence.values.any():
+            cause = "these answers cannot pin the weights down: all of them round to 0"
+            advice = "more precise answers, or an endpoint with a looser norm cap"
+            raise AttackFailure("feed-forward", cause, advice, CauseCode.NO_SIGNAL)
         fit = LayerFit(self._heads, evidence)
         fit.improve()
         self._target.checkpoint(fit.model())
@@ -69,34 +75,34 @@ class _Stage:
         return fit
 
     def refined(self, fit: LayerFit) -> Conversation:
-        conclusion = None
+        claim = None
         while self._rounds <= _MOST_ROUNDS:
             try:
-                reply = yield from self._next_round(fit, conclusion)
+                reply = yield from self._next_round(fit, claim)
             except NoMoreQueries:
                 break
-            conclusion = None
+            claim = None
             if "steps" in reply.notes:
                 yield from self._learn_from_lines(fit, reply)
             elif not self._learn(fit, Evidence.of(reply)):
                 break
             if self._confirmed >= SMALLEST_CHECK and fit.explained:
-                conclusion = Conclusion(fit)
-            self._target.checkpoint(conclusion.model if conclusion else fit.model())
-            if conclusion and (conclusion.shortfall <= 1 or self._spent_enough):
+                claim = LayerClaim(fit)
+            self._target.checkpoint(claim.model if claim else fit.model())
+            if claim and (claim.shortfall <= 1 or self._spent_enough):
                 break
             if 2 * len(fit) * self._entries > _MOST_NUMBERS:
                 break
-        return (conclusion or Conclusion(fit)).recovery(self._confirmed, self._history)
+        return (claim or LayerClaim(fit)).recovery(self._confirmed, self._history)
 
     @property
     def _spent_enough(self) -> bool:
         """With a budget, it is the runner that says when."""
         return self._purse.limit is None and self._purse.spent >= OPEN_ENDED_LIMIT
 
-    def _next_round(self, fit: LayerFit, conclusion: Conclusion | None) -> Asking[Reply]:
-        if conclusion:
-            lines = plan_lines(fit, conclusion.shortfall, self._purse, str(self._rounds))
+    def _next_round(self, fit: LayerFit, claim: LayerClaim | None) -> Asking[Reply]:
+        if claim:
+            lines = plan_lines(fit, claim.shortfall, self._purse, str(self._rounds))
             if lines:
                 return (yield from self._ask(lines.ends, {"steps": lines.steps}))
         size = max(CHECK_SIZE, len(fit))
@@ -104,7 +110,7 @@ class _Stage:
             size = CHECK_SIZE
         if self._heads.rough and not self._confirmed:
             size = int(min(size, max(SMALLEST_CHECK, _CHECK_SHARE * self._purse.left)))
-        if conclusion and self._purse.limit is None:
+        if claim and self._purse.limit is None:
             size = min(size, max(CHECK_SIZE, OPEN_ENDED_LIMIT - self._purse.spent))
         return (yield from self._ask(self._draw(size)))
 

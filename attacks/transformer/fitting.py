@@ -131,7 +131,10 @@ class LayerFit:
             # A restart costs no query, so the least suspicion is reason enough for one.
             if self.explained and self.residual <= self.floor * (1 + self._chance):
                 break
-            self._try_other_heads()
+            W = self.state.W
+            self._restart(np.delete(W, self._rng.integers(len(W)), axis=0))
+        if not self.explained and self.determines_W and len(self.state.W) < self.heads.target.heads:
+            self._restart(self.state.W, _PROGRESS)  # the head stage may have missed a faint head
         if self.residual <= self._stated_slack() * self._stated_floor():
             # The head stage measured the noise on a few dozen answers, and saw some that is not.
             self.heads = self.heads.as_declared()
@@ -200,16 +203,16 @@ class LayerFit:
         if self.explained:
             self._settle(self._search().thinned(self.state.layer))
 
-    def _try_other_heads(self) -> None:
-        """Start again with one head drawn anew, and keep the better fit."""
+    def _restart(self, kept: Floats, must_leave: float = 1.0) -> None:
+        """Fit anew from the heads `kept` and a random one, if that leaves less of the misfit."""
         problem, state, misfit = self.problem, self.state, self.residual * self.problem.unit
-        queries, W = problem.evidence.queries, state.W.copy()
+        queries = problem.evidence.queries
         last = np.linalg.norm(queries.tokens.values[queries.last], axis=1)
-        reach = rms(largest_norms(queries) * last)
-        W[self._rng.integers(len(W))] = self._rng.normal(0, _RESTART_SPREAD / reach, W.shape[1:])
-        self._start(problem.evidence, W)
+        size = _RESTART_SPREAD / rms(largest_norms(queries) * last)
+        new = self._rng.normal(0, size, (1, *kept.shape[1:]))
+        self._start(problem.evidence, np.concatenate([kept, new]))
         self._grow()
-        if not self.residual * self.problem.unit < misfit:
+        if not self.residual * self.problem.unit < must_leave * misfit:
             self.problem, self.state = problem, state
 
     def _settle(self, layer: Layer) -> None:

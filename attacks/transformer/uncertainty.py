@@ -6,6 +6,9 @@ so solving for them gives a draw of the weights' error, with all its correlation
 
 A W that was not refitted has the head stage's error, of which only the size is known. The layer
 has made up for part of it, so each draw lets the neurons do the same.
+
+Where the copy does not explain the answers, its error is more than noise has caused. The draws are
+then enlarged until they move the outputs by the unexplained misfit too.
 """
 
 from dataclasses import dataclass
@@ -84,8 +87,16 @@ def draw_errors(fit: LayerFit, finished: ScoresAndLayer) -> ErrorDraws:
             dW *= min(_MOST_UNNOTICED, size / (_typical_largest(dW) + _TINY))
         left_over = [noise() - scores.apply(draw / steps[:, None]) for draw in dW]
         kinks = np.array([solve([neurons], r, LEAST_DAMPING, _ITERATIONS)[0] for r in left_over])
+    larger = 1.0
+    if not fit.explained:
+        moves = [
+            neurons.apply(of_kinks) + scores.apply(of_W / steps[:, None])
+            for of_kinks, of_W in zip(kinks, dW, strict=True)
+        ]
+        unexplained = max(0.0, fit.residual**2 - fit.floor**2) ** 0.5
+        larger = float(np.hypot(1, unexplained / (rms(np.array(moves)) + _TINY)))
     dA = np.array([problem.value_maps(draw) for draw in kinks])
-    return ErrorDraws(dW.reshape(_DRAWS, *finished.W.shape), dA)
+    return ErrorDraws(larger * dW.reshape(_DRAWS, *finished.W.shape), larger * dA)
 
 
 def _typical_largest(draws: Floats) -> float:

@@ -12,15 +12,20 @@ from attention_core.numbers import rms
 
 SMALLEST_CHECK = 256  # a round that the budget cuts below this confirms nothing
 _MARGIN = 3.0  # empirical: the true error stays below so many times its estimate
+# Version 1 estimated larger errors, and asked on for longer. Erring that way reads all of its
+# stored rounds; offline, the request for one more is simply refused.
+_FIRST_CAUTION = 2
 
 
-class Conclusion:
+class LayerClaim:
     """The fit as it stands, finished and with its errors drawn."""
 
     def __init__(self, fit: LayerFit) -> None:
         self._fit, self._heads, finished = fit, fit.heads, fit.finished()
         self.model, self._draws = fit.model(finished), draw_errors(fit, finished)
-        refitted = Decimal(self._draws.scores)
+        # No draw moves a head that is saturated on every sequence, and nothing is known of it.
+        unseen = not self._draws.W.any(axis=(0, 2, 3)).all()
+        refitted = Decimal(rms(self.model.W.values) if unseen else self._draws.scores)
         self._score_error = refitted if fit.refits_W else fit.heads.score_error
         self._relative = closeness.relative(self._score_error, rms(self.model.W.values))
         rng = fit.heads.target.random("transformer/outputs")
@@ -29,8 +34,9 @@ class Conclusion:
     @property
     def shortfall(self) -> float:
         """By what factor the error must still fall, for the weights and for the tolerance."""
-        tolerance = self._heads.target.tolerance
-        return max(self._unpinned, float(self._score_error) / tolerance if tolerance else 0.0)
+        target = self._heads.target
+        of_tolerance = float(self._score_error) / target.tolerance if target.tolerance else 0.0
+        return max(self._unpinned, of_tolerance) * (_FIRST_CAUTION if target.version == 1 else 1)
 
     def recovery(self, confirmed: int, history: list[dict[str, Any]]) -> Recovery:
         """`confirmed` counts the latest fresh answers, of which the copy missed none."""
