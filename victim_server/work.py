@@ -1,7 +1,13 @@
 """What a request will cost, worked out from its shape before any of it is computed.
 
-A unit of work is about a microsecond of one core. The coefficients were fitted to
-`attention_core.exact` and `attention_core.forward`; `benchmarks/victim_load.py` checks them.
+Exact answers cost more the more digits the numbers have, so a count of queries does not bound a
+request's cost. Instead each thing that the evaluation does has a price, and a request's bill is
+the sum. The bill refuses a request that is too dear, and cuts the others into slices so short that
+no client holds up the rest. Within a slice, W q and each pair of tokens are paid for only once,
+because they are computed only once.
+
+A unit of work is about a microsecond of one core. The prices are empirical: they were fitted to
+`attention_core.evaluation`, and `benchmarks/victim_load.py` checks them.
 Of the model, only its sizes count: dimension, heads, width and the length of its numbers.
 """
 
@@ -21,6 +27,40 @@ from victim_server import limits
 from victim_server.limits import MAX_SEQUENCE_WORK, MAX_WORK, STEP_WORK
 
 _DIGITS_OF_A_DOUBLE = 17
+_SMALLEST_NORMAL = 1e-300  # a double may misstate the size of a smaller number, so its text counts
+_SAMPLED_WEIGHTS = 1000  # enough to see how long a model's numbers are
+_LEAST_TOKEN_PRICE = 1e-3  # keeps a step finite where screening is free
+
+# A price whose name ends in _LONG is for numbers of _LONG_DIGITS, and grows as `_long` does.
+_LONG_DIGITS = 2000
+_LONG_GROWTH = 1.6
+_SCREENING, _SCREENING_LONG = 4, 140  # a defence checks or rounds one number
+_ROUNDING_LONG = 150  # one answer
+_ENTRY = 0.1  # each token of a sequence
+
+# In floats.
+_FLOAT_SEQUENCE = 5
+_FLOAT_MIXING = 0.004  # per token of a sequence, head and neuron
+_FLOAT_WEIGHT = 0.0001  # per entry of W, for each W q
+_FLOAT_PAIR = 0.1
+_FLOAT_COORDINATE = 0.01  # of a pair's token
+_FLOAT_PRODUCT = 0.0005  # each term of a pair's scores and values
+
+# Exactly: products of integers, then balls, which are numbers with an error bound.
+_EXACT_SEQUENCE = 15
+_BALL, _BALL_LONG = 0.4, 2  # one operation
+_BALLS_PER_HEAD, _BALLS_PER_NEURON = 2, 5  # to finish a sequence
+_NEURONS_PER_BALL = 4  # a matrix product mixes so many values for the price of one operation
+_EXP, _EXP_LONG = 3, 50
+_PRODUCT = 0.012
+_PRODUCT_PER_TOKEN_DIGIT = 3e-5
+_PRODUCT_PER_WEIGHT_DIGIT = 4e-5
+_DOUBLING_SPAN = 30  # tokens of so many digits double the price of a weight's digit
+_SCORE_TERM_LONG = 3  # both of its factors are as long as the tokens
+_SHORT_SPAN = 100  # digits
+_SHORT_TO_INTEGER, _TO_INTEGER, _TO_INTEGER_LONG = 0.3, 1.5, 140  # one coordinate of a token
+_LAST_TOKEN = 25
+_LAST_TOKEN_ROW = 0.3  # each entry of W q, beyond its products
 
 
 @dataclass(frozen=True)
@@ -52,7 +92,7 @@ class WorkModel:
         screened_digits: float | None = None,
     ) -> None:
         self._shape = model.value_maps.shape
-        texts = [] if model.W.text is None else model.W.text.flat[:1000].tolist()
+        texts = [] if model.W.text is None else model.W.text.flat[:_SAMPLED_WEIGHTS].tolist()
         self._weight_digits = max(map(len, texts), default=0)
         self._digits = precision.digits
         self._exact = compute is None
@@ -63,7 +103,7 @@ class WorkModel:
         span = self._span(queries)
         per_token = self._screening(span) * queries.dim
         work = per_token * len(queries.tokens)
-        step = max(1, int(STEP_WORK / (per_token + 1e-3)))
+        step = max(1, int(STEP_WORK / (per_token + _LEAST_TOKEN_PRICE)))
         prices = self._prices(span)
         unshared = len(queries) * (prices.sequence + prices.last)
         unshared += len(queries.indices) * (prices.entry + prices.distinct + prices.pair)
@@ -99,25 +139,36 @@ class WorkModel:
         return max(_digit_span(queries.tokens), self._screened_digits or 0)
 
     def _screening(self, span: float) -> float:
-        return 0.0 if self._screened_digits is None else 4 + 140 * _long(span)
+        if self._screened_digits is None:
+            return 0.0
+        return _SCREENING + _SCREENING_LONG * _long(span)
 
     def _prices(self, span: float) -> _Prices:
         H, d, M = self._shape
-        rounding = 150 * _long(self._digits)
+        rounding = _ROUNDING_LONG * _long(self._digits)
         if not self._exact:
-            pair = 0.1 + d * (0.01 + 0.0005 * H * (1 + M))
-            return _Prices(5 + rounding, 0.1 + 0.004 * H * M, 0, 0.0001 * H * d * d, pair)
+            return _Prices(
+                sequence=_FLOAT_SEQUENCE + rounding,
+                entry=_ENTRY + _FLOAT_MIXING * H * M,
+                distinct=0,
+                last=_FLOAT_WEIGHT * H * d * d,
+                pair=_FLOAT_PAIR + d * (_FLOAT_COORDINATE + _FLOAT_PRODUCT * H * (1 + M)),
+            )
         # Settling an answer near a rounding boundary can take as many digits as the tokens span.
         long = _long(max(self._digits, span))
-        ball, exp = 0.4 + 2 * long, 3 + 50 * long
-        product = 0.012 + 3e-5 * span + 4e-5 * self._weight_digits * (1 + span / 30)
-        to_integer = (0.3 if span < 100 else 1.5) + 140 * _long(span)
+        ball, exp = _BALL + _BALL_LONG * long, _EXP + _EXP_LONG * long
+        product = _PRODUCT + _PRODUCT_PER_TOKEN_DIGIT * span
+        product += _PRODUCT_PER_WEIGHT_DIGIT * self._weight_digits * (1 + span / _DOUBLING_SPAN)
+        to_integer = _SHORT_TO_INTEGER if span < _SHORT_SPAN else _TO_INTEGER
+        to_integer += _TO_INTEGER_LONG * _long(span)
         return _Prices(
-            sequence=15 + rounding + ball * (2 * H + 5 * M),
-            entry=0.1,
-            distinct=ball * H * (1 + M / 4),
-            last=25 + H * d * (0.3 + d * product),
-            pair=d * (to_integer + H * (M + 1) * product + 3 * H * _long(span))
+            sequence=_EXACT_SEQUENCE
+            + rounding
+            + ball * (_BALLS_PER_HEAD * H + _BALLS_PER_NEURON * M),
+            entry=_ENTRY,
+            distinct=ball * H * (1 + M / _NEURONS_PER_BALL),
+            last=_LAST_TOKEN + H * d * (_LAST_TOKEN_ROW + d * product),
+            pair=d * (to_integer + H * (M + 1) * product + _SCORE_TERM_LONG * H * _long(span))
             + H * (exp + M * ball),
         )
 
@@ -189,7 +240,7 @@ def _seen_before(keys: Integers, owners: Integers) -> Integers:
 def _digit_span(tokens: Numbers) -> float:
     """At least the digits of the longest token entry once all are over one denominator."""
     sizes = np.abs(tokens.values).ravel()
-    normal = sizes >= 1e-300
+    normal = sizes >= _SMALLEST_NORMAL
     lowest = math.log10(sizes.min(where=normal, initial=1.0))
     length = _DIGITS_OF_A_DOUBLE
     if tokens.text is not None:
@@ -201,8 +252,8 @@ def _digit_span(tokens: Numbers) -> float:
 
 
 def _long(digits: float) -> float:
-    """How the cost of long multiplication grows; 1 at 2,000 digits."""
-    return float((digits / 2000) ** 1.6)
+    """How the cost of long multiplication grows; 1 at _LONG_DIGITS."""
+    return float((digits / _LONG_DIGITS) ** _LONG_GROWTH)
 
 
 def _too_much(queries: Queries) -> Refusal:
