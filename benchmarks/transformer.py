@@ -1,9 +1,11 @@
 """The Transformer attack on random models, and on models that are set up to defeat it.
 
     python -m benchmarks.transformer [exact] [coarse] [wide] [traps] [--models N] [--seed S]
+                                     [--jobs J]
 
-A copy agrees if it is within 1e-6 of the true model on 1,000 fresh standard normal sequences of
-1 to 32 tokens. Without --seed, the models are new on every run.
+`recovered` is false if the copy fails `extractor.judge.truth.score`. The output error is the
+largest on 1,000 fresh standard normal sequences of 1 to 32 tokens. Without --seed, the models are
+new on every run.
 """
 
 import argparse
@@ -20,6 +22,7 @@ from attention_core.models.random import random_model, random_stream
 from attention_core.models.transformer import TransformerModel
 from attention_core.queries import Queries
 from benchmarks.trials import attack_seed
+from extractor.judge.truth import score
 from victim_server import Victim
 
 # (d, H, width), precision, the victim's other settings, method, models
@@ -38,7 +41,7 @@ TABLES = {
         ((4, 2, 6), "decimals:2", {}, "auto", 10),
         ((4, 2, 6), "float32", {"max_norm": 1}, "auto", 10),
         ((4, 2, 6), "float16", {"max_norm": 1}, "auto", 10),
-        ((4, 2, 6), "decimals:2", {"max_norm": 1}, "auto", 10),
+        ((4, 2, 6), "decimals:2", {"max_norm": 1}, "auto", 20),
         ((8, 4, 16), "float32", {"compute": "float32"}, "auto", 10),
         ((8, 4, 16), "bfloat16", {}, "auto", 10),
     ],
@@ -100,23 +103,24 @@ def trial(shape, precision, defences, method, seed):
     result = extractor.attack(
         victim, heads=H, transformer=True, method=method, seed=attack_seed(seed)
     )
-    error = W_error = np.inf
+    error, W_error, false = np.inf, None, False
     if result.status == "recovered":
         error = output_error(model, result.model, seed)
-        W_error = extractor.compare(model, result.model).score_error
+        scored = score(model, result.model)
+        W_error, false = scored.comparison.score_error, not scored.passes()
     seconds = time.process_time() - start
-    return result.queries, error, np.inf if W_error is None else float(W_error), seconds
+    return result.queries, error, np.inf if W_error is None else float(W_error), false, seconds
 
 
-def measure(shape, precision, defences, method, seeds):
-    trials = Parallel(-1)(delayed(trial)(shape, precision, defences, method, s) for s in seeds)
-    queries, errors, W_errors, seconds = zip(*trials, strict=True)
+def measure(shape, precision, defences, method, seeds, jobs):
+    trials = Parallel(jobs)(delayed(trial)(shape, precision, defences, method, s) for s in seeds)
+    queries, errors, W_errors, false, seconds = zip(*trials, strict=True)
     recovered = [e for e in errors if e < np.inf]
-    wrong = sum(e < np.inf and W > 1e-2 for e, W in zip(errors, W_errors, strict=True))
     answers = ", ".join([precision, *(f"{name} {value}" for name, value in defences.items())])
     return (
         f"| {shape} | {answers} | {method} | {len(recovered)}/{len(seeds)} "
-        f"| {sum(e < 1e-6 for e in errors)} | {wrong} | {median(queries):,.0f} ({max(queries):,}) "
+        f"| {sum(e < 1e-6 for e in errors)} | {sum(false)} "
+        f"| {median(queries):,.0f} ({max(queries):,}) "
         f"| {median(errors):.0e} ({max(recovered, default=np.inf):.0e}) | {median(W_errors):.0e} "
         f"| {median(seconds):.1f} |"
     )
@@ -131,7 +135,9 @@ def spring(name, change, settings, precision, seeds):
         )
         statuses[result.status] += 1
         if result.status == "recovered":
-            false += result.heads != 2 or output_error(model, result.model, seed) > 1e-6
+            # A trap can be fainter than the bar, so these precise answers are held to more.
+            missed = output_error(model, result.model, seed) > 1e-6
+            false += missed or not score(model, result.model).passes()
     counts = " | ".join(str(statuses[s]) for s in ("failed", "approximate", "recovered"))
     return f"| {name} | {precision} | {counts} | {false} |"
 
@@ -141,6 +147,7 @@ def main():
     parser.add_argument("tables", nargs="*", help=f"of {', '.join(TABLES)}, traps; by default all")
     parser.add_argument("--models", type=int, help="per row, in place of each row's own number")
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**9))
+    parser.add_argument("--jobs", type=int, default=-1, help="processes; by default one per core")
     options = parser.parse_args()
     for name in set(options.tables) - {*TABLES, "traps"}:
         parser.error(f"unknown table {name}")
@@ -163,7 +170,7 @@ def main():
         )
         print("| --- " * 10 + "|")
         for *row, count in TABLES[name]:
-            print(measure(*row, seeds(count)), flush=True)
+            print(measure(*row, seeds(count), options.jobs), flush=True)
 
 
 if __name__ == "__main__":
