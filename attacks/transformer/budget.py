@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from attacks.conversation import Target
 
-CHECK_SIZE = 2000  # meets, 7 times in 8, a neuron that acts on one sequence in 1,000
+CHECK_SIZE = 2000  # meets, about 7 times in 8, a neuron that acts on one sequence in 1,000
 _COARSE_DIGITS = 5  # between the 16-bit formats and float32
 # The rest is empirical.
 _CALIBRATION_PAIRS = 200

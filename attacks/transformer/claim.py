@@ -38,6 +38,11 @@ class LayerClaim:
         of_tolerance = float(self._score_error) / target.tolerance if target.tolerance else 0.0
         return max(self._unpinned, of_tolerance) * (_FIRST_CAUTION if target.version == 1 else 1)
 
+    @property
+    def pinned(self) -> bool:
+        """Whether the weights are known well enough, though perhaps not to the tolerance."""
+        return self._unpinned <= 1
+
     def recovery(self, confirmed: int, history: list[dict[str, Any]]) -> Recovery:
         """`confirmed` counts the latest fresh answers, of which the copy missed none."""
         fit, heads = self._fit, self._heads
@@ -52,7 +57,7 @@ class LayerClaim:
             roundoff=fit.roundoff,
             scale=heads.scale,
             doubt=self._doubt(confirmed),
-            remarks=(*heads.recovery.remarks, *self._remarks()),
+            remarks=self._remarks(),
             diagnostics={
                 **heads.recovery.diagnostics,
                 "feed_forward": {
@@ -94,7 +99,7 @@ class LayerClaim:
                 "answers are rougher than their format, a larger --max-heads, or another --seed",
                 CauseCode.NOT_CONVERGED,
             )
-        if self._unpinned > 1:
+        if not self.pinned:
             return AttackFailure(
                 "estimate",
                 "these answers cannot pin the weights down: the model fits them, but its estimated "
@@ -109,11 +114,17 @@ class LayerClaim:
             return AttackFailure("feed-forward", cause, "another --seed", CauseCode.UNDETERMINED)
         return None
 
-    def _remarks(self) -> list[str]:
-        remarks = [
+    def _remarks(self) -> tuple[str, ...]:
+        # What the head stage said of the tolerance is out of date.
+        missed = f"The tolerance of {self._heads.target.tolerance or 0:g} was not reached."
+        remarks = [remark for remark in self._heads.recovery.remarks if remark != missed]
+        remarks += [
             f"The copy has {self._fit.width} neurons. It is the same function, not the same A and "
             "w; the error estimate is that of W."
         ]
+        tolerance = self._heads.target.tolerance
+        if tolerance and self._score_error > tolerance:
+            remarks.append(missed)
         if self.model.width > self._fit.width:
             remarks.append("Two more units carry a linear term that the neurons' signs leave over.")
-        return remarks
+        return tuple(remarks)

@@ -105,6 +105,10 @@ class _LayerRounds:
             lines = plan_lines(fit, claim.shortfall, self._purse, str(self._rounds))
             if lines:
                 return (yield from self._ask(lines.ends, {"steps": lines.steps}))
+            # A better copy is worth any budget; a tolerance that is out of reach is not.
+            hopeless = len(fit) * claim.shortfall**2 > (self._purse.limit or OPEN_ENDED_LIMIT)
+            if claim.pinned and hopeless and self._target.version > 1:
+                raise NoMoreQueries
         size = max(CHECK_SIZE, len(fit))
         if fit.explained and not self._confirmed:
             size = CHECK_SIZE

@@ -113,6 +113,14 @@ def test_a_copy_that_misses_the_answers_is_not_called_undetermined():
     assert true / 2 < drawn < 2 * true
 
 
+def test_a_tolerance_out_of_reach_does_not_spend_the_budget():
+    victim = Victim(MODEL, "float64", compute="float64")
+    settings = {"heads": 2, "method": "paper", "tolerance": 1e-20, "max_queries": 9000}
+    result = extractor.attack(victim, transformer=True, **settings)
+    assert result.status == "recovered" and result.queries < 4000
+    assert result.remarks.count("The tolerance of 1e-20 was not reached.") == 1
+
+
 def test_answers_that_all_round_to_zero_are_not_a_copy():
     faint = TransformerModel(MODEL.W, MODEL.A.values / 1e4, MODEL.w)
     victim = Victim(faint, "decimals:2", compute="float64", **CAP)
