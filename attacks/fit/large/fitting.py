@@ -1,12 +1,23 @@
 """Fitting a large model in tiles of fixed size, so that cost grows in line with the unknowns.
 
-A column is one attention query q_j, for which a_h = W_h q_j + b_h is sought; a block is up to 16
-directions of a random basis for u. The first block, the anchor, is part of every tile: it keeps
-the heads' labels. The first column also gives v. At low rank, only the leading rows and columns
-are fitted, and the rest follows from them.
+For one attention query q, the answers depend on W_h only through the vector a_h = W_h q + b_h:
+
+    f(X) - f([q]) = sum_h (u . v_h) sigmoid(u . a_h + log(k / m))
+
+So W can be learnt one q at a time, which is a column, and a_h a few directions of u at a time,
+which is a block. A tile is one block of one column, and is a small least-squares problem.
+
+1. Search the first tile, the anchor, for the heads. Its directions are part of every tile's probes,
+   which keeps the heads' labels. The rest of the first column gives the rest of v.
+2. A first pass fits every other tile to random probes, given the tiles before it.
+3. Solve for the weights, and estimate their error (`assembly`).
+4. While that is too large, a further pass adds chosen probes to every tile (`design`).
+
+Precise and noisy answers call for different passes (`precise`, `noisy`). Every round is optional:
+when the queries run out, the result is the best copy so far, with a doubt that says what it lacks.
 """
 
-from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,165 +28,176 @@ from attacks.conversation import (
     AttackFailure,
     Conversation,
     NoMoreQueries,
+    Recovery,
     Target,
 )
 from attacks.fit import failures
 from attacks.fit.calibration import Calibration, measured_errors
+from attacks.fit.large.assembly import Assembled
+from attacks.fit.large.noisy import NoisyPasses
+from attacks.fit.large.precise import PrecisePasses
+from attacks.fit.large.refitting import Refitter
 from attacks.fit.large.sampling import TileSampler
-from attacks.fit.large.tiles import Given, fit_tile, tile_problem, with_error_draws
-from attacks.fit.large.tiling import Tile, Tiling
-from attacks.solvers.head_problem import Unknowns
+from attacks.fit.large.state import TileState
+from attacks.fit.large.tiles import NOTHING, tile_problem
+from attacks.fit.large.tiling import ANCHOR, saves_queries
 from attacks.solvers.joint import residual_sample
-from attacks.solvers.search import AT_THE_FLOOR, Found, fewest, search
+from attacks.solvers.search import Found, search
+from attention_core.numbers import rms
 
-_ROUND_NUMBERS = 4_000_000  # token entries per round, which bounds the memory
-_ANCHOR_SAMPLES, _TILE_SAMPLES = 6, 3  # per unknown
-_MOST_PASSES = 8
+# Samples per unknown: to ask for, and to search at all. These are empirical.
+_ANCHOR_SAMPLES, _FEWEST_SAMPLES = 6, 1.5
+_ANCHOR_EXTRA = 16
+_ANCHOR_ATTEMPTS = 3
+_NOISY_ANCHOR_SHARE = 1 / 8  # of a tight budget: noisy tiles need the rest as much; empirical
+_MOST_EQUAL = 0.75  # of the answers: they then spread by less than half a rounding step
+_ROUGH_ERROR = 0.3  # of the signal; empirical
+_MOST_PASSES = 60  # a guard only: passes grow, so a limit on queries comes long before
+_MOST_SETBACKS = 3  # passes in a row after which the fit misses its answers
+_OPEN_ENDED_PASSES = 4  # without a budget, a large model may cost so many first passes
+_WORTH_A_PASS = 1.3  # without a budget, stop if the queries cannot grow by this factor
 
 
 def fit_in_blocks(target: Target, calibration: Calibration) -> Conversation:
-    fit = _BlockFit(target, calibration)
-    yield from fit.find_anchor()
-    yield from fit.sweep(1.0)
-    weights, estimate, doubt = fit.tiling.assemble(fit.a, fit.v, fit.t)
-    limit = max(OPEN_ENDED_LIMIT, 4 * fit.sampler.spent) if target.budget is None else np.inf
+    sampler = TileSampler(target, calibration)
+    try:
+        anchor = yield from _find_anchor(target, sampler)
+    except NoMoreQueries:
+        if not sampler.samples:
+            raise
+        return _rough_copy(sampler)
+    passes: NoisyPasses | PrecisePasses
+    if anchor is None or sampler.tiling.noisy:
+        passes = NoisyPasses(sampler, anchor.heads if anchor else None)
+    else:
+        passes = PrecisePasses(sampler, anchor)
+    try:
+        yield from passes.first_pass()
+    except NoMoreQueries:
+        copy, doubt = passes.concluded()
+    else:
+        copy, doubt = yield from _later_passes(target, sampler, passes)
+    return _recovery(sampler, passes.state, copy, doubt)
+
+
+def _find_anchor(target: Target, sampler: TileSampler) -> Asking[Found | None]:
+    """Search for the heads, with more samples if that fails. Noisy tiles can start without."""
+    attempt = 0
+    while True:
+        unknowns = sampler.tiling.unknowns(ANCHOR, target.heads)
+        count = (_ANCHOR_SAMPLES * unknowns + _ANCHOR_EXTRA) << attempt
+        if sampler.tiling.noisy:
+            count = int(min(count, _NOISY_ANCHOR_SHARE * sampler.left + _ANCHOR_EXTRA))
+        whole = yield from sampler.ask({ANCHOR: count})
+        if sampler.tiling.noisy and _mostly_equal(sampler):
+            raise failures.no_signal()
+        if sampler.count(ANCHOR) < _FEWEST_SAMPLES * unknowns:
+            if sampler.tiling.noisy:
+                return None
+            if whole:  # so few of the lines crossed a rounding step
+                raise failures.no_signal()
+            continue
+        problem = tile_problem(sampler.samples[ANCHOR], NOTHING)
+        found = search(
+            problem, target.heads, target.heads_known, target.random(f"anchor/{attempt}")
+        )
+        if found.converged:
+            return found
+        attempt += whole
+        if found.heads_needed or attempt == _ANCHOR_ATTEMPTS:
+            raise failures.not_converged(target, found)
+
+
+def _mostly_equal(sampler: TileSampler) -> bool:
+    """Rounding passes for noise only if the answers spread over its steps."""
+    counts = np.unique(sampler.samples[ANCHOR].y, return_counts=True)[1]
+    return bool(counts.sum() >= _ANCHOR_EXTRA and counts.max() > _MOST_EQUAL * counts.sum())
+
+
+def _rough_copy(sampler: TileSampler) -> Recovery:
+    """From too few answers to find the heads. Fitting them closely would predict worse."""
+    exact = sampler.samples[ANCHOR]
+    sampler.samples[ANCHOR] = replace(exact, sd=np.maximum(exact.sd, _ROUGH_ERROR))
+    state = Refitter(sampler, None).state
+    sampler.samples[ANCHOR], heads = exact, state.unknowns(ANCHOR)
+    found = Found(heads, rms(state.problem(ANCHOR).residuals(heads)))
+    state.misfits[ANCHOR] = found.misfit
+    doubt = AttackFailure(
+        "fit",
+        f"{len(exact.y):,} answers were too few to find the heads",
+        "a larger --max-queries",
+        CauseCode.NOT_CONVERGED,
+    )
+    return _recovery(sampler, state, state.assembled(), None if found.converged else doubt)
+
+
+def _later_passes(
+    target: Target, sampler: TileSampler, passes: NoisyPasses | PrecisePasses
+) -> Asking[tuple[Assembled, AttackFailure | None]]:
+    limit = max(OPEN_ENDED_LIMIT, _OPEN_ENDED_PASSES * sampler.spent)
+    (copy, doubt), setbacks = passes.concluded(), 0
     for _ in range(_MOST_PASSES):
-        shortfall = estimate.shortfall(target.tolerance)
-        if doubt or shortfall <= 1 or 1.3 * fit.sampler.spent > limit:
+        target.checkpoint(copy.weights.to_model())
+        shortfall, spent = copy.estimate.shortfall(target.tolerance), sampler.spent
+        setbacks = setbacks + 1 if doubt else 0
+        if doubt:
+            shortfall = max(shortfall, 2.0)  # which asks for a pass of full size
+        elif copy.doubt or shortfall <= 1:
             break
-        room = min(limit, target.budget or np.inf) / fit.sampler.spent - 1
+        if setbacks > _MOST_SETBACKS or (target.budget is None and _WORTH_A_PASS * spent > limit):
+            break
         try:
-            more = 1.0 if fit.sampler.refine(shortfall) else min(1.2 * shortfall**2 - 1, 3, room)
-            yield from fit.sweep(max(0.25, more))
+            room = limit - spent if target.budget is None else sampler.left
+            yield from passes.later_pass(shortfall, room)
         except NoMoreQueries:
-            break
-        weights, estimate, doubt = fit.tiling.assemble(fit.a, fit.v, fit.t)
-    H = len(weights.v)
-    if doubt is None and estimate.shortfall() > 1:
-        doubt = failures.not_pinned(estimate, fit.sampler.spent)
-    misfit = float(np.median(list(fit.misfits.values())))
+            return passes.concluded() if sampler.spent > spent else (copy, doubt)
+        copy, doubt = passes.concluded()
+    return copy, doubt
+
+
+def _recovery(
+    sampler: TileSampler, state: TileState, copy: Assembled, doubt: AttackFailure | None
+) -> Recovery:
+    tiling, estimate, model = sampler.tiling, copy.estimate, copy.weights.to_model()
+    target, calibration = tiling.target, tiling.calibration
+    doubt = doubt or copy.doubt
+    if doubt is None and (state.unfitted or estimate.shortfall() > 1):
+        doubt = failures.not_pinned(estimate, sampler.spent)
+    misfit = float(np.median(list(state.misfits.values())))
+    diagnostics = {
+        "residuals": residual_sample(state.problem(ANCHOR), state.unknowns(ANCHOR)),
+        "misfit": misfit,
+        "tactics": sorted(sampler.tactics),
+        **calibration.diagnostics(),
+    }
+    if weakness := _weakness(sampler, state, doubt):
+        diagnostics["weak_attack"] = weakness
+    remarks = failures.remarks(target, estimate, state.heads)
+    if tiling.coupled and target.rank:
+        remarks.append("The answers are noisy, so all of W was fitted without relying on --rank.")
     return estimate.recovery(
-        weights,
-        fit.tiling.scale,
+        copy.weights,
+        tiling.scale,
         doubt=doubt,
-        remarks=tuple(failures.remarks(target, estimate, H)),
-        diagnostics={
-            "residuals": fit.residuals,
-            "misfit": misfit,
-            "tactics": sorted(fit.sampler.tactics),
-            **calibration.diagnostics(),
-        },
-        **measured_errors(calibration, weights.to_model(), fit.anchor_probes, misfit),
+        remarks=tuple(remarks),
+        diagnostics=diagnostics,
+        error_draws=copy.error_draws,
+        **measured_errors(calibration, model, sampler.first_probes, misfit),
     )
 
 
-class _BlockFit:
-    """The arrays hold a value and then draws of its error, along their first axis."""
-
-    def __init__(self, target: Target, calibration: Calibration) -> None:
-        self._target = target
-        self.sampler = TileSampler(target, calibration)
-        self._samples = self.sampler.samples
-        self._floor = 1.0
-        self.misfits: dict[Tile, float] = {}
-        self.residuals: list[float] = []
-
-    @property
-    def tiling(self) -> Tiling:
-        return self.sampler.tiling
-
-    def find_anchor(self) -> Asking[None]:
-        """Search for the heads in the first tile, with more samples if that fails."""
-        target, tile = self._target, Tile(0, 0)
-        count = _ANCHOR_SAMPLES * 2 * target.heads * len(self.tiling.blocks[0]) + 16
-        for attempt in range(3):
-            self.anchor_probes = (yield from self.sampler.ask({tile: count << attempt}, False))[
-                :200
-            ]
-            if len(self._samples[tile].y) < count / 4:
-                raise failures.no_signal()
-            problem = tile_problem(self._samples[tile], Given(*np.zeros((2, 1, 1, 0))))
-            rng = target.random(f"anchor/{attempt}")
-            found = search(problem, target.heads, target.heads_known, rng)
-            if found.converged or found.heads_needed:
-                break
-        if not found.converged:
-            raise failures.not_converged(target, found)
-        H = len(found.heads)
-        if np.median(problem.sd) < 1e-5 and (enough := len(fewest(problem, found.heads))) < H:
-            raise failures.spare_heads(H, enough)
-        self._floor = max(1.0, found.misfit)
-        self.a, self.v, self.t = self.tiling.empty(H)
-        rows = self.tiling.blocks[0]
-        self.a[0, :, rows, 0], self.v[0, :, rows] = found.heads.a.T, found.heads.v.T
-        self._fit(tile)
-
-    def sweep(self, share: float) -> Asking[None]:
-        """Sample and fit every tile. A later sweep adds `share` times the samples so far."""
-        first, H = len(self.misfits) == 1, self.v.shape[1]
-        counts = {}
-        for tile in self.tiling.tiles()[first:]:
-            unknowns = H * len(self.tiling.blocks[tile.block]) * (2 if tile.column == 0 else 1)
-            base = (
-                len(self._samples[tile].y)
-                if tile in self._samples
-                else _TILE_SAMPLES * unknowns + 12
-            )
-            counts[tile] = max(1, int(share * base))
-        done = 0
-        for group in _groups(counts, _ROUND_NUMBERS // self._target.dim):
-            yield from self.sampler.ask(group, optional=not first)
-            for tile in group:
-                self._target.progress("fitting", done := done + 1, len(counts))
-                yield from self._settle(tile)
-
-    def _settle(self, tile: Tile) -> Asking[None]:
-        for _ in range(2):
-            found = self._fit(tile)
-            if found.misfit <= AT_THE_FLOOR * self._floor:
-                return
-            yield from self.sampler.ask({tile: 2 * len(self._samples[tile].y)}, False)
-        found = self._fit(tile)
-        if found.misfit > AT_THE_FLOOR * self._floor:
-            where = f" in column {tile.column + 1}, block {tile.block + 1}"
-            raise failures.not_converged(self._target, found, where)
-
-    def _fit(self, tile: Tile) -> Found:
-        if tile not in self._samples:
-            raise AttackFailure(
-                "fit",
-                "the stored rounds belong to another plan",
-                "--fresh",
-                CauseCode.ANSWERS_MISSING,
-            )
-        j, rows = tile.column, self.tiling.blocks[tile.block]
-        anchor = self.tiling.blocks[0] if tile.block else rows[:0]
-        known_v = np.append(anchor, rows) if j else anchor
-        given = Given(self.a[:, :, anchor, j], self.v[:, :, known_v])
-        samples = self._samples[tile]
-        problem = tile_problem(samples, given)
-        origin = j if tile in self.misfits else 0
-        start = Unknowns(
-            self.a[0][:, rows, origin], self.v[0][:, rows[:0] if j else rows], np.zeros(1)
+def _weakness(sampler: TileSampler, state: TileState, doubt: AttackFailure | None) -> str | None:
+    """Why another attack could well have done better with the same queries."""
+    tiling = sampler.tiling
+    if state.unfitted:
+        return (
+            f"The queries ran out with {len(state.unfitted):,} of the model's "
+            f"{len(tiling.tiles):,} parts not fitted, and a joint fit could have used them better."
         )
-        rng = self._target.random(f"cell/{j}/{tile.block}")
-        heads = fit_tile(problem, start, self._floor, rng)
-        a, v, t = with_error_draws(problem, samples, given, heads, rng)
-        self.a[:, :, rows, j] = a
-        if j == 0:
-            self.v[:, :, rows] = v
-        if tile == Tile(0, 0):
-            self.t, self.residuals = t[:, 0], residual_sample(problem, heads)
-        self.misfits[tile] = problem.misfit(heads)
-        return Found(heads, self.misfits[tile])
-
-
-def _groups(counts: dict[Tile, int], most: int) -> Iterator[dict[Tile, int]]:
-    group: dict[Tile, int] = {}
-    for tile, count in counts.items():
-        if group and sum(group.values()) + count > most:
-            yield group
-            group = {}
-        group[tile] = count
-    if group:
-        yield group
+    if doubt is None or doubt.code != CauseCode.UNDETERMINED:
+        return None
+    if not tiling.coupled:
+        return "The model was fitted part by part, and a joint fit gets more from each answer."
+    if saves_queries(tiling.target):
+        return "The fit made no use of the low rank, which would get more from each answer."
+    return None

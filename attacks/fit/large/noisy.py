@@ -1,0 +1,114 @@
+"""The passes of a large fit whose answers are noisy.
+
+No tile is fixed by a few samples here, and the first fits are poor. So every pass spreads its
+queries over all tiles, chooses them by the fit so far, and refits with a ridge. A pass at most
+doubles the queries, since the next one will be chosen by a better fit. A fit that misses its
+answers is a setback and not the end, as more samples often cure it.
+"""
+
+import math
+from functools import partial
+
+import numpy as np
+
+from attacks.conversation import OPEN_ENDED_LIMIT, Asking, AttackFailure
+from attacks.fit.large.assembly import Assembled
+from attacks.fit.large.refitting import Refitter
+from attacks.fit.large.sampling import TileSampler
+from attacks.fit.large.state import TileState
+from attacks.fit.large.tiling import ANCHOR, Tile
+from attacks.solvers.head_problem import Unknowns
+from attacks.solvers.probes import Probes
+
+# All empirical.
+_FIRST_SAMPLES = 2  # random ones per unknown
+_FIRST_SHARE = 0.4  # of a tight budget; chosen probes make better use of the rest
+_DISTINCT = 2  # probes per unknown and pass. Further queries repeat them, which is cheaper to fit.
+_LEAST_SHARE, _MOST_SHARE = 0.15, 1.0  # of the queries so far, that a later pass adds
+_OVERSHOOT = 1.1
+_ANCHOR_ERROR = 0.1  # relative: other tiles can build on an anchor that is known this well
+_ANCHOR_SHARE = 0.25  # of the budget, at most
+_SCORE_ERROR = 0.5  # that a long probe may have; the sigmoid is nearly linear over it
+_MOST_REACH = 300.0
+_FLOAT16_ROOM = 1e3  # leaves room for the tails below 65504, its largest number
+_LONG, _GROWING = 2.0, 1.3  # of the reach
+
+
+class NoisyPasses:
+    def __init__(self, sampler: TileSampler, anchor: Unknowns | None) -> None:
+        self._sampler, self._tiling, self._target = sampler, sampler.tiling, sampler.tiling.target
+        self._refitter = Refitter(sampler, anchor)
+        self._last_reach = 1.0
+
+    @property
+    def state(self) -> TileState:
+        return self._refitter.state
+
+    def first_pass(self) -> Asking[None]:
+        if not self._tiling.coupled:
+            yield from self._pin_anchor()
+        tiles, sampler = self._tiling.tiles, self._sampler
+        while unasked := [tile for tile in tiles if tile not in sampler.samples]:
+            sizes = {tile: self._tiling.unknowns(tile, self.state.heads) for tile in unasked}
+            each = min(_FIRST_SAMPLES, _FIRST_SHARE * sampler.left / sum(sizes.values()))
+            for group in sampler.groups({t: max(1, int(each * n)) for t, n in sizes.items()}):
+                yield from sampler.ask(group)
+
+    def later_pass(self, shortfall: float, room: float) -> Asking[None]:
+        sampler, reach = self._sampler, self._reach()
+        share = min(max(_OVERSHOOT * shortfall**2 - 1, _LEAST_SHARE), _MOST_SHARE)
+        sampler.refine(shortfall)
+        queries = share * sampler.spent
+        if reach > _LONG:
+            sampler.tactics.add("long probes across a head's scores")
+        if reach > _GROWING * self._last_reach:  # then the next pass will reach further still
+            queries = min(queries, _DISTINCT * self._target.unknowns)
+        self._last_reach = reach
+        if room < (1 + _LEAST_SHARE) * queries:  # ask for all that is left; the runner cuts it
+            queries = room + _LEAST_SHARE * min(queries, self._target.unknowns)
+        yield from self._ask(self._tiling.tiles, queries, reach)
+
+    def concluded(self) -> tuple[Assembled, AttackFailure | None]:
+        """The copy, and a doubt if it does not explain the answers."""
+        return self._refitter.refit()
+
+    def _pin_anchor(self) -> Asking[None]:
+        """Tiles that are fitted in turn get their heads from the anchor alone."""
+        most = _ANCHOR_SHARE * (self._target.budget or OPEN_ENDED_LIMIT)
+        while self._refitter.anchor_error() > _ANCHOR_ERROR and 2 * self._sampler.spent < most:
+            yield from self._ask([ANCHOR], self._sampler.spent, 1.0)
+            self._refitter.search_anchor()
+
+    def _ask(self, tiles: list[Tile], queries: float, reach: float) -> Asking[None]:
+        sampler, H = self._sampler, self.state.heads
+        # Coupled columns all add to v, so the first needs no more than the others.
+        sizes = {
+            tile: self._tiling.unknowns(ANCHOR if self._tiling.coupled else tile, H)
+            for tile in tiles
+        }
+        samples, unknowns = queries / sampler.price, sum(sizes.values())
+        most = _DISTINCT * min(unknowns, len(tiles) * H * self._target.dim)
+        repeats = max(1, round(samples / most)) if sampler.can_average else 1
+        counts = {tile: math.ceil(samples / repeats * n / unknowns) for tile, n in sizes.items()}
+        choose = partial(self._chosen, repeats=repeats, reach=reach)
+        for group in sampler.groups({tile: count * repeats for tile, count in counts.items()}):
+            yield from sampler.ask({tile: counts[tile] for tile in group}, choose, repeats)
+
+    def _chosen(
+        self, tile: Tile, count: int, rng: np.random.Generator, repeats: int, reach: float
+    ) -> Probes:
+        ridge = self._refitter.ridge.weights(self.state.unknowns(tile))
+        return self.state.chosen_probes(tile, count, rng, ridge=ridge, repeats=repeats, reach=reach)
+
+    def _reach(self) -> float:
+        """How many times longer u may be, given how well the least known scores are known."""
+        target, calibration, u = self._target, self._tiling.calibration, self._tiling.scale.u
+        errors = self.state.entries.a[1:, :, : self._tiling.leading_rows]
+        worst = float(np.sqrt(np.mean(errors**2, axis=(0, 2))).max())
+        limits = [_MOST_REACH, _SCORE_ERROR / worst, (target.max_norm or np.inf) / u]
+        floor = calibration.floor
+        if floor.roundoff:  # it grows with both the scores' terms and the values
+            limits.append((floor.total / floor.roundoff) ** 0.5)
+        if "float16" in (str(target.precision), str(target.input_precision), str(target.compute)):
+            limits.append(_FLOAT16_ROOM / max(calibration.signal, u))
+        return max(1.0, min(limits))
