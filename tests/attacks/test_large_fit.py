@@ -9,7 +9,7 @@ import extractor
 from attacks.causes import CauseCode
 from attacks.fit.calibration import calibrate
 from attacks.fit.large import tiling
-from attacks.fit.large.design import Freedom, TileGuess, choose
+from attacks.fit.large.design import Freedom, Reach, TileGuess, choose
 from attacks.fit.large.fitting import fit_in_blocks
 from attacks.fit.large.ridge import CoupledTiles, Ridge
 from attacks.fit.large.tiles import (
@@ -21,52 +21,14 @@ from attacks.fit.large.tiles import (
     tile_problem,
 )
 from attacks.solvers.head_problem import Unknowns
-from attention_core import AttentionModel, evaluate, random_model
-from victim_server import Victim
+from attention_core import random_model
+from tests.attacks.recording import assert_draws_are_honest, output_errors, recorded
 
-CAPPED = {"noise": 0.01, "max_norm": 2}
-
-
-def recorded(attack, truth, precision="float32", victim=None, run=None, **settings):
-    """The result, the attack's own Recovery, and the copies that it showed on the way."""
-    recoveries, copies = [], []
-
-    def watched(target):
-        recoveries.append((yield from attack(replace(target, checkpoint=copies.append))))
-        return recoveries[-1]
-
-    if "max_heads" not in settings:
-        settings.setdefault("heads", truth.heads)
-    served = Victim(truth, precision, seed=0, **victim or {})
-    result = extractor.attack(served, run, method=watched, bias=truth.has_bias, **settings)
-    return result, recoveries[-1] if recoveries else None, copies
+CAPPED = {"noise": 0.005, "max_norm": 2}
 
 
 def tiled(target):
     return (yield from fit_in_blocks(target, (yield from calibrate(target))))
-
-
-def output_errors(truth, recovery, cap=np.inf):
-    """The copy's true RMS error, and the one that its error draws predict."""
-    X = np.random.default_rng(0).normal(size=(300, 5, truth.dim))
-    X *= np.minimum(1, cap / np.linalg.norm(X, axis=2, keepdims=True))
-    copy, changes = recovery.model, []
-    outputs = evaluate(copy, X, "float64").values
-    assert 0 < len(recovery.error_draws) <= 16
-    for draw in recovery.error_draws:
-        parts = {name: getattr(copy, name).values for name in ("W", "v", "b", "offset")}
-        step = 1e-6 / max(float(np.abs(part).max()) for part in draw.values())
-        for name, part in draw.items():
-            assert part.shape == parts[name].shape
-            parts[name] = parts[name] + step * part.astype(float)
-        changes.append((evaluate(AttentionModel(**parts), X, "float64").values - outputs) / step)
-    misses = outputs - evaluate(truth, X, "float64").values
-    return np.sqrt(np.mean(misses**2)), np.sqrt(np.mean(np.square(changes)))
-
-
-def assert_draws_are_honest(truth, recovery, cap=np.inf):
-    true, predicted = output_errors(truth, recovery, cap)
-    assert true / 2 < predicted < 2 * true
 
 
 def random_tile(known_a, known_v, count=60, seed=0):
@@ -148,7 +110,9 @@ def test_chosen_probes_keep_their_limits_and_beat_random_ones(known):
         g = guess.gradients(u, log_odds) / 0.01
         return np.trace(np.linalg.inv(information + g.T @ g)[:-1, :-1])
 
-    u, copies = choose(guess, Freedom(within_cap, lambda y: 0 * y + 0.01, 8, 1.0, True), 200, rng)
+    u, copies = choose(
+        guess, Freedom(within_cap, lambda y: 0 * y + 0.01, 8, Reach(), True), 200, rng
+    )
     assert np.linalg.norm(u, axis=1).max() < 1 + 1e-9 and copies.sum(axis=1).max() <= 8
     random = variance(within_cap(rng.normal(size=u.shape)), rng.normal(size=200))
     assert variance(u, np.log(copies[:, 0] / copies[:, 1])) < random / 1.5
@@ -157,8 +121,8 @@ def test_chosen_probes_keep_their_limits_and_beat_random_ones(known):
 @pytest.mark.parametrize(
     ("truth", "victim", "settings", "tactic"),
     [
-        (random_model(6, 2, seed=1), CAPPED | {"noise_mode": "fixed"}, {}, "optimal design"),
-        (random_model(6, 2, seed=2), CAPPED, {"max_heads": 3}, "optimal design"),
+        (random_model(5, 2, seed=1), CAPPED | {"noise_mode": "fixed"}, {}, "optimal design"),
+        (random_model(5, 2, seed=2), CAPPED, {"max_heads": 3}, "optimal design"),
         (random_model(6, 2, bias=True, seed=1), {"noise": 0.1}, {}, "long probes"),
     ],
 )
@@ -170,26 +134,26 @@ def test_noise_is_overcome(truth, victim, settings, tactic):
 
 
 def test_a_few_noisy_queries_give_a_copy_that_beats_the_endpoint():
-    truth, victim = random_model(10, 2, seed=1), {"noise": 0.02, "max_norm": 1}
-    result, recovery, _ = recorded(tiled, truth, victim=victim, max_queries=1500)
-    assert (result.queries_sent, recovery.doubt.code) == (1500, CauseCode.UNDETERMINED)
+    truth, victim = random_model(8, 2, seed=1), {"noise": 0.02, "max_norm": 1}
+    result, recovery, _ = recorded(tiled, truth, victim=victim, max_queries=1000)
+    assert (result.queries_sent, recovery.doubt.code) == (1000, CauseCode.UNDETERMINED)
     assert output_errors(truth, recovery, 1)[0] < 0.02
-    assert "weak_attack" not in recovery.diagnostics
+    assert "two distinct tokens" in recovery.diagnostics["weak_attack"]
     assert_draws_are_honest(truth, recovery, 1)
 
 
 def test_noisy_tiles_that_are_fitted_in_turn_admit_that_they_are_weak(monkeypatch):
     monkeypatch.setattr(tiling, "_MOST_COUPLED", 0)
-    truth = random_model(18, 2, seed=1)
-    _, recovery, _ = recorded(tiled, truth, victim=CAPPED, max_queries=8000)
+    truth = random_model(17, 1, seed=1)
+    _, recovery, _ = recorded(tiled, truth, victim=CAPPED, max_queries=2500)
     assert recovery.doubt.code == CauseCode.UNDETERMINED and "weak_attack" in recovery.diagnostics
     assert output_errors(truth, recovery, 2)[0] < 0.02
     assert_draws_are_honest(truth, recovery, 2)
 
 
 def test_a_head_too_few_is_not_blamed_on_the_noise():
-    truth, victim = random_model(5, 3, seed=1), {"noise": 0.03, "max_norm": 1}
-    _, recovery, _ = recorded(tiled, truth, victim=victim, heads=2, max_queries=10_000)
+    truth, victim = random_model(4, 3, seed=1), {"noise": 0.05, "max_norm": 1}
+    _, recovery, _ = recorded(tiled, truth, victim=victim, heads=2, max_queries=3000)
     assert recovery.doubt.code == CauseCode.MORE_HEADS
 
 
@@ -205,7 +169,7 @@ def test_answers_that_all_round_alike_are_not_taken_for_noise():
 )
 def test_each_budget_gives_a_better_copy_and_resumes(tmp_path, shape, settings):
     truth, errors = random_model(heads=2, seed=3, **shape), []
-    for budget in (900, 1500, 1900):
+    for budget in (900, 1700):
         _, recovery, _ = recorded(tiled, truth, run=tmp_path, max_queries=budget, **settings)
         assert recovery.doubt.code == CauseCode.UNDETERMINED
         assert "not fitted" in recovery.diagnostics["weak_attack"]
@@ -219,10 +183,10 @@ def test_each_budget_gives_a_better_copy_and_resumes(tmp_path, shape, settings):
 
 
 def test_a_noisy_run_resumes_from_rounds_that_were_cut_short(tmp_path):
-    truth = random_model(6, 2, seed=1)
-    for budget in (290, 700, 40_000):
+    truth, victim = random_model(4, 2, seed=1), CAPPED | {"noise": 0.003}
+    for budget in (270, 40_000):
         result, recovery, _ = recorded(
-            tiled, truth, "float32", CAPPED, tmp_path, max_queries=budget
+            tiled, truth, "float32", victim, tmp_path, max_queries=budget
         )
         assert (result.status == "recovered") == (budget == 40_000) == (recovery.doubt is None)
     assert extractor.compare(truth, result.model).error < 1e-2

@@ -9,12 +9,13 @@ So candidates climb |M^-1 g|^2, in u and in the log odds of the repeats k and m.
 taken one at a time, and M is updated after each, or all would go for the same weak direction.
 
 Under a norm cap a random u has small scores and values, so candidates start out steered along the
-heads' a and v. Where biases rule out stretching, u may grow to `reach` times its usual length
+heads' a and v. Where biases rule out stretching, u may grow to many times its usual length
 across the heads' a, which lifts the signal above the noise and leaves the scores as they are.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -75,6 +76,16 @@ class TileGuess:
         return by_u, by_score.sum(axis=1)
 
 
+class Reach(NamedTuple):
+    """How many times its usual length u may have, along the heads' a and across them."""
+
+    along: float = 1.0
+    across: float = 1.0
+
+
+USUAL_REACH = Reach()
+
+
 @dataclass(frozen=True)
 class Freedom:
     """What a tile's probes may be, and how exact their answers will be."""
@@ -82,7 +93,7 @@ class Freedom:
     within_cap: Callable[[Floats], Floats]  # the nearest allowed u to each
     error_of: Callable[[Floats], Floats]  # a sample's sd, from its expected value
     max_length: int | None
-    reach: float
+    reach: Reach
     climbs: bool  # the climb pays where the error is the same for all answers
 
     @property
@@ -140,7 +151,7 @@ def _candidates(
     return u, log_odds
 
 
-def _stretch(guess: TileGuess, reach: float, rng: np.random.Generator) -> Floats:
+def _stretch(guess: TileGuess, reach: Reach, rng: np.random.Generator) -> Floats:
     """The map that lengthens u across the heads' a, or across as many as leave it some room.
 
     The given directions are lengthened apart from the tile's own. Only so do they stay those in
@@ -150,7 +161,7 @@ def _stretch(guess: TileGuess, reach: float, rng: np.random.Generator) -> Floats
     for a in np.split(rng.permutation(guess.a), [guess.given.a.shape[2]], axis=1):
         width = a.shape[1]
         kept = np.linalg.qr(a[: int(_MOST_KEPT * width)].T)[0]
-        parts.append(reach * np.eye(width) - (reach - 1) * kept @ kept.T)
+        parts.append(reach.across * np.eye(width) + (reach.along - reach.across) * kept @ kept.T)
     return np.asarray(block_diag(*parts))
 
 

@@ -40,7 +40,7 @@ from attacks.fit.large.refitting import Refitter
 from attacks.fit.large.sampling import TileSampler
 from attacks.fit.large.state import TileState
 from attacks.fit.large.tiles import NOTHING, tile_problem
-from attacks.fit.large.tiling import ANCHOR, saves_queries
+from attacks.fit.large.tiling import ANCHOR
 from attacks.solvers.joint import residual_sample
 from attacks.solvers.search import Found, search
 from attention_core.numbers import rms
@@ -198,6 +198,7 @@ def _weakness(sampler: TileSampler, state: TileState, doubt: AttackFailure | Non
         return None
     if not tiling.coupled:
         return "The model was fitted part by part, and a joint fit gets more from each answer."
-    if saves_queries(tiling.target):
-        return "The fit made no use of the low rank, which would get more from each answer."
+    # With fewer noisy answers than unknowns, no choice of queries would do much better.
+    if sampler.spent > tiling.target.unknowns:
+        return "The queries had two distinct tokens each, and freer ones get more from each answer."
     return None

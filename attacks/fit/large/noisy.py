@@ -13,12 +13,14 @@ import numpy as np
 
 from attacks.conversation import OPEN_ENDED_LIMIT, Asking, AttackFailure
 from attacks.fit.large.assembly import Assembled
+from attacks.fit.large.design import USUAL_REACH, Reach
 from attacks.fit.large.refitting import Refitter
 from attacks.fit.large.sampling import TileSampler
 from attacks.fit.large.state import TileState
 from attacks.fit.large.tiling import ANCHOR, Tile
 from attacks.solvers.head_problem import Unknowns
-from attacks.solvers.probes import Probes
+from attacks.solvers.probes import SPREAD, Probes
+from attention_core.numbers import rms
 
 # All empirical.
 _FIRST_SAMPLES = 2  # random ones per unknown
@@ -59,11 +61,13 @@ class NoisyPasses:
         share = min(max(_OVERSHOOT * shortfall**2 - 1, _LEAST_SHARE), _MOST_SHARE)
         sampler.refine(shortfall)
         queries = share * sampler.spent
-        if reach > _LONG:
+        if reach.across > _LONG:
             sampler.tactics.add("long probes across a head's scores")
-        if reach > _GROWING * self._last_reach:  # then the next pass will reach further still
+        if (
+            reach.across > _GROWING * self._last_reach
+        ):  # then the next pass will reach further still
             queries = min(queries, _DISTINCT * self._target.unknowns)
-        self._last_reach = reach
+        self._last_reach = reach.across
         if room < (1 + _LEAST_SHARE) * queries:  # ask for all that is left; the runner cuts it
             queries = room + _LEAST_SHARE * min(queries, self._target.unknowns)
         yield from self._ask(self._tiling.tiles, queries, reach)
@@ -76,10 +80,10 @@ class NoisyPasses:
         """Tiles that are fitted in turn get their heads from the anchor alone."""
         most = _ANCHOR_SHARE * (self._target.budget or OPEN_ENDED_LIMIT)
         while self._refitter.anchor_error() > _ANCHOR_ERROR and 2 * self._sampler.spent < most:
-            yield from self._ask([ANCHOR], self._sampler.spent, 1.0)
+            yield from self._ask([ANCHOR], self._sampler.spent, USUAL_REACH)
             self._refitter.search_anchor()
 
-    def _ask(self, tiles: list[Tile], queries: float, reach: float) -> Asking[None]:
+    def _ask(self, tiles: list[Tile], queries: float, reach: Reach) -> Asking[None]:
         sampler, H = self._sampler, self.state.heads
         # Coupled columns all add to v, so the first needs no more than the others.
         sizes = {
@@ -95,20 +99,24 @@ class NoisyPasses:
             yield from sampler.ask({tile: counts[tile] for tile in group}, choose, repeats)
 
     def _chosen(
-        self, tile: Tile, count: int, rng: np.random.Generator, repeats: int, reach: float
+        self, tile: Tile, count: int, rng: np.random.Generator, repeats: int, reach: Reach
     ) -> Probes:
         ridge = self._refitter.ridge.weights(self.state.unknowns(tile))
         return self.state.chosen_probes(tile, count, rng, ridge=ridge, repeats=repeats, reach=reach)
 
-    def _reach(self) -> float:
-        """How many times longer u may be, given how well the least known scores are known."""
+    def _reach(self) -> Reach:
+        """Across the heads' a, u may be as long as the least known scores allow.
+
+        Along them it grows if the scores are too small, which noise can hide from the calibration.
+        """
         target, calibration, u = self._target, self._tiling.calibration, self._tiling.scale.u
-        errors = self.state.entries.a[1:, :, : self._tiling.leading_rows]
-        worst = float(np.sqrt(np.mean(errors**2, axis=(0, 2))).max())
-        limits = [_MOST_REACH, _SCORE_ERROR / worst, (target.max_norm or np.inf) / u]
+        a = self.state.entries.a[:, :, : self._tiling.leading_rows]
+        worst = float(np.sqrt(np.mean(a[1:] ** 2, axis=(0, 2))).max())
+        limits = [_MOST_REACH, (target.max_norm or np.inf) / u]
         floor = calibration.floor
         if floor.roundoff:  # it grows with both the scores' terms and the values
             limits.append((floor.total / floor.roundoff) ** 0.5)
         if "float16" in (str(target.precision), str(target.input_precision), str(target.compute)):
             limits.append(_FLOAT16_ROOM / max(calibration.signal, u))
-        return max(1.0, min(limits))
+        along = max(1.0, min(SPREAD / max(rms(a[0]), worst), *limits))
+        return Reach(along, max(along, min(_SCORE_ERROR / worst, *limits)))

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from attacks.fit.large.assembly import Assembled, Entries, assemble
-from attacks.fit.large.design import Freedom, TileGuess, choose
+from attacks.fit.large.design import USUAL_REACH, Freedom, Reach, TileGuess, choose
 from attacks.fit.large.sampling import TileSampler
 from attacks.fit.large.tiles import NOTHING, Given, tile_problem
 from attacks.fit.large.tiling import ANCHOR, Tile
@@ -82,7 +82,7 @@ class TileState:
         *,
         ridge: Floats | float = 0.0,
         repeats: int = 1,
-        reach: float = 1.0,
+        reach: Reach = USUAL_REACH,
     ) -> Probes:
         """The probes that will tell most about a fitted tile."""
         tiling, heads = self._tiling, self.unknowns(tile)
