@@ -2,6 +2,11 @@
 
 With one head, f([x]) = x . v and f([q + u, q]) = q . v + (u . v) sigmoid(u . W q). Everything is
 computed from the tokens as they were sent, so u is the difference of two of them.
+
+So an answer gives the attention weight, (f([q + u, q]) - q . v) / (u . v), and the inverse sigmoid
+gives the score. Errors are followed by drawing them: each draw is one way in which the answers may
+be off, carried through the same steps to first order. The draws of v's error are among them, since
+v enters every score.
 """
 
 from dataclasses import dataclass
@@ -22,7 +27,19 @@ from attention_core.queries import Queries
 
 ERROR_DRAWS = 32
 _DIGITS_IN_RANGE = 100  # the squares of smaller errors could underflow a double
-_BEYOND_NOISE = 6
+_BEYOND_NOISE = 6  # standard deviations
+_HANDED_ON = 16  # of the draws, at most
+_HANDED_ON_NUMBERS = 4_000_000
+_LIKELY = 0.9  # the quantile of the draws that is reported
+INSIDE = 0.99  # of the cap, which leaves room for rounding the tokens
+_BOUNDS = 1e-12, 1e12  # that --weight-bound may have
+_TOKEN_DIGITS = 4  # after the first
+# Of one operation's bound; empirical. A combined answer holds several of the endpoint's.
+_TYPICAL_ROUNDOFF, _COMBINED_ROUNDOFF = 0.5, 2
+# Weights are compared as doubles, so these allow for their rounding: in themselves, and in a bound.
+_WEIGHT_ROUNDOFF, _BOUND_ROUNDOFF = 1e-15, 1e-12
+_LEAST_SLOPE = 1e-150  # errors are divided by it, and their squares must not overflow
+_LEAST_TOKEN = 1e-100  # likewise
 
 
 def check_use(method: str, target: Target) -> None:
@@ -30,7 +47,7 @@ def check_use(method: str, target: Target) -> None:
         raise InputError(f"the method {method} is for one head: use --heads 1, or --method auto")
     if target.bias:
         raise InputError(f"the method {method} cannot recover biases: use --method auto")
-    if target.weight_bound and not 1e-12 <= target.weight_bound <= 1e12:
+    if target.weight_bound and not _BOUNDS[0] <= target.weight_bound <= _BOUNDS[1]:
         raise InputError("--weight-bound must be between 1e-12 and 1e12")
     if target.max_length == 1:
         cause = "one-token sequences, all that the endpoint allows, do not depend on W"
@@ -68,7 +85,8 @@ class Accuracy:
 
     @property
     def roundoff(self) -> float:
-        return (2 if self.target.combined else 0.5) * likely_roundoff(self.target)
+        share = _COMBINED_ROUNDOFF if self.target.combined else _TYPICAL_ROUNDOFF
+        return share * likely_roundoff(self.target)
 
     def of(self, reply: Reply, magnitude: Floats) -> Floats:
         """Each answer's standard deviation. `magnitude` is the size of the terms it sums."""
@@ -76,7 +94,7 @@ class Accuracy:
             return np.hypot(np.hypot(reply.rounding, self.target.noise), self.roundoff * magnitude)
         sizes = np.abs(reply.answers.values)
         if self.target.precision.kind == "decimals":
-            sizes = np.full(len(sizes), 0.1)
+            sizes = np.full(len(sizes), 0.1)  # at which decimals are significant digits
         if self.target.combined:
             sizes = 10 * (sizes + magnitude)
         return np.asarray(sizes * 10.0 ** (1 - _DIGITS_IN_RANGE) / 12**0.5)
@@ -84,7 +102,7 @@ class Accuracy:
     def likely_largest(self, draws: Floats) -> Decimal:
         """From draws of the weights' errors, a figure that the largest seldom exceeds."""
         largest = np.abs(draws.reshape(len(draws), -1)).max(axis=1)
-        return Decimal(float(np.quantile(largest, 0.9))) * self.unit
+        return Decimal(float(np.quantile(largest, _LIKELY))) * self.unit
 
     @property
     def _shift(self) -> int:
@@ -114,7 +132,7 @@ class Values:
 def ask_values(target: Target, size: float) -> Asking[Values]:
     """Ask about each axis alone, with tokens of about this size."""
     d, accuracy = target.dim, Accuracy(target)
-    tokens = sendable(target, np.eye(d) * min(size, 0.99 * (target.max_norm or np.inf)), size)
+    tokens = sendable(target, np.eye(d) * min(size, INSIDE * (target.max_norm or np.inf)), size)
     if not tokens.values.any():
         raise too_coarse()
     reply = yield Round("values", Queries.from_lengths(tokens, np.arange(d), np.ones(d)))
@@ -135,16 +153,22 @@ def ask_values(target: Target, size: float) -> Asking[Values]:
     return Values(v, deviations, accuracy.likely_largest(drawn))
 
 
+def error_draws(W: Floats, v: Floats) -> list[dict[str, Floats]]:
+    """For `Recovery`, from draws of one head's errors. These are plain, not in `Accuracy.unit`."""
+    count = min(_HANDED_ON, max(1, _HANDED_ON_NUMBERS // W[0].size))
+    return [{"W": W[n][None].copy(), "v": v[n][None].copy()} for n in range(count)]
+
+
 def sendable(target: Target, tokens: Floats, smallest: float) -> Numbers:
     """Short decimals that resolve vectors of size `smallest`, and that the endpoint takes as is."""
-    if not smallest > 1e-100:
+    if not smallest > _LEAST_TOKEN:
         raise AttackFailure(
             "plan",
             "the cap on token norm leaves no room",
             "a larger --max-norm",
             CauseCode.ENDPOINT_LIMITS,
         )
-    exponent = int(np.floor(np.log10(smallest))) - 4
+    exponent = int(np.floor(np.log10(smallest))) - _TOKEN_DIGITS
     whole = np.frompyfunc(int, 1, 1)(np.rint(tokens / 10.0**exponent))
     short = Numbers.from_scaled(np.asarray(whole), exponent)
     return Numbers(target.admissible(short.values))
@@ -170,6 +194,7 @@ class Scores:
     balls: list[Any]
     deviations: Floats
     draws: Floats  # of their errors, which are correlated through v
+    value_draws: Floats  # the errors of v that go with them
     remarks: tuple[str, ...]
 
 
@@ -193,7 +218,7 @@ def read_scores(target: Target, values: Values, reply: Reply) -> Scores:
     own = accuracy.of(reply, (u_norms + q_norms) * np.linalg.norm(values.v.values))
     spread = np.hypot(own, np.linalg.norm(z * values.deviations, axis=1)) / np.abs(gaps)
     slack = _BEYOND_NOISE * spread * float(accuracy.unit)
-    if (np.abs(alpha - 0.5) > 0.5 + slack + 1e-15).any():
+    if (np.abs(alpha - 0.5) > 0.5 + slack + _WEIGHT_ROUNDOFF).any():
         raise AttackFailure(
             "scores",
             "an answer lies outside the range of any single head",
@@ -204,13 +229,13 @@ def read_scores(target: Target, values: Values, reply: Reply) -> Scores:
     if target.weight_bound:
         # The bound keeps each weight in a range where the inverse sigmoid is Lipschitz.
         reach = np.tanh(target.weight_bound * u_norms * q_norms / 2) / 2
-        if (np.abs(alpha - 0.5) > reach + slack + 1e-12).any():
+        if (np.abs(alpha - 0.5) > reach + slack + _BOUND_ROUNDOFF).any():
             remarks = ("The answers contradict --weight-bound, so no weight was clipped.",)
         else:
-            for n in np.flatnonzero(np.abs(alpha - 0.5) > reach + 1e-12):
+            for n in np.flatnonzero(np.abs(alpha - 0.5) > reach + _BOUND_ROUNDOFF):
                 weights[n] = arb(0.5 + float(np.copysign(reach[n], alpha[n] - 0.5)))
     slopes = np.array([float((w * (1 - w)).mid()) for w in weights])
-    if not (slopes > np.maximum(slack / 2, 1e-150)).all():
+    if not (slopes > np.maximum(slack / 2, _LEAST_SLOPE)).all():
         raise AttackFailure(
             "scores",
             "an attention weight cannot be told from 0 or 1: W is large, or the answers are noisy",
@@ -219,6 +244,7 @@ def read_scores(target: Target, values: Values, reply: Reply) -> Scores:
         )
     rng = target.random("score errors")
     draws = own * rng.normal(size=(ERROR_DRAWS, len(own)))
-    draws -= (values.deviations * rng.normal(size=(ERROR_DRAWS, target.dim))) @ z.T
+    value_draws = values.deviations * rng.normal(size=(ERROR_DRAWS, target.dim))
+    draws -= value_draws @ z.T
     scores = [(w / (1 - w)).log().mid() for w in weights]
-    return Scores(scores, spread / slopes, draws / (gaps * slopes), remarks)
+    return Scores(scores, spread / slopes, draws / (gaps * slopes), value_draws, remarks)

@@ -23,6 +23,12 @@ from attention_core.queries import Queries
 
 _MOST_COEFFICIENTS = 20_000_000  # of the convex program, which takes 100 bytes or so for each
 _WORST_MISFIT = 2.5  # rms, in standard deviations of the scores
+_LIKELY = 0.9  # the quantile of the error's draws that is reported
+_SCORE_ROUNDOFF = 2e-15  # of the scores' size: about ten roundings of a double
+_LEAST_ERROR = 1e-100  # scores are divided by their errors, and the squares must not overflow
+_LEAST_ALONG = 0.5  # |u . v| over |v|, for a standard normal u
+_SOLVER_ACCURACY, _SOLVER_STEPS = 1e-5, 5000  # enough for a start; empirical
+_REFINING_STEPS, _STALLED = 20, 0.999  # a step that leaves this much of the residual is the last
 
 
 def attack(target: Target) -> Conversation:
@@ -69,7 +75,7 @@ def _plan(target: Target, values: one_head.Values, count: int) -> Queries:
     d, rng, toward_v = target.dim, target.random("measurements"), values.direction
     u, q = rng.normal(size=(2, count, d))
     # As if u were redrawn until |u . v| >= |v| / 2: the answer is divided by u . v.
-    along = ndtri(ndtr(-0.5) * (1 - rng.random(count))) * rng.choice([-1, 1], count)
+    along = ndtri(ndtr(-_LEAST_ALONG) * (1 - rng.random(count))) * rng.choice([-1, 1], count)
     u += np.outer(along - u @ toward_v, toward_v)
     u_norm, q_norm = _norms(target)
     tokens = np.vstack([q * q_norm + u * u_norm, q * q_norm]) / d**0.5
@@ -85,7 +91,8 @@ def _recover(target: Target, values: one_head.Values, reply: Reply, r: int) -> R
         scores = one_head.read_scores(target, values, reply)
         s = np.array(list(map(float, scores.balls)))
     # From here on the arithmetic is in doubles, whose rounding is one more source of error.
-    unit, roundoff = float(accuracy.unit), 2e-15 * float(np.linalg.norm(s)) / len(s) ** 0.5 + 1e-100
+    unit = float(accuracy.unit)
+    roundoff = _SCORE_ROUNDOFF * float(np.linalg.norm(s)) / len(s) ** 0.5 + _LEAST_ERROR
     deviations = np.hypot(scores.deviations * unit, roundoff)
     draws = scores.draws * unit
     draws += roundoff * target.random("roundoff").normal(size=draws.shape)
@@ -96,7 +103,8 @@ def _recover(target: Target, values: one_head.Values, reply: Reply, r: int) -> R
     W = _refined(convex, weighted, q, s / deviations, r)
     misfit = rms((s - _scores(W, u, q)) / deviations)
     moved = _tangent_steps(W, weighted, q, draws / deviations, r)
-    score_error = Decimal(float(np.quantile(np.abs(moved).max(axis=(1, 2)), 0.9) * max(1, misfit)))
+    moved *= max(1, misfit)
+    score_error = Decimal(float(np.quantile(np.abs(moved).max(axis=(1, 2)), _LIKELY)))
     return Recovery(
         AttentionModel(W[None], values.v.reshape(1, -1)),
         error=max(score_error, values.error),
@@ -110,6 +118,7 @@ def _recover(target: Target, values: one_head.Values, reply: Reply, r: int) -> R
             "singular_values": np.linalg.svd(convex, compute_uv=False)[: 2 * r + 2].tolist(),
             "misfit": misfit,
         },
+        error_draws=one_head.error_draws(moved, unit * scores.value_draws),
     )
 
 
@@ -122,10 +131,12 @@ def _least_nuclear_norm(u: Floats, q: Floats, s: Floats, noise: float) -> Floats
     gain = float(np.linalg.norm(rows)) / d  # so that the solver sees numbers of size 1
     W = cp.Variable((d, d))
     misfit = cp.norm(rows / gain @ cp.vec(W, order="C") - s / size)
-    problem = cp.Problem(cp.Minimize(cp.normNuc(W)), [misfit <= max(2 * noise / size, 1e-5)])
+    problem = cp.Problem(
+        cp.Minimize(cp.normNuc(W)), [misfit <= max(2 * noise / size, _SOLVER_ACCURACY)]
+    )
     try:
         with catch_warnings(action="ignore"):  # an inexact solution is still a good start
-            problem.solve(solver=cp.SCS, eps=1e-5, max_iters=5000)
+            problem.solve(solver=cp.SCS, eps=_SOLVER_ACCURACY, max_iters=_SOLVER_STEPS)
     except cp.SolverError:
         raise AttackFailure(
             "sensing", "the convex solver failed", "another --seed", CauseCode.NOT_CONVERGED
@@ -138,17 +149,21 @@ def _least_nuclear_norm(u: Floats, q: Floats, s: Floats, noise: float) -> Floats
 def _refined(W: Floats, u: Floats, q: Floats, s: Floats, r: int) -> Floats:
     """Gauss-Newton steps among the matrices of rank r."""
     W = _truncated(W, r)
-    for _ in range(20):
+    for _ in range(_REFINING_STEPS):
         residual = s - _scores(W, u, q)
         trial = _truncated(W + _tangent_steps(W, u, q, residual[None], r)[0], r)
-        if not np.linalg.norm(s - _scores(trial, u, q)) < 0.999 * np.linalg.norm(residual):
+        if not np.linalg.norm(s - _scores(trial, u, q)) < _STALLED * np.linalg.norm(residual):
             break
         W = trial
     return W
 
 
 def _tangent_steps(W: Floats, u: Floats, q: Floats, changes: Floats, r: int) -> Floats:
-    """For each row of changes to the scores, the best change of W that keeps its rank."""
+    """For each row of changes to the scores, the best change of W that keeps its rank.
+
+    In the bases of W's singular vectors, those changes are the ones that are zero outside the
+    first r rows and columns, and a score is linear in the entries that remain.
+    """
     left, _, right = np.linalg.svd(W)
     i, j = np.nonzero(np.minimum(*np.indices(W.shape)) < r)
     steps = np.zeros((len(changes), *W.shape))

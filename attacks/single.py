@@ -16,7 +16,8 @@ from attention_core.arithmetic import from_balls, working_bits
 from attention_core.models.attention import AttentionModel
 from attention_core.queries import Queries
 
-_COARSE_DIGITS = 10
+_COARSE_DIGITS = 10  # with fewer, scores are kept small even if no bound is given; empirical
+_WORST_CONDITION = 1000  # of a column's system, per dimension; empirical
 _USUAL_BOUND = 2.0  # the spectral norm of a large random W
 
 
@@ -35,7 +36,7 @@ def _norms(target: Target) -> tuple[float, float]:
     bound = target.weight_bound or (_USUAL_BOUND if target.digits < _COARSE_DIGITS else None)
     u = target.probe_scale if bound else target.probe_scale**0.5
     product = 1 / (2 * bound) if bound else target.probe_scale
-    room = 0.99 * (target.max_norm or np.inf)
+    room = one_head.INSIDE * (target.max_norm or np.inf)
     if u + product / u <= room:
         return u, product / u
     if 4 * product >= room**2:
@@ -55,7 +56,7 @@ def _plan(target: Target, values: one_head.Values) -> Queries:
     pair = np.arange(d * d)
     queries = Queries.two_token(tokens, d + pair, pair // d, 1, 1)
     as_sent = one_head.probes(queries)[0].reshape(d, d, d)
-    if not Q.any() or not np.linalg.cond(as_sent).max() < 1000 * d:
+    if not Q.any() or not np.linalg.cond(as_sent).max() < _WORST_CONDITION * d:
         raise one_head.too_coarse()
     return queries
 
@@ -82,6 +83,7 @@ def _recover(target: Target, values: one_head.Values, reply: Reply) -> Recovery:
     last_digit = Decimal(float(np.abs(W.values).max())).scaleb(1 - accuracy.digits)
     score_error = accuracy.likely_largest(moved.transpose(2, 0, 1)) + last_digit
     unused = ("`single` measures all of W, so --rank was not used.",) if target.rank else ()
+    unit = float(accuracy.unit)
     return Recovery(
         AttentionModel(W, values.v.reshape(1, d)),
         error=max(score_error, values.error),
@@ -91,4 +93,7 @@ def _recover(target: Target, values: one_head.Values, reply: Reply) -> Recovery:
         scale=_norms(target),
         remarks=(*scores.remarks, *unused),
         diagnostics={"largest_score": max(abs(float(s)) for s in scores.balls)},
+        error_draws=one_head.error_draws(
+            unit * moved.transpose(2, 1, 0), unit * scores.value_draws
+        ),
     )
