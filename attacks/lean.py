@@ -31,7 +31,8 @@ from attention_core.arithmetic import to_balls, working_bits
 from attention_core.numbers import Numbers
 from attention_core.queries import Queries
 
-_BEYOND_ROUNDING = 10_000
+_BEYOND_ROUNDING = 10_000  # a misfit this many times what rounding causes is the model's doing
+_DIGITS_PER_PLACE, _MOST_PLACES = 10, 8  # e gets a decimal place for so many digits; empirical
 _JITTERED_CORNER = 3  # all pairs are alike, so a corner shows how far rounding moves any of them
 
 
@@ -50,7 +51,7 @@ def _pairs(target: Target) -> list[Entry]:
 def _plan(target: Target) -> Round:
     accuracy.check_length(target)
     bases, H = Bases.draw(target), target.heads
-    places = max(1, min(8, int(target.digits / 10)))  # e = 10^-places
+    places = max(1, min(_MOST_PLACES, int(target.digits / _DIGITS_PER_PLACE)))  # e = 10^-places
     U = bases.U[0] * 10**places + np.vstack([0 * bases.U[0], bases.U[1:]])
     Q = bases.Q[0] * 10**places + np.vstack([0 * bases.Q[0], bases.Q[1:], bases.Q[0]])
     u, q = np.array(_pairs(target)).T

@@ -3,6 +3,15 @@
     round = plan(target)
     recovery = reconstruct(match(decode(target, round, answers)))
 
+For a pair (u, q), let r_h = exp(u . W_h q) and c_h = u . v_h. With m copies of q after q + u,
+
+    f([q + u, q, ..., q]) - f([q]) = sum_h c_h r_h / (m + r_h)
+
+That is a rational function of m, so 2H values of m give its poles (`decode`). They come in no
+order. Scores add in u and in q, so the poles of a sum of two pairs are products of theirs, which
+shows the poles that belong to one head (`match`). The labelled scores at d choices of u and of q
+are then a linear system for W_h (`reconstruct`).
+
 Stored runs depend on the order of the queries: the one-token ones, then m = 1..2H for each pair
 of `_pairs`.
 """
@@ -39,6 +48,7 @@ __all__ = ["decode", "match", "plan", "reconstruct"]
 Pair = tuple[int, int]
 _PAIRS_PER_CHUNK = 512
 _BEYOND_ROUNDING = 10_000  # a misfit this many times what rounding causes is the model's doing
+_WORST_SUM = 0.1  # if a sum of scores is off by more, the labels are guesses; empirical
 
 
 @dataclass(frozen=True)
@@ -220,7 +230,7 @@ def _check_sums(residuals: dict[Entry, Any], decoded: Decoded) -> None:
             CauseCode.UNDECLARED_BIAS,
         )
     worst = max(residuals.values(), default=arb(0))
-    if worst > 0.1:
+    if worst > _WORST_SUM:
         raise AttackFailure(
             "match",
             f"a sum of scores is off by {float(worst):.2g}, so the heads cannot be labelled; "

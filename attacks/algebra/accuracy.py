@@ -1,4 +1,9 @@
-"""How accurate the answers are, and what to tell the user when they cannot be decoded."""
+"""How accurate the answers are, and what to tell the user when they cannot be decoded.
+
+Decoding amplifies the answers' rounding by many orders of magnitude, and by how many depends on
+the model. So the methods measure it: they decode again from `jittered` answers, and see how far
+the results move.
+"""
 
 from typing import Any
 
@@ -11,6 +16,9 @@ from attacks.conversation import AttackFailure, Target
 from attacks.methods import digits_for_paper
 from attention_core.arithmetic import bits_for
 from attention_core.numbers import Numbers
+
+# Of `answer_error`, which is a whole step at the largest answer. Most answers are off by far less.
+_JITTER = 0.05, 0.2
 
 
 def working_precision(target: Target) -> int:
@@ -28,7 +36,7 @@ def answer_error(target: Target, answers: Numbers) -> Any:
 
 def jittered(answers: Balls, error: Any, rng: np.random.Generator) -> Balls:
     """The answers as another rounding might have left them, to see how far results then move."""
-    shifts = rng.choice([-1, 1], len(answers)) * rng.uniform(0.05, 0.2, len(answers))
+    shifts = rng.choice([-1, 1], len(answers)) * rng.uniform(*_JITTER, len(answers))
     return [y + error * shift for y, shift in zip(answers, shifts.tolist(), strict=True)]
 
 

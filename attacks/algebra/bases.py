@@ -12,7 +12,11 @@ from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, Target
 from attention_core.numbers import Integers
 
-_GRID_DIGITS = 5
+_GRID_DIGITS = 5  # after the first digit of |q|
+_SUM_ROOM = 1.5  # a sum of two orthogonal rows is sqrt(2) times as long as one
+_CAP_OVER_NORM = 3.1  # a little over twice that, for equal |u| and |q|
+_WORST_ROUNDING = 0.2  # of a typical entry; empirical
+_FINEST_POWER = -12  # of two, as a step: each further halving adds a decimal digit to every token
 
 
 @dataclass(frozen=True)
@@ -28,15 +32,15 @@ class Bases:
         """Scores spread by about `probe_scale` on the random model, if the norm cap allows."""
         d, rng = target.dim, target.random("bases")
         u_norm, q_norm = (d * target.probe_scale) ** 0.5, target.probe_scale**0.5
-        if target.max_norm and 1.5 * (u_norm + q_norm) > target.max_norm:
-            u_norm = q_norm = min((u_norm * q_norm) ** 0.5, target.max_norm / 3.1)
-        unit, exponent = _grid(target, q_norm, 1.5 * (u_norm + q_norm))
+        if target.max_norm and _SUM_ROOM * (u_norm + q_norm) > target.max_norm:
+            u_norm = q_norm = min((u_norm * q_norm) ** 0.5, target.max_norm / _CAP_OVER_NORM)
+        unit, exponent = _grid(target, q_norm, _SUM_ROOM * (u_norm + q_norm))
         bases = []
         for norm in (u_norm, q_norm):
             exact = np.linalg.qr(rng.normal(size=(d, d)))[0] * norm / (unit * 10.0**exponent)
             # A zero entry would hide a head whose v is sparse.
             steps = np.where(np.abs(exact) < 1, np.sign(exact), np.rint(exact))
-            if np.abs(steps - exact).max() > 0.2 * np.linalg.norm(exact[0]) / d**0.5:
+            if np.abs(steps - exact).max() > _WORST_ROUNDING * np.linalg.norm(exact[0]) / d**0.5:
                 raise AttackFailure(
                     "plan",
                     "the endpoint rounds its inputs too coarsely",
@@ -73,5 +77,5 @@ def _grid(target: Target, smallest: float, largest: float) -> tuple[int, int]:
     step = float(rounding.step(np.array(largest)))
     if rounding.kind != "float":
         return 1, max(exponent, round(math.log10(step)))
-    power = min(0, max(-12, round(math.log2(step))))
+    power = min(0, max(_FINEST_POWER, round(math.log2(step))))
     return 5**-power, power

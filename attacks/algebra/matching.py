@@ -1,4 +1,9 @@
-"""Giving heads the same label in two pairs, by the scores that the pairs' sum must have."""
+"""Giving heads the same label in two pairs, by the scores that the pairs' sum must have.
+
+For a labelled score s and the unlabelled score s' of the same head, s + s' is among the scores of
+the sum. For another head's s' that almost surely fails. So each head takes the s' whose sum fits
+best. Doubles usually decide this; if the runner-up is close, it is redone at full precision.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +13,7 @@ import numpy as np
 from attacks.algebra.poles import Balls
 
 _CLEAR_GAP = 1e-11  # doubles can tell matches apart when the runner-up is this much worse
+_LOG_OF_ZERO = -1e5  # below the logarithm of any misfit at our precisions
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ def _assign(labelled: Balls, unlabelled: Balls, summed: Balls) -> tuple[list[int
 
     def cost(ratio: Any) -> float:
         miss = abs(ratio.log()).mid()
-        return float(miss.log()) if miss > 0 else -1e5
+        return float(miss.log()) if miss > 0 else _LOG_OF_ZERO
 
     costs = np.array([[[cost(a * b / s) for s in summed] for b in unlabelled] for a in labelled])
     heads, order = linear_sum_assignment(costs.min(axis=2))

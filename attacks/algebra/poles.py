@@ -1,5 +1,11 @@
 """Separating the heads of one pair (u, q), from R(m) = sum_h c_h r_h / (m + r_h) at m = 1, 2, ...
 
+The sum of R(m) m^k / prod_{l != m} (m - l) over m = 1..2H is a divided difference, which removes
+every polynomial part. For k = 0..2H - 1 it leaves moments of the form sum_h w_h (-r_h)^k. Such a
+sequence obeys a linear recurrence of order H, as in Prony's method: a Hankel system gives its
+coefficients, and the r_h are the roots of their polynomial. The Hankel matrix's rank counts the
+heads. Once the r_h are known, R is linear in the c_h.
+
 Call these inside `working_bits`. Balls serve as long floats: only their midpoints matter.
 """
 
@@ -11,6 +17,9 @@ import numpy as np
 from flint import acb_mat, arb, arb_mat, arb_poly, ctx, fmpz_poly
 
 Balls = list[Any]
+
+# Of Newton's method, which doubles the digits with each step once it is close.
+_STEPS_FROM_A_DOUBLE, _STEPS_FROM_A_GUESS = 14, 40
 
 
 class Undecodable(Exception):
@@ -38,7 +47,7 @@ def poles_near(samples: Balls, c: Balls, start: Balls) -> Balls:
     # With the constant taken out, sum_h c_h / (m + r_h) = targets[m - 1].
     targets = arb_mat(H, 1, [(total - R) / m for m, R in enumerate(samples[:H], 1)])
     weights, r, settled = arb_mat(H, 1, c), start, arb(2) ** (-ctx.prec // 2)
-    for _ in range(40):
+    for _ in range(_STEPS_FROM_A_GUESS):
         kernel = [1 / (x + m) for m in range(1, H + 1) for x in r]
         excess = arb_mat(H, H, kernel) * weights - targets
         scaled_steps = _solve([g * g for g in kernel], excess.entries())
@@ -115,7 +124,7 @@ def _refined(coefficients: Balls, starts: list[float]) -> Balls:
     for h, start in enumerate(starts):
         x = arb(start)
         small = settled * x
-        for _ in range(14):
+        for _ in range(_STEPS_FROM_A_DOUBLE):
             step = (p(x) / slope(x)).mid()
             x = (x - step).mid()
             if abs(step) < small:

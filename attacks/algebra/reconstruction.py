@@ -1,4 +1,9 @@
-"""From labelled scores S_h = U W_h Q^T and values c_h = U v_h back to the weights."""
+"""From labelled scores S_h = U W_h Q^T and values c_h = U v_h back to the weights.
+
+Both are linear solves. At rank r only the first r rows and columns of S_h are measured, and with C
+the corner that they share, S_h = (its columns) C^-1 (its rows). The error is estimated by shifting
+each score by about its own error, and solving again.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +24,8 @@ Entry = tuple[int, int]
 # An estimate from a few random perturbations can be low by chance, and verification holds the
 # copy to it. With digits to spare, erring high costs nothing.
 _CAUTION = 10
+_SHIFT = 0.5, 1.5  # of a score's error
+_DITHER = 1024  # a shift over this is too small to add to the error
 
 
 @dataclass(frozen=True)
@@ -52,7 +59,7 @@ def weights_from(measured: Measurements, target: Target, diagnostics: dict[str, 
         entry: error * sign
         for (entry, error), sign in zip(
             measured.score_errors.items(),
-            rng.choice([-1, 1], len(measured.scores)) * rng.uniform(0.5, 1.5, len(measured.scores)),
+            rng.choice([-1, 1], len(measured.scores)) * rng.uniform(*_SHIFT, len(measured.scores)),
             strict=True,
         )
     }
@@ -63,7 +70,7 @@ def weights_from(measured: Measurements, target: Target, diagnostics: dict[str, 
         S = {entry: s[h] for entry, s in measured.scores.items()}
         if measured.rank < d:
             # A rank below the bound makes the corner singular; any noise at all cures that.
-            S = {entry: s + shifts[entry] / 1024 for entry, s in S.items()}
+            S = {entry: s + shifts[entry] / _DITHER for entry, s in S.items()}
         whole = _completed(S, d, measured.rank)
         W += (U_inverse * whole * to_columns).entries()
         if measured.rank < d or h == 0:  # at full rank the map is linear, so all heads move alike

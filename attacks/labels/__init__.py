@@ -3,6 +3,11 @@
 Both papers bisect to points where f equals T; fitting the model to such points is ours. Labels
 cannot tell f - T from a positive multiple of it, so that multiple is what is fitted, with a free
 constant t. A known T other than 0 then gives the factor away.
+
+1. Choose the probes' size (`calibration`).
+2. Draw lines between two probes with the same q, and bisect those whose ends differ in label.
+3. Fit the model to the points found (`solver`), and estimate its error.
+4. While that is too large, double the points and bisect the new ones further.
 """
 
 from dataclasses import replace
@@ -36,9 +41,12 @@ from attacks.solvers.probes import (
 from attacks.solvers.search import AT_THE_FLOOR
 from attention_core.errors import InputError
 
-_STEPS = 22
+_MOST_UNKNOWNS = 1500  # the fit's cost is cubic in them
+_LEAST_WIDTH = 1e-15  # of a bracket, as a share of its line: a double resolves no less
+# The rest are empirical.
+_STEPS, _MORE_STEPS = 22, 6  # of bisection: at first, and with each further round
 _POINTS = 4  # on the boundary, per unknown
-_MOST_UNKNOWNS = 1500
+_HOPELESS = 100  # a shortfall
 _MOST_ROUNDS = 12
 _RESCALINGS = (1, 1 / 4, 1 / 16, 4, 1 / 64)
 _CALIBRATION_QUERIES = 500  # about; the runner cuts a round that is too long anyway
@@ -99,13 +107,13 @@ def _extract(
         weights = partial(true_weights, target, joint)
         estimate = estimate_error(fit.problem, fit.heads, weights, target.random("estimate"))[0]
         # Sharp points that leave the weights wide open point to a spare head; more will not help.
-        hopeless = number > 1 and estimate.shortfall() > 100
+        hopeless = number > 1 and estimate.shortfall() > _HOPELESS
         enough = estimate.shortfall(target.tolerance) <= 1 or lines.at_own_limit
         if fit.misfit > AT_THE_FLOOR or hopeless or enough:
             break
         try:
             more = yield from lines.cross(
-                scale, len(boundary), min(_STEPS + 6 * number, most_steps)
+                scale, len(boundary), min(_STEPS + _MORE_STEPS * number, most_steps)
             )
         except NoMoreQueries:
             break
@@ -144,7 +152,7 @@ class _Lines:
         self._left -= len(y) + steps * len(crossings.width)
         return (
             Samples(Probes.from_queries(reply.queries), 2 * y - 1, np.ones(len(y))),
-            Samples(crossings.probes, 0 * crossings.width, crossings.width + 1e-15),
+            Samples(crossings.probes, 0 * crossings.width, crossings.width + _LEAST_WIDTH),
         )
 
 

@@ -1,4 +1,13 @@
-"""Fitting a multiple of f - T that vanishes on the boundary points and has the labels' signs."""
+"""Fitting a multiple of f - T that vanishes on the boundary points and has the labels' signs.
+
+The boundary points alone are fitted perfectly by v = 0, and by two heads that cancel. So the search
+also fits the lines' ends, each to a value with its label's sign, which keeps the function's size
+up. It trusts the boundary points more and more (`tighten`), with spare heads that it then drops.
+
+The ends' values are made up, so they would bias the result. The last fit (`polish`) leaves them
+out, but for one that is held where it is to fix the free factor. It counts only if it gives the
+ends their labels.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -12,7 +21,19 @@ from attacks.solvers.search import AT_THE_FLOOR, grown, without_weakest
 from attacks.solvers.sigmoids import SigmoidSum
 from attention_core.numbers import Floats
 
+# All empirical. Errors are in units of the function's typical size.
 _ATTEMPTS = 6
+_SPARE_HEADS = 2
+_FIRST_ERROR = 0.5  # that the boundary points are allowed, and then in turn:
+_TIGHTENING = (0.3, 0.3, 0.1, 0.1, 0.1, 0.03, 0.03, 0.03, 0.01, 0.01)
+_AFTER_A_DROP = (0.1, 0.03, 0.01)
+_DAMPING_PER_ERROR, _POLISH_DAMPING = 0.03, 1e-5
+_FEWEST_LABELS = 200
+_TYPICAL = 0.7  # the quantile of |f - T| that counts as its size
+_LEAST_SIZE, _MOST_SIZE = 0.5, 3  # to which a labelled point's value is clipped
+_EXPLAINED = 0.99  # of the labels, at least
+_WITHIN_NOISE = 5  # standard deviations from the threshold, where a label may be either
+_WRONG_LABELS = 1e12  # the misfit of a fit that does not explain them
 
 
 @dataclass(frozen=True)
@@ -34,10 +55,10 @@ def solve(
             break
         target.progress("searching", attempt, _ATTEMPTS)
         base = min(fits, key=lambda fit: fit.misfit).heads if attempt % 2 else None
-        heads = grown(solver.both, base, 2 if base else H + 2, rng)
+        heads = grown(solver.both, base, _SPARE_HEADS if base else H + _SPARE_HEADS, rng)
         if base is None:
-            heads = solver.weighted(0.5).fitted(heads, 10, rough=True, damping=1.0)
-        heads = solver.tighten(heads, 0.3, 0.3, 0.1, 0.1, 0.1, 0.03, 0.03, 0.03, 0.01, 0.01)
+            heads = solver.weighted(_FIRST_ERROR).fitted(heads, 10, rough=True, damping=1.0)
+        heads = solver.tighten(heads, *_TIGHTENING)
         while len(heads) > H:
             heads = solver.drop_one(heads)
         fits.append(solver.polish(heads))
@@ -60,7 +81,7 @@ class _Solver:
     """v = 0 fits every boundary point, so the labelled points must keep the function's size up."""
 
     def __init__(self, target: Target, joint: Joint, labelled: Samples, boundary: Samples) -> None:
-        some = slice(0, max(200, len(boundary) // 2))
+        some = slice(0, max(_FEWEST_LABELS, len(boundary) // 2))
         self._target, self._joint, self._boundary = target, joint, boundary
         self._labels = Samples(labelled.probes[some], labelled.y[some], labelled.sd[some])
         self._on_labels = joint.problem(self._labels)
@@ -70,7 +91,9 @@ class _Solver:
         """Given `heads`, each labelled point is to keep its size and take its label's sign."""
         y = self._labels.y
         if heads is not None:  # clipped, or two cancelling heads could make one point all the size
-            y = y * np.clip(np.abs(self._on_labels.predict(heads)), min(2 * sd, 0.5), 3)
+            y = y * np.clip(
+                np.abs(self._on_labels.predict(heads)), min(2 * sd, _LEAST_SIZE), _MOST_SIZE
+            )
         sds = np.append(self._labels.sd, np.maximum(self._boundary.sd, sd))
         return replace(self.both, y=np.append(y, self._boundary.y), sd=sds)
 
@@ -78,18 +101,21 @@ class _Solver:
         """Like inverse iteration: fit the boundary more closely, restore the size, repeat."""
         for sd in sds:
             heads = self._normalised(heads)
-            heads = self.weighted(sd, heads).fitted(heads, 4, rough=True, damping=0.03 * sd)
+            heads = self.weighted(sd, heads).fitted(
+                heads, 4, rough=True, damping=_DAMPING_PER_ERROR * sd
+            )
         return self._normalised(heads)
 
     def drop_one(self, heads: Unknowns) -> Unknowns:
-        return self.tighten(without_weakest(self.weighted(0.1, heads), heads), 0.1, 0.03, 0.01)
+        fewer = without_weakest(self.weighted(_AFTER_A_DROP[0], heads), heads)
+        return self.tighten(fewer, *_AFTER_A_DROP)
 
     def polish(self, heads: Unknowns) -> BoundaryFit:
         """Fit the boundary points alone, with one labelled point held where it is."""
         target, joint, labels = self._target, self._joint, self._labels
         heads = self._normalised(heads)
         outputs = self._on_labels.predict(heads)
-        held = np.argsort(np.abs(outputs))[-len(outputs) // 10 :][:1]
+        held = np.argsort(np.abs(outputs))[-len(outputs) // 10 :][:1]  # large, but no outlier
         sizes = [
             np.linalg.norm(w.v) for w in (joint.weights(heads), true_weights(target, joint, heads))
         ]
@@ -98,11 +124,12 @@ class _Solver:
         sd = np.hypot(self._boundary.sd, max(noise, roundoff))
         anchor = Samples(labels.probes[held], outputs[held], sd.min(keepdims=True))
         problem = joint.problem(anchor + replace(self._boundary, sd=sd))
-        heads = problem.fitted(heads, 30, damping=1e-5)
+        heads = problem.fitted(heads, 30, damping=_POLISH_DAMPING)
         outputs = self._on_labels.predict(heads)
         misfit = problem.misfit(heads) / min(1.0, _typical(outputs))
-        explained = np.mean((outputs * labels.y > 0) | (np.abs(outputs) < 5 * noise)) > 0.99
-        return BoundaryFit(heads, problem, misfit if explained else max(misfit, 1e12))
+        right = (outputs * labels.y > 0) | (np.abs(outputs) < _WITHIN_NOISE * noise)
+        explained = np.mean(right) > _EXPLAINED
+        return BoundaryFit(heads, problem, misfit if explained else max(misfit, _WRONG_LABELS))
 
     def _normalised(self, heads: Unknowns) -> Unknowns:
         size = _typical(self._on_labels.predict(heads))
@@ -110,4 +137,4 @@ class _Solver:
 
 
 def _typical(outputs: Floats) -> float:
-    return float(np.quantile(np.abs(outputs), 0.7)) + 1e-300
+    return float(np.quantile(np.abs(outputs), _TYPICAL)) + 1e-300
