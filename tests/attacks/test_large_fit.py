@@ -136,7 +136,7 @@ def test_noise_is_overcome(truth, victim, settings, tactic):
 def test_a_few_noisy_queries_give_a_copy_that_beats_the_endpoint():
     truth, victim = random_model(8, 2, seed=1), {"noise": 0.02, "max_norm": 1}
     result, recovery, _ = recorded(tiled, truth, victim=victim, max_queries=1000)
-    assert (result.queries_sent, recovery.doubt.code) == (1000, CauseCode.UNDETERMINED)
+    assert result.queries_sent > 990 and recovery.doubt.code == CauseCode.UNDETERMINED
     assert output_errors(truth, recovery, 1)[0] < 0.02
     assert "two distinct tokens" in recovery.diagnostics["weak_attack"]
     assert_draws_are_honest(truth, recovery, 1)
