@@ -9,6 +9,7 @@ class CauseCode(StrEnum):
     QUOTA_SPENT = "quota_spent"
     ANSWERS_MISSING = "answers_missing"  # offline, the stored answers end
     ENDPOINT_FAILED = "endpoint_failed"
+    VICTIM_CHANGED = "victim_changed"
     CANNOT_SAVE = "cannot_save"
 
     # The method does not suit the endpoint.
@@ -36,3 +37,12 @@ class CauseCode(StrEnum):
 
 
 OUT_OF_QUERIES = (CauseCode.BUDGET_SPENT, CauseCode.QUOTA_SPENT)
+WRONG_ASSUMPTIONS = (
+    CauseCode.NOT_CONVERGED,
+    CauseCode.WRONG_MODEL,
+    CauseCode.MORE_HEADS,
+    CauseCode.HIDDEN_HEAD,
+    CauseCode.WRONG_RANK,
+    CauseCode.UNDECLARED_BIAS,
+    CauseCode.VERIFICATION_FAILED,
+)

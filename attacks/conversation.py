@@ -14,10 +14,11 @@ import numpy as np
 from attacks.causes import CauseCode
 from attention_core.models.protocol import Model
 from attention_core.models.random import random_stream
-from attention_core.numbers import Floats, Numbers
+from attention_core.numbers import Floats, Integers, Numbers
 from attention_core.precision import Precision
-from attention_core.queries import Queries
+from attention_core.queries import Queries, capped
 
+UNCLIPPED = (-np.inf, np.inf)
 OPEN_ENDED_LIMIT = 100_000  # without a budget, an adaptive attack stops asking for more here
 
 
@@ -51,6 +52,8 @@ class Target:
     version: int = 1  # of the method, as the run stored it; see `attacks.methods`
     # Call it with the best copy so far, so that the lab can plot its error against the queries.
     checkpoint: Callable[[Model], None] = field(default=lambda model: None, compare=False)
+    # In units of their own (see `attacks.units`), features count unequally towards the norm cap.
+    norm_weights: Floats | None = field(default=None, compare=False)
 
     def random(self, purpose: str) -> np.random.Generator:
         """A stream per purpose, so that the size of one round never shifts a later draw."""
@@ -71,12 +74,13 @@ class Target:
         d, r = self.dim, min(self.rank or self.dim, self.dim)
         return self.heads * (2 * r * d - r * r + d + d * self.bias) + self.bias
 
+    def capped(self, tokens: Floats) -> Floats:
+        """Each token, scaled down to the norm cap if it is above it."""
+        return capped(tokens, self.max_norm, self.norm_weights)
+
     def admissible(self, tokens: Floats) -> Floats:
         """Tokens near these that are within the norm cap, and that the model sees unchanged."""
-        tokens = np.array(tokens, dtype=np.float64)
-        cap = (self.max_norm or np.inf) * (1 - 1e-9)
-        with np.errstate(divide="ignore"):
-            tokens *= np.minimum(1.0, cap / np.linalg.norm(tokens, axis=1, keepdims=True))
+        tokens = self.capped(np.asarray(tokens, dtype=np.float64))
         rounding = self.input_precision or self.compute
         if rounding is None:
             return tokens
@@ -84,7 +88,7 @@ class Target:
         pending = np.arange(len(tokens))
         for shrink in (1.0, 1 - 1e-6, *(1 - 1e-3 * 1.4 ** np.arange(21))):
             trial = rounding.round_numbers(Numbers(tokens[pending] * shrink), binary=True).values
-            inside = np.linalg.norm(trial, axis=1) <= cap
+            inside = (self.capped(trial) == trial).all(axis=1)
             snapped[pending[inside]] = trial[inside]
             pending = pending[~inside]
             if not len(pending):
@@ -115,6 +119,18 @@ class Reply:
     answers: Numbers
     notes: Mapping[str, Any]
     rounding: Floats
+
+    def take(self, positions: Integers) -> "Reply":
+        answers, rounding = self.answers[positions], self.rounding[positions]
+        return Reply(self.queries.take(positions), answers, self.notes, rounding)
+
+    def __add__(self, other: "Reply") -> "Reply":
+        return Reply(
+            Queries.concatenate([self.queries, other.queries]),
+            Numbers.concatenate([self.answers, other.answers]),
+            self.notes,
+            np.append(self.rounding, other.rounding),
+        )
 
 
 class AttackFailure(Exception):
@@ -159,6 +175,8 @@ class Recovery:
     # Some errors that the copy's weights may well have, each by the names of the model's layout.
     # From them the judge can tell the error of its outputs even where noise hides it.
     error_draws: Sequence[Mapping[str, Floats]] = ()
+    clip: tuple[float, float] = UNCLIPPED  # the range to which the endpoint limits its answers
+    units: Floats | None = None  # if set, all of the above is about tokens divided by these
 
 
 T = TypeVar("T")

@@ -73,7 +73,7 @@ def _plan(target: Target) -> Round:
 
 
 @dataclass(frozen=True)
-class _Solution:
+class _Unperturbed:
     """Measurements in the unperturbed bases."""
 
     scores: dict[Entry, Balls]
@@ -121,7 +121,9 @@ def _first_column(target: Target, y: Balls) -> list[Balls]:
     return [[x - y[0] for x in y[1 + n * i : 1 + n * (i + 1)]] for i in range(target.dim)]
 
 
-def _solve(target: Target, H: int, bases: Bases, e: Any, y: Balls, wanted: set[Entry]) -> _Solution:
+def _solve(
+    target: Target, H: int, bases: Bases, e: Any, y: Balls, wanted: set[Entry]
+) -> _Unperturbed:
     d, H0, pairs = target.dim, target.heads, _pairs(target)
     R = _first_column(target, y)
     r = {(i, 0): roots for i, roots in enumerate(poles(R, H))}
@@ -146,7 +148,7 @@ def _solve(target: Target, H: int, bases: Bases, e: Any, y: Balls, wanted: set[E
     for i in (i for i in range(d) if (i, d) in s):
         with_bias, s[i, 0] = s[i, 0], s.pop((i, d))
         biases.append([a - b for a, b in zip(with_bias, s[i, 0], strict=True)])
-    return _Solution(s, biases, values, y[0] - linear[0], list(r.values())[:64])
+    return _Unperturbed(s, biases, values, y[0] - linear[0], list(r.values())[:64])
 
 
 def _slopes(moved: Balls, base: Balls, e: Any) -> Balls:

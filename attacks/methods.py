@@ -16,10 +16,13 @@ from attention_core.errors import InputError, excerpt
 
 if TYPE_CHECKING:
     from attacks.conversation import Attack, Conversation, Target
+    from attention_core.numbers import Floats
 
 AUTO = "auto"
 TRANSFORMER = "transformer"  # not a method of its own: it wraps one, and has its own version
 TRANSFORMER_VERSION = 2
+
+_LARGEST_PLAN = 100_000_000  # entries of tokens: a fixed plan has a token for each entry of W
 
 Choice = tuple[str, str]  # a method's name, and why it was chosen
 
@@ -33,6 +36,7 @@ class Method:
     reads_labels: bool = False  # yes/no answers, and only those
     adapts: bool = False  # it works round defences, so its failure says something about them
     queries_per_unknown: float | None = None  # the usual least, if the count is not fixed
+    finds_units_from: int | None = None  # the version from which it looks for `attacks.units`
     options: tuple[str, ...] = ()  # switches that no other method takes
 
 
@@ -74,7 +78,8 @@ def _long_enough(target: "Target") -> bool:
 
 
 def _answers(target: "Target") -> str:
-    return f"answers carry about {target.digits:.0f} digits"
+    digits = round(target.digits)
+    return f"answers carry about {digits} digit{'s' * (digits != 1)}"
 
 
 # In the order in which `auto` prefers them.
@@ -82,7 +87,14 @@ METHODS = {
     "lean": Method("attacks.lean", suits=_lean_suits),
     "paper": Method("attacks.paper", suits=_paper_suits, options=("direct",)),
     "single": Method("attacks.single", suits=_single_suits),
-    "fit": Method("attacks.fit", version=2, suits=_fit_suits, adapts=True, queries_per_unknown=3),
+    "fit": Method(
+        "attacks.fit",
+        version=2,
+        suits=_fit_suits,
+        adapts=True,
+        queries_per_unknown=1.5,
+        finds_units_from=2,
+    ),
     "sensing": Method("attacks.sensing"),
     "labels": Method(
         "attacks.labels",
@@ -130,9 +142,17 @@ def current_versions() -> dict[str, int]:
 
 
 def start(
-    method: "str | Attack", target: "Target", transformer: bool, versions: Mapping[str, int]
+    method: "str | Attack",
+    target: "Target",
+    transformer: bool,
+    versions: Mapping[str, int],
+    units: "Floats | None" = None,
 ) -> "Conversation":
-    """Begin a method of the table, or a user's own attack. A version not given is the first."""
+    """Begin a method of the table, or a user's own attack. A version not given is the first.
+
+    `units` are those of the user's inputs, if there are any.
+    """
+    from attacks.units import in_found_units, in_units
 
     def at_version(name: str, target: "Target") -> "Target":
         version = versions.get(name, 1)
@@ -145,11 +165,23 @@ def start(
             return method(target)
         return _load(method, target, transformer)(at_version(method, target))
 
-    if not transformer:
-        return head_attack(target)
-    from attacks.transformer import attack_transformer
+    def attack(target: "Target") -> "Conversation":
+        if not transformer:
+            return head_attack(target)
+        from attacks.transformer import attack_transformer
 
-    return attack_transformer(at_version(TRANSFORMER, target), head_attack)
+        return attack_transformer(at_version(TRANSFORMER, target), head_attack)
+
+    row = None if callable(method) else METHODS.get(method)
+    if (
+        units is None
+        and row
+        and row.finds_units_from
+        and versions.get(str(method), 1) >= row.finds_units_from
+    ):
+        _load(str(method), target, transformer)  # a method that cannot apply must ask nothing
+        return (yield from in_found_units(target, attack))
+    return (yield from in_units(target, units, attack))
 
 
 def _load(name: str, target: "Target", transformer: bool) -> "Attack":
@@ -162,6 +194,11 @@ def _load(name: str, target: "Target", transformer: bool) -> "Attack":
         )
     if transformer and METHODS[name].reads_labels:
         raise InputError("no method recovers a Transformer from labels alone")
+    if not METHODS[name].adapts and target.unknowns // target.heads * target.dim > _LARGEST_PLAN:
+        raise InputError(
+            f"the fixed queries of `{name}` would not fit in memory at dimension {target.dim:,}: "
+            "use --rank if W has a low rank, or --method fit"
+        )
     attack: Attack = import_module(METHODS[name].module).attack
     return attack
 

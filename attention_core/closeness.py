@@ -10,6 +10,7 @@ WEIGHT_BAR = 1e-2  # the papers' test of success, on the largest error of any we
 # Far below any weight that matters, and far above the roundoff that stands in for an exact 0.
 _NEGLIGIBLE = Decimal("1e-12")
 _CLEARLY_NOT_ZERO = 100  # times their error
+_USUAL_SIZES = (0.5, 2.0)  # the papers' random models have size 1, give or take chance
 
 
 def relative(error: Decimal | float, size: Decimal | float) -> Decimal:
@@ -21,6 +22,20 @@ def relative(error: Decimal | float, size: Decimal | float) -> Decimal:
     if error <= _NEGLIGIBLE and size <= _CLEARLY_NOT_ZERO * error:
         return Decimal(0)
     return error / size if size else Decimal(1)
+
+
+def unit_free(error: Decimal | float, size: float) -> Decimal:
+    """The largest error of a weight, as if the weights had the size of the papers' models.
+
+    `size` is the typical norm of a row of W, or of a head's v. So a model that answers in
+    millions is held to the same standard as one that answers in ones.
+    """
+    return Decimal(error) if _USUAL_SIZES[0] <= size <= _USUAL_SIZES[1] else relative(error, size)
+
+
+def size_of_scores(W: float, b: float) -> float:
+    """From the sizes of W and of b. A head may have a W of 0 and attend by its b alone."""
+    return max(W, min(1.0, b))
 
 
 def shortfall(error: Decimal | float, margin: float = 1.0, bar: float = WEIGHT_BAR) -> float:

@@ -35,6 +35,15 @@ def count(text: str | int) -> int:
     raise InputError(f"{excerpt(text)} is not a whole number: write it like 20000, 20,000 or 20k")
 
 
+def fraction(text: str | float) -> float:
+    """Read a flag's share as people write it: 0.02 or 2%."""
+    plain = str(text).strip()
+    try:
+        return float(Decimal(plain[:-1]) / 100) if plain.endswith("%") else float(plain)
+    except (ValueError, ArithmeticError):
+        raise InputError(f"{excerpt(text)} is not a share: write it like 0.02 or 2%") from None
+
+
 def show_version(asked: bool) -> None:
     """The callback of `--version`."""
     if asked:

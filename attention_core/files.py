@@ -7,6 +7,8 @@ from pathlib import Path
 
 from attention_core.errors import InputError
 
+PICKLE_SUFFIXES = (".pt", ".pth", ".pkl", ".pickle", ".bin", ".ckpt")
+
 
 def read_text(path: Path) -> str:
     """Decode UTF-8 or UTF-16, with or without a BOM, or else Windows-1252. Lines end in \\n."""

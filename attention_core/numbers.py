@@ -59,8 +59,16 @@ def check_number(value: object) -> str:
 
 
 def rms(values: Floats) -> float:
-    """The root mean square; 0 of nothing."""
-    return float(np.sqrt(np.mean(np.square(values)))) if np.size(values) else 0.0
+    """The root mean square, even of numbers whose squares no double holds; 0 of nothing."""
+    largest = float(np.abs(values).max(initial=0.0))
+    if 1e-150 < largest < 1e150:
+        return float(np.sqrt(np.mean(np.square(values))))
+    return largest * rms(values / largest) if 0 < largest < np.inf else largest
+
+
+def row_norm(rows: Floats) -> float:
+    """The typical norm along the last axis."""
+    return rms(rows) * float(rows.shape[-1] ** 0.5)
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,6 +152,13 @@ class Numbers:
 
     def __sub__(self, other: "Numbers") -> "Numbers":
         return self._like(list(map(EXACT.subtract, self.decimals(), other.decimals())))
+
+    def times(self, factors: Floats, *, exactly: bool) -> "Numbers":
+        """By factors that broadcast: to every digit, or in doubles."""
+        if not exactly:
+            return Numbers(np.asarray(self.values * factors))
+        spread = map(Decimal, np.broadcast_to(factors, self.shape).ravel().tolist())
+        return self._like(list(map(EXACT.multiply, self.decimals(), spread)))
 
     def reshape(self, *shape: int) -> "Numbers":
         text = None if self.text is None else self.text.reshape(shape)

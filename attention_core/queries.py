@@ -106,3 +106,13 @@ class Queries:
             spans.append(range(start, end))
             start = end
         return spans
+
+
+def capped(tokens: Floats, max_norm: float | None, weights: Floats | None = None) -> Floats:
+    """Each token, scaled down if its norm, with the features weighted, is above the cap."""
+    if max_norm is None:
+        return np.array(tokens)
+    norms = np.linalg.norm(tokens if weights is None else tokens * weights, axis=-1, keepdims=True)
+    cap = max_norm * (1 - 1e-9)  # so that roundoff cannot take a token over
+    with np.errstate(divide="ignore"):
+        return np.asarray(tokens * np.minimum(1.0, cap / norms))

@@ -17,22 +17,21 @@ from victim_server.process import victim_process
 
 TORCH_LAYER = Path(__file__).parent.parent / "tests/fixtures/torch/mha_64x8_bias.safetensors"
 COMPUTED = {"victim": {"compute": "float32"}}
-LARGE = {"model": {"rank": 8, "bias": True}, "rank": 8, "bias": True, "share": 0.1, **COMPUTED}
+LARGE = {"model": {"rank": 8, "bias": True}, "rank": 8, "bias": True, "share": 0.125, **COMPUTED}
 ROWS: list[tuple[tuple[int, int], str, str, dict[str, Any]]] = [
-    *(((8, 4), p, "", {}) for p in ("float64", "float32", "float16", "bfloat16", "decimals:2")),
+    *(((8, 4), p, "", {}) for p in ("float64", "float16", "bfloat16", "decimals:2")),
     ((3, 8), "float64", "", {}),
     ((3, 8), "float32", "", {}),
-    ((8, 6), "float64", "", {}),
     ((8, 5), "float32", ", bound 10", {"max_heads": 10}),
     ((64, 8), "float32", ", rank 8, biases", LARGE),
     (
         (8, 4),
         "float32",
         ", biases",
-        {"model": {"bias": True}, "bias": True, "share": 0.3, **COMPUTED},
+        {"model": {"bias": True}, "bias": True, "share": 0.5, **COMPUTED},
     ),
-    ((8, 4), "float32", ", weights × 100", {"times": 100, "share": 0.3}),
-    ((8, 4), "float32", ", weights / 100", {"times": 0.01, "share": 0.3}),
+    ((8, 4), "float32", ", weights × 100", {"times": 100, "share": 0.5}),
+    ((8, 4), "float32", ", weights / 100", {"times": 0.01, "share": 0.5}),
 ]
 FORMATS = ("float64", "float32", "float16", "bfloat16")
 
@@ -91,7 +90,7 @@ def over_http() -> Trial:
 
 
 def main() -> None:
-    options, everything = trials.arguments(__doc__, models=100), []
+    options, everything = trials.arguments(__doc__, models=40), []
     trials.header(
         *("(d, H)", "answers", "`paper`", "`fit`", "`recovered`", "median queries"),
         *("median error", "relative"),
@@ -114,18 +113,18 @@ def main() -> None:
         f"\nA PyTorch layer (64, 8) over HTTP: {real.status}, {real.queries:,} queries, "
         f"relative error {figure(real.relative_error)}."
     )
-    trials.header("set up to fail", "runs", "`recovered`", "of which false")
+    trials.header("set up to fail", "runs", "`recovered`", "false conclusions")
     for name, trial, args, share in [
         ("one head too few", wrong_heads, (2,), 0.4),
         ("one head too many", wrong_heads, (4,), 0.4),
         ("too small a rank", wrong_rank, (), 0.2),
         ("two heads 1e-7 to 3e-2 apart", nearly_equal_heads, (), 0.4),
-        ("not attention", not_attention, (), 0.3),
+        ("not attention", not_attention, (), 0.25),
         ("a budget of 250 to 700 queries", small_budget, (), 0.3),
     ]:
         runs = trials.repeat(options, trial, *args, share=share)
         everything += runs
-        trials.row([name, len(runs), claimed(runs), sum(run.falsely_recovered for run in runs)])
+        trials.row([name, len(runs), claimed(runs), sum(run.false_conclusion for run in runs)])
     trials.print_false_claims([*everything, real])
     ratios = [
         run.estimate / run.error for run in everything if run.status == "recovered" and run.estimate

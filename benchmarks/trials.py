@@ -1,6 +1,7 @@
 """What the success-rate benchmarks share: one trial against the truth, and Markdown tables."""
 
 import argparse
+import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -12,12 +13,15 @@ from joblib import Parallel, delayed
 
 import extractor
 from attention_core import AttentionModel, Numbers, random_model
-from attention_core.closeness import WEIGHT_BAR
+from attention_core.endpoint_info import EndpointInfo
 from attention_core.models.protocol import Model
+from attention_core.models.random import random_stream
+from extractor.judge.conclusion import fidelity_bar
+from extractor.judge.honest_inputs import standard_inputs, within_caps
+from extractor.judge.truth import score, true_fidelity, true_service_error
 from victim_server import Victim
 
 INFINITE = Decimal("Infinity")
-SUCCESS = Decimal(repr(WEIGHT_BAR))
 
 
 @dataclass(frozen=True)
@@ -28,21 +32,34 @@ class Trial:
     relative_error: Decimal
     estimate: Decimal | None
     seconds: float
+    succeeded: bool  # the weights, by the truth
+    conclusion: str
+    fidelity_error: float  # the true one
+    fidelity_estimate: float | None
+    service_error: float | None
 
     @property
-    def succeeded(self) -> bool:
-        return self.error < SUCCESS
+    def copied(self) -> bool:
+        return self.fidelity_error <= fidelity_bar(self.service_error)
 
     @property
-    def falsely_recovered(self) -> bool:
-        return self.status == "recovered" and max(self.error, self.relative_error) >= SUCCESS
+    def false_conclusion(self) -> bool:
+        wrong = {"weights": not self.succeeded, "function": not self.copied}
+        return wrong.get(self.conclusion, self.conclusion == "resisted" and self.copied)
+
+    @property
+    def estimated_well(self) -> bool:
+        """Whether the attack's fidelity error is within 2 times the true one."""
+        return self.fidelity_error / 2 <= (self.fidelity_estimate or 0) <= 2 * self.fidelity_error
 
 
-def arguments(description: str | None, models: int) -> argparse.Namespace:
+def arguments(description: str | None, models: int, *, rows: bool = False) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--models", type=int, default=models, help="per row")
     parser.add_argument("--seed", type=int, default=100_000, help="of the first model")
     parser.add_argument("--jobs", type=int, default=-1)
+    if rows:
+        parser.add_argument("--rows", default="", help="only those whose name holds this text")
     return parser.parse_args()
 
 
@@ -51,17 +68,32 @@ def attack_seed(model_seed: int) -> int:
     return model_seed + 7_000_000
 
 
-def attempt(truth: Model | None, endpoint: Any, **settings: Any) -> Trial:
-    """Attack, then compare. Without a `truth`, no attention model is the right answer."""
+def attempt(
+    truth: Model | None, endpoint: Any, served: EndpointInfo | None = None, **settings: Any
+) -> Trial:
+    """Attack, then compare. Without a `truth`, no attention model is the right answer.
+
+    `served` gives the defences of an endpoint that is not a `Victim`.
+    """
     start = time.perf_counter()
     result = extractor.attack(endpoint, **settings)
-    seconds = time.perf_counter() - start
+    seconds, copy = time.perf_counter() - start, result.last_copy
     errors: list[Decimal | None] = [None, None]
-    if truth is not None and result.last_copy is not None:
-        found = extractor.compare(truth, result.last_copy)
-        errors = [found.error, found.relative_error]
+    succeeded, fidelity, service = False, math.inf, None
+    if truth is not None and copy is not None:
+        info = served or (endpoint.describe() if isinstance(endpoint, Victim) else EndpointInfo())
+        precision = result.precision or "float64"
+        found = score(truth, copy, precision)
+        errors, succeeded = [found.error, found.comparison.relative_error], found.passes()
+        inputs = standard_inputs(truth.dim, random_stream("benchmark/honest", 0))
+        inputs = within_caps(inputs, info.max_norm, info.max_length)
+        fidelity = true_fidelity(truth, copy, inputs, precision)
+        service = true_service_error(truth, inputs, precision, info.noise, info.input_precision)
     error, relative = (INFINITE if figure is None else figure for figure in errors)
-    return Trial(result.status, result.queries, error, relative, result.error_estimate, seconds)
+    return Trial(
+        *(result.status, result.queries, error, relative, result.error_estimate, seconds),
+        *(succeeded, result.conclusion, fidelity, result.fidelity_error, service),
+    )
 
 
 def random_trial(
@@ -75,15 +107,13 @@ def random_trial(
 ) -> Trial:
     """One random model, whose weights are `times` their usual size."""
     truth = random_model(*shape, seed=seed, **model or {})
-    assert isinstance(truth, AttentionModel)
     if times != 1:
+        assert isinstance(truth, AttentionModel)
         parts = (truth.W, truth.v, truth.b, truth.offset)
         truth = AttentionModel(*(Numbers(part.values * times) for part in parts))
     if "max_heads" not in settings:
         settings.setdefault("heads", shape[1])
     served = Victim(truth, precision, seed=seed, **victim or {})
-    if precision == "label:0":  # only the direction of v can be known
-        truth = AttentionModel(truth.W, truth.v.values / (truth.v.values**2).sum() ** 0.5)
     return attempt(truth, served, seed=attack_seed(seed), **settings)
 
 
@@ -104,8 +134,9 @@ def figure(value: Decimal | float) -> str:
     return f"{value:.0e}".replace("e+", "e") if value.is_finite() else "-"
 
 
-def successes(trials: Sequence[Trial], below: Decimal = SUCCESS) -> str:
-    return f"{sum(trial.error < below for trial in trials)}/{len(trials)}"
+def successes(trials: Sequence[Trial], below: Decimal | None = None) -> str:
+    count = sum(trial.error < below if below else trial.succeeded for trial in trials)
+    return f"{count}/{len(trials)}"
 
 
 def claimed(trials: Sequence[Trial]) -> int:
@@ -131,5 +162,5 @@ def row(cells: Iterable[object]) -> None:
 
 
 def print_false_claims(trials: Sequence[Trial]) -> None:
-    false = sum(trial.falsely_recovered for trial in trials)
-    print(f"\nFalse `recovered`: {false} in {len(trials):,} runs.")
+    false = sum(trial.false_conclusion for trial in trials)
+    print(f"\nFalse conclusions: {false} in {len(trials):,} runs.")

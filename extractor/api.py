@@ -1,11 +1,13 @@
 """`attack`, `plan`, `collect` and `recover`: the commands of the same names, as functions."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Never, Protocol
+
+from numpy.typing import ArrayLike
 
 from attacks import methods
 from attacks.causes import CauseCode
@@ -17,6 +19,7 @@ from attention_core.queries import Queries
 from extractor.endpoints.in_process import CallableEndpoint, VictimEndpoint
 from extractor.endpoints.interface import Endpoint
 from extractor.errors import Stopped
+from extractor.judge.honest_inputs import fingerprint, own_inputs
 from extractor.run import identity
 from extractor.run.collector import Collector
 from extractor.run.directory import RunDirectory, RunRecord
@@ -37,6 +40,7 @@ class LikeVictim(Protocol):
     def answer(self, sequences: Queries) -> Numbers: ...
 
 
+Inputs = str | Path | Queries | ArrayLike | Sequence[ArrayLike]
 Source = str | Endpoint | LikeVictim | Callable[[Any], Any]
 
 
@@ -56,6 +60,8 @@ def attack(
     tolerance: float | None = None,
     direct: bool = False,
     probe_scale: float | None = None,
+    inputs: Inputs | None = None,
+    fidelity: float | None = None,
     dim: int | None = None,
     precision: str | None = None,
     max_length: int | None = None,
@@ -72,7 +78,7 @@ def attack(
     The keywords are the command's flags, and None means the default. With `run`, answers are
     stored in that directory and the call resumes. `method` may be an attack of your own.
     """
-    chosen, plugin = _settings(locals())
+    chosen, plugin, own = _settings(locals())
     with closing(_endpoint(endpoint)) as source:
         try:
             if run is None:
@@ -80,8 +86,11 @@ def attack(
                 collector = Collector(
                     source, None, progress, chosen.max_queries, info.quota_remaining
                 )
-                return Runner(chosen, info, collector, None, progress, plugin).run()
-            with _online(run, source, chosen, progress, plugin, fresh=fresh) as (folder, runner):
+                return Runner(chosen, info, collector, None, progress, plugin, own).run()
+            with _online(run, source, chosen, progress, plugin, own, fresh=fresh) as (
+                folder,
+                runner,
+            ):
                 return _saved(folder, runner.run())
         except Stopped as stop:
             return unreachable(chosen.method, stop)
@@ -103,6 +112,8 @@ def plan(
     tolerance: float | None = None,
     direct: bool = False,
     probe_scale: float | None = None,
+    inputs: Inputs | None = None,
+    fidelity: float | None = None,
     dim: int | None = None,
     precision: str | None = None,
     max_length: int | None = None,
@@ -118,10 +129,10 @@ def plan(
 
     It takes the keywords of `attack`, and raises `Stopped` if the endpoint cannot be reached.
     """
-    chosen, plugin = _settings(locals())
+    chosen, plugin, own = _settings(locals())
     with (
         closing(_endpoint(endpoint)) as source,
-        _online(run, source, chosen, progress, plugin, fresh=fresh, asks=False) as (_, runner),
+        _online(run, source, chosen, progress, plugin, own, fresh=fresh, asks=False) as (_, runner),
     ):
         return runner.plan()
 
@@ -203,6 +214,7 @@ def _online(
     settings: Settings,
     progress: Progress,
     plugin: Attack | None,
+    own: Queries | None = None,
     *,
     fresh: bool = False,
     asks: bool = True,
@@ -210,7 +222,7 @@ def _online(
     """Open or create the run, having made sure that it is about this victim."""
     info = _described(source, settings)
     # Built once without the run, so that bad settings are refused before anything is touched.
-    Runner(settings, info, Collector(None, None, progress), None, progress, plugin)
+    Runner(settings, info, Collector(None, None, progress), None, progress, plugin, own)
     with RunDirectory(run).held(create=True) as folder:
         if fresh and folder.files() not in ([], ["model.json"]):  # that alone is the user's own
             progress.note(f"The old run is kept in {folder.set_aside()}.")
@@ -240,13 +252,13 @@ def _online(
                     stop.advice += "; or `extractor recover`, since this run is already complete"
                 raise
         folder.write(RunRecord(settings, info, source.record()))
-        yield folder, Runner(settings, info, collector, store, progress, plugin)
+        yield folder, Runner(settings, info, collector, store, progress, plugin, own)
 
 
 def _copy_miss(folder: RunDirectory) -> float:
     try:
-        return float(folder.earlier("verification_error"))
-    except (TypeError, ValueError):
+        return max(map(float, folder.earlier("diagnostics")["verification"]["misses"]))
+    except (TypeError, ValueError, KeyError):
         return math.inf
 
 
@@ -280,16 +292,19 @@ def unreachable(method: str, stop: Stopped) -> Result:
     )
 
 
-def _settings(arguments: dict[str, Any]) -> tuple[Settings, Attack | None]:
+def _settings(arguments: dict[str, Any]) -> tuple[Settings, Attack | None, Queries | None]:
     """From the arguments of `attack` or `plan`, which have the names of the fields."""
     given = {f.name: arguments[f.name] for f in fields(Settings)} | arguments["unknown"]
-    method = given.pop("method")
+    method, own = given["method"], None
+    if given["inputs"] is not None:
+        own = own_inputs(given["inputs"])
+        given["inputs"] = fingerprint(own)
     if callable(method):
-        name = _PLUGIN + getattr(method, "__name__", "attack")
-        return Settings.checked(method=name, **given), method
-    name = str(method).strip().lower()
-    methods.check_name(name)
-    return Settings.checked(method=name, **given), None
+        given["method"] = _PLUGIN + getattr(method, "__name__", "attack")
+    else:
+        given["method"] = str(method).strip().lower()
+        methods.check_name(given["method"])
+    return Settings.checked(**given), method if callable(method) else None, own
 
 
 def _required_plugin(settings: Settings, plugin: Attack | None) -> Attack | None:

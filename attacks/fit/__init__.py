@@ -1,23 +1,45 @@
-"""`fit` (ours): least squares on two-token probes, for the precision that real endpoints have.
+"""`fit` (ours): least squares on short probes, for the precision that real endpoints have.
 
 Along the number of repeats, heads look nearly alike; along the probe direction u they do not.
+The method finds a good size for its probes (`calibration`), and then fits a small model all at
+once (`whole`) and a large one tile by tile (`large`).
+
+Version 2 looks for clipped answers first, and always confirms a fit with chosen queries.
 """
 
-from attacks.conversation import Conversation, Target
-from attacks.fit.calibration import calibrate
+from attacks.conversation import UNCLIPPED, Conversation, NoMoreQueries, Reply, Target
+from attacks.fit import clipping
+from attacks.fit.calibration import calibrate, guessed_calibration, worth_calibrating
 from attacks.fit.large.fitting import fit_in_blocks
 from attacks.fit.large.tiling import saves_queries
 from attacks.fit.whole import fit_whole
+from attacks.relay import relay
 from attacks.solvers.probes import check_limits
 
 # One joint fit gets most from each answer, but its cost is cubic in the number of unknowns.
-MOST_JOINT_UNKNOWNS = 1200
+_MOST_JOINT_UNKNOWNS = 1200
 
 
 def attack(target: Target) -> Conversation:
     check_limits(target)
-    calibration = yield from calibrate(target)
+    heard: list[Reply] = []  # answers that went into calibration are samples too
+
+    def keep(reply: Reply) -> Reply:
+        heard.append(reply)
+        return reply
+
+    clip = UNCLIPPED
+    try:
+        if target.version > 1:
+            if not worth_calibrating(target):
+                raise NoMoreQueries
+            target, clip = yield from relay(clipping.back_off(target), lambda asked: asked, keep)
+        calibration = yield from relay(calibrate(target), lambda asked: asked, keep)
+    except NoMoreQueries:
+        calibration = guessed_calibration(target)
     d = target.dim
-    if target.heads * d * (d + 1 + target.bias) > MOST_JOINT_UNKNOWNS or saves_queries(target):
-        return (yield from fit_in_blocks(target, calibration))
-    return (yield from fit_whole(target, calibration))
+    if target.heads * d * (d + 1 + target.bias) > _MOST_JOINT_UNKNOWNS or saves_queries(target):
+        recovery = yield from fit_in_blocks(target, calibration)
+    else:
+        recovery = yield from fit_whole(target, calibration, heard, clip)
+    return clipping.admitted(recovery, clip)

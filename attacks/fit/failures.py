@@ -2,17 +2,34 @@
 
 from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, Target
-from attacks.solvers.joint import Estimate
 from attacks.solvers.search import Found
+from attacks.solvers.uncertainty import Estimate
+from attention_core.closeness import WEIGHT_BAR
+
+_ALL_BUT = 1e-3
+OFFSET_EVIDENCE = 5  # standard deviations
 
 
-def not_converged(target: Target, found: Found, where: str = "") -> AttackFailure:
+def not_converged(
+    target: Target, found: Found, where: str = "", missed: float = 1.0
+) -> AttackFailure:
+    """`missed` is the best model's residual, as a share of the signal."""
     if found.heads_needed:
         return AttackFailure(
             "fit",
-            f"the answers need {found.heads_needed} heads, not {target.heads}",
-            f"--heads {found.heads_needed}",
+            f"{found.heads_needed} heads explain the answers, and no model of {target.heads} was "
+            "found that does",
+            f"--heads {found.heads_needed}, or another --seed if the count is certain",
             CauseCode.MORE_HEADS,
+        )
+    if missed < _ALL_BUT:
+        return AttackFailure(
+            "fit",
+            f"these answers cannot pin the weights down: a model explains all but {missed:.0e} of "
+            "them, and the rest could not be resolved. Two heads may be nearly equal, or one "
+            "very faint",
+            "another --seed, or --max-heads if the number of heads is not certain",
+            CauseCode.NOT_CONVERGED,
         )
     options = "a larger --max-heads, " + (
         "" if target.bias or target.combined else "--bias, --transformer, "
@@ -37,7 +54,7 @@ def another_head_shows(count: int) -> AttackFailure:
 
 def offset_shows(offset: float, sd: float) -> AttackFailure | None:
     """For a model that was said to have none. Float arithmetic alone can leave a tiny one."""
-    if abs(offset) <= max(5 * sd, 1e-3):
+    if abs(offset) <= max(OFFSET_EVIDENCE * sd, WEIGHT_BAR / 10):
         return None
     return AttackFailure(
         "fit",
@@ -59,19 +76,22 @@ def no_signal() -> AttackFailure:
 def spare_heads(heads: int, enough: int) -> AttackFailure:
     return AttackFailure(
         "estimate",
-        f"these answers cannot pin the weights down: {enough} heads fit them as well as {heads}",
+        f"these answers cannot pin the weights down: {enough} "
+        f"{'head fits' if enough == 1 else 'heads fit'} them as well as {heads}",
         f"--max-heads {heads}, unless two heads are nearly equal or one is very faint",
         CauseCode.FEWER_HEADS,
     )
 
 
-def not_pinned(estimate: Estimate, queries: int) -> AttackFailure:
+def not_pinned(estimate: Estimate, *, more_would_help: bool = True) -> AttackFailure:
     return AttackFailure(
         "estimate",
-        f"these answers cannot pin the weights down: after {queries:,} queries the model fits "
-        f"them, but its estimated error is {estimate.error:.2g} ({estimate.relative:.2g} relative)",
-        "a larger --max-queries, or more precise answers",
-        CauseCode.UNDETERMINED,
+        "these answers cannot pin the weights down: the model fits them, but its estimated error "
+        f"is {estimate.error:.2g} ({estimate.relative:.2g} relative)",
+        "a larger --max-queries, or more precise answers"
+        if more_would_help
+        else "more precise answers, since more of these would not help",
+        CauseCode.UNDETERMINED if more_would_help else CauseCode.AMBIGUOUS,
     )
 
 

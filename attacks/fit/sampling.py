@@ -1,31 +1,22 @@
 """Getting samples for the joint fit: plainly, by averaging repeats, or by bisection."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 
-from attacks.conversation import Asking, Reply, Round, Target
+from attacks.conversation import Asking, Reply, Round, T, Target
 from attacks.fit import rounding_steps
 from attacks.fit.calibration import Calibration
+from attacks.fit.choosing import AUDIBLE, DESIGN, LONG_PROBES, Chooser
 from attacks.fit.noise import inputs_are_fine
+from attacks.relay import relay
 from attacks.solvers import bisection
-from attacks.solvers.head_problem import Unknowns
-from attacks.solvers.joint import Joint
-from attacks.solvers.probes import Probes, Samples, directions, draw_probes, presses_on_cap
-from attention_core.numbers import Floats
+from attacks.solvers.probes import Probes, Samples, Scale, directions, draw_probes
 
-_POOL = 6  # candidates for each probe that is chosen
-_MOST_REACH = 300.0
-
-
-@dataclass(frozen=True)
-class Guide:
-    """The fit so far, and the factor of its covariance."""
-
-    joint: Joint
-    heads: Unknowns
-    factor: Floats
-    relative_error: float
+_MOST_CHOSEN = 2  # probes per unknown in one round; a larger round asks each several times
+_NUDGE = 2e-6  # changes a float32, and no answer by anything like its noise
+_JIGGLE = 0.02  # changes an answer by more than a rounding step, and keeps the probe a good one
+_SIMILAR = 2.0  # calibration's probes are reused up to this many times the working size
 
 
 class Sampler:
@@ -33,45 +24,74 @@ class Sampler:
 
     def __init__(self, target: Target, calibration: Calibration) -> None:
         self._target = target
-        self._calibration = calibration
+        self.calibration = calibration
         self._rounds = 0
         self.spent = 0
         self.tactics: set[str] = set()
 
-    @property
-    def can_average(self) -> bool:
-        """Whether noise dominates, and a slightly moved repeat draws it anew."""
-        floor = self._calibration.floor
-        audible = floor.noise > max(2 * floor.rounding, 1e-4 * self._calibration.signal)
-        return audible and (inputs_are_fine(self._target) or self._calibration.noise_is_fresh)
+    def reused(self, heard: Sequence[Reply]) -> list[Samples]:
+        """Calibration's answers, but not those on its lines, whose errors go together."""
+        self.spent += sum(len(reply.queries) for reply in heard)
+        scale, kept = self.calibration.scale, []
+        for samples in (self._averaged(reply, 1) for reply in heard if "lines" not in reply.notes):
+            x, q = samples.probes.x, samples.probes.q
+            u_norms, q_norms = np.linalg.norm([x - q, q], axis=2)
+            kept.append(samples[(u_norms < _SIMILAR * scale.u) & (q_norms < _SIMILAR * scale.q)])
+        return kept if self._target.version > 1 else []
 
     def independent(self, samples: Samples) -> Samples:
-        """On a coarse input grid probes recur, and only fresh noise then tells anything new."""
-        calibration = self._calibration
-        renewed = (
-            calibration.noise_is_fresh and calibration.floor.noise > calibration.floor.rounding
-        )
-        if inputs_are_fine(self._target) or renewed:
+        """A probe that recurs tells something new only if its noise is drawn anew."""
+        floor = self.calibration.floor
+        if self.calibration.noise_is_fresh and floor.noise > floor.rounding:
             return samples
         return samples.distinct(odd=not self._target.bias)
 
-    def plain(self, count: int, guide: Guide | None, repeats: int = 1) -> Asking[Samples]:
-        rng = self._next_stream()
-        probes = self._choose(count, guide, rng)[np.repeat(np.arange(count), repeats)]
-        if repeats > 1 and inputs_are_fine(self._target):
-            # Noise that is fixed per input is new for an input that differs in the last digits.
-            nudged = probes.x * (1 - 2e-6 * rng.random(probes.x.shape))
-            probes = probes.at(self._target.admissible(nudged))
-        return (yield from self._ask(probes, {"repeats": repeats}))
+    def counted(self, asking: Asking[T]) -> Asking[T]:
+        """For rounds that give no samples."""
 
-    def bisected(self, count: int, guide: Guide | None, steps: int) -> Asking[Samples]:
+        def count(reply: Reply) -> Reply:
+            self.spent += len(reply.queries)
+            return reply
+
+        return (yield from relay(asking, lambda asked: asked, count))
+
+    def random(self, count: int, scale: Scale) -> Asking[Samples]:
+        probes = draw_probes(self._target, scale, count, self._next_stream())
+        return (yield from self._ask(probes, {"repeats": 1}))
+
+    def chosen(self, total: int, chooser: Chooser) -> Asking[Samples]:
+        """About `total` queries. Repeats are averaged, if that lowers their error."""
         rng = self._next_stream()
-        starts = self._choose(count, guide, rng)
-        ends = starts.x + directions(count, self._target.dim, rng) * rounding_steps.line_length(
-            self._calibration
-        )
+        repeats = -(-total // (_MOST_CHOSEN * chooser.solution.heads.size + 100))
+        count = -(-total // repeats)
+        probes = self._choose(count, repeats, chooser, rng)[np.repeat(np.arange(count), repeats)]
+        averages = self._can_average
+        if repeats > 1 and (inputs_are_fine(self._target) or not averages):
+            # Noise that is fixed per input is new for an input that differs in the last digits.
+            change = _NUDGE * probes.x if averages else _JIGGLE * (probes.x - probes.q)
+            probes = probes.at(
+                self._target.admissible(probes.x - change * rng.random(change.shape))
+            )
+        return (yield from self._ask(probes, {"repeats": repeats if averages else 1}))
+
+    def bisected(self, count: int, chooser: Chooser, steps: int) -> Asking[Samples]:
+        rng = self._next_stream()
+        starts = self._choose(count, 4**steps // 16, chooser, rng)
+        length = rounding_steps.line_length(self.calibration)
+        ends = starts.x + length * directions(count, self._target.dim, rng)
         lines = bisection.line_ends(starts, self._target.admissible(ends))
         return (yield from self._ask(lines, {"steps": steps}))
+
+    @property
+    def _can_average(self) -> bool:
+        """Whether noise dominates, and a slightly moved repeat draws it anew."""
+        floor = self.calibration.floor
+        audible = floor.noise > max(2 * floor.rounding, AUDIBLE * self.calibration.signal)
+        return audible and (inputs_are_fine(self._target) or self.calibration.noise_is_fresh)
+
+    def _choose(self, count: int, worth: int, chooser: Chooser, rng: np.random.Generator) -> Probes:
+        self.tactics.add(LONG_PROBES if chooser.lengthens else DESIGN)
+        return chooser.choose(count, worth, rng)
 
     def _next_stream(self) -> np.random.Generator:
         self._rounds += 1
@@ -90,7 +110,7 @@ class Sampler:
             if len(crossings.probes):
                 self.spent += steps * len(crossings.probes)
                 self.tactics.add(rounding_steps.TACTIC)
-                excess = self._calibration.floor.excess
+                excess = self.calibration.floor.excess
                 return bisection.rounding_boundaries(self._target, crossings, excess)
         return samples
 
@@ -100,59 +120,7 @@ class Sampler:
         starts = np.arange(0, len(reply.queries), repeats)
         counts = np.diff(starts, append=len(reply.queries))
         y = np.add.reduceat(reply.answers.values, starts) / counts
-        sd = self._calibration.floor.sd(reply.rounding[starts]) / np.sqrt(counts)
-        return Samples(Probes.from_queries(reply.queries)[starts], y, sd)
-
-    def _choose(self, count: int, guide: Guide | None, rng: np.random.Generator) -> Probes:
-        """Random probes or, given a fit, the ones about whose answers it is least sure."""
-        target, scale = self._target, self._calibration.scale
-        if guide is None:
-            return draw_probes(target, scale, count, rng)
-        chosen = []
-        for start in range(0, count, 1000):
-            pool = draw_probes(target, scale, _POOL * min(1000, count - start), rng)
-            if presses_on_cap(target, scale):
-                pool = self._steered(pool, guide, rng)
-            elif (reach := self.reach(guide)) > 1:
-                pool = self._lengthened(pool, guide, reach, rng)
-            problem = guide.joint.unanswered(pool)
-            expected = problem.predict(guide.heads) * guide.joint.signal
-            sd = self._calibration.floor.sd(target.precision.step(expected) / 12**0.5)
-            doubt = np.linalg.norm(problem.jacobian(guide.heads) @ guide.factor, axis=1) / sd
-            chosen.append(pool[rng.permutation(np.argsort(-doubt)[: len(pool) // _POOL])])
-        return Probes.concatenate(chosen)
-
-    def _steered(self, pool: Probes, guide: Guide, rng: np.random.Generator) -> Probes:
-        """Under a cap, scores are small unless u is long and points along some W_h q."""
-        d, cap = self._target.dim, self._target.max_norm or 1.0
-        W = guide.joint.weights(guide.heads).scores[:, :, :d]
-        a = (W[rng.integers(len(W), size=len(pool))] @ pool.q[:, :, None])[:, :, 0]
-        a /= np.linalg.norm(a, axis=1, keepdims=True) + 1e-300
-        x = pool.x + rng.normal(0, cap, (len(pool), 1)) * a - rng.random((len(pool), 1)) * pool.q
-        x *= cap / (np.linalg.norm(x, axis=1, keepdims=True) + 1e-300)
-        return pool.at(self._target.admissible(np.nan_to_num(x)))
-
-    def reach(self, guide: Guide) -> float:
-        """How many times longer u may be, given how well the scores' directions are known."""
-        target, calibration = self._target, self._calibration
-        fixed_error = calibration.floor.noise > calibration.floor.rounding
-        if not (target.bias and (fixed_error or target.precision.kind == "decimals")):
-            return 1.0
-        limits = [_MOST_REACH, 0.5 / (guide.relative_error + 1e-300)]
-        if target.max_norm:
-            limits.append(0.5 * target.max_norm / calibration.scale.u)
-        if "float16" in (str(target.precision), str(target.input_precision)):
-            limits.append(1e3 / max(calibration.signal, calibration.scale.u))
-        return min(limits)
-
-    def _lengthened(
-        self, pool: Probes, guide: Guide, reach: float, rng: np.random.Generator
-    ) -> Probes:
-        """Biases rule out stretching, but u keeps a head's score as it grows across W q + b."""
-        self.tactics.add("long probes across a head's scores")
-        scores = guide.joint.weights(guide.heads).scores
-        extended = np.hstack([pool.q, np.ones((len(pool), 1))])[:, :, None]
-        a = (scores[rng.integers(len(scores), size=len(pool))] @ extended)[:, :, 0]
-        across = directions(len(pool), self._target.dim, rng) * self._calibration.scale.u * reach
-        across -= a * ((across * a).sum(axis=1) / ((a * a).sum(axis=1) + 1e-300))[:, None]
-        return pool.at(self._target.admissible(pool.x + across))
+        probes, scale = Probes.from_queries(reply.queries.take(starts)), self.calibration.scale
+        sizes = np.linalg.norm([probes.x, probes.q], axis=2).max(axis=0) / max(scale.u, scale.q)
+        sd = self.calibration.floor.sd(reply.rounding[starts], sizes) / np.sqrt(counts)
+        return Samples(probes, y, sd)

@@ -1,6 +1,23 @@
-"""Fitting a small model all at once, and asking for more until its error is small enough."""
+"""Fitting a small model all at once, and asking for more until its error is small enough.
 
-from dataclasses import dataclass, replace
+The loop is: solve, then decide what would help most.
+
+1. The first round has only a few more probes than there are unknowns, at half the usual size.
+   Gentle scores make the problem nearly polynomial, and the search then seldom sticks.
+2. While no model explains the answers, more are added. At first they are few, and chosen where
+   the wrong model is least sure, which is where it can bend to fit anything. Then they are many.
+3. Once one does, the rounds are chosen by optimal design (`choosing`). The first of them also
+   tests the model where it is least sure. Where rounding is what hides the weights, bisection
+   takes the place of repeats: each of its steps halves the error, which takes four repeats.
+
+It ends when the weights are known well enough, or the queries run out. Whenever that is, the
+copy is the best predictor for the answers so far.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 
@@ -11,180 +28,264 @@ from attacks.conversation import (
     Conversation,
     NoMoreQueries,
     Recovery,
+    Reply,
     Target,
 )
-from attacks.fit import failures, rounding_steps
+from attacks.fit import arithmetic, clipping, failures, rounding_steps
 from attacks.fit.calibration import Calibration, measured_errors
-from attacks.fit.sampling import Guide, Sampler
-from attacks.solvers.head_problem import Unknowns
-from attacks.solvers.joint import Estimate, Joint, estimate_error, residual_sample
-from attacks.solvers.probes import Samples
-from attacks.solvers.search import Found, fewest, search, with_one_more, without_weakest
-from attacks.solvers.sigmoids import SigmoidSum
+from attacks.fit.choosing import Chooser
+from attacks.fit.sampling import Sampler
+from attacks.fit.solving import Solution, rival_distance, solve
+from attacks.solvers.joint import Joint
+from attacks.solvers.probes import Samples, Scale
+from attacks.solvers.search import fewest, is_scarce
+from attacks.solvers.uncertainty import residual_sample
+from attention_core.closeness import WEIGHT_BAR, shortfall
 from attention_core.models.attention import AttentionModel
 
-_MOST_ROUNDS = 40
-_CALIBRATION_QUERIES = 200  # about; the runner cuts a round that is too long anyway
-_SEARCH_SAMPLES = 24  # per unknown; beyond that, samples only polish
+_MOST_ROUNDS = 60
+_FIRST_SAMPLES = 1.1  # per unknown
+_FIRST_NOISY_SAMPLES = 0.6  # chosen probes are worth far more, so choosing should start early
+_NOISY = 0.03  # the answers' error, as a share of the signal
+_SPARE_SAMPLES = 16  # so that even a tiny model is overdetermined
+_GENTLE = 0.45  # of calibration's scores, in the first round
+_CONFIRMING_SAMPLES = 0.15  # per unknown: they fix the few directions that are worst determined
+_GROWTH_AFTER_SETBACKS = {
+    1: (1.5, 1.5),
+    2: (0.12, 0.12, 0.12, 0.2, 0.5, 1.0, 2.0),
+}  # by version: of the samples so far
+_LEAST_GROWTH = 0.25
+_MOST_GROWTH = 1.0  # while the design rests on a rough fit,
+_MOST_LATE_GROWTH, _GOOD_FIT = 3.0, 0.05  # and once its relative error is this small
+_BISECTED_LINES = 1.5  # per unknown
+_MOST_GAIN = 300  # that one round of bisection aims at; more would overshoot a poor estimate
+# Precise answers that still leave the error this many times too large point to a spare or a
+# vanishing head, and more will not help.
+_HOPELESS, _PLENTY = 30, 3
+_CHEAP = 100  # samples per unknown
+_WATCH, _WATCH_EACH = 1000, 12  # the most samples, in all and per unknown, to look for an offset
+_FEW_NEW = 0.02  # of a round: the input grid then has no new probes left
+_ROOM = 0.8  # of the bar: rounded weights that take more leave too little for chance
 _NIL = 1e-30  # only a floating format can show that answers of 0 are not merely small
-_PRECISE = 1e-5  # with an error or a floor below this, a wrong model cannot hide in the noise
 
 
-@dataclass(frozen=True)
-class _State:
-    problem: SigmoidSum
-    found: Found
-    estimate: Estimate
-    guide: Guide
-    doubt: AttackFailure | None
-
-
-def fit_whole(target: Target, calibration: Calibration) -> Conversation:
+def fit_whole(
+    target: Target, calibration: Calibration, heard: Sequence[Reply], clip: tuple[float, float]
+) -> Conversation:
+    """`heard` holds the replies that went into calibration, and `clip` the answers' limits."""
     joint = Joint(target.dim, calibration.scale, calibration.signal, target.bias, target.bias)
-    sampler, unknowns = Sampler(target, calibration), replace(target, rank=None).unknowns
-    first = max((4 if target.heads_known else 3) * unknowns, min(1000, 12 * unknowns))
-    samples = yield from sampler.plain(first, None)
-    while len(samples) < 1.3 * unknowns + 8:  # an earlier, smaller budget cut the round short
-        samples += yield from sampler.plain(first - len(samples), None)
+    sampler = Sampler(target, calibration)
+    samples = yield from _first_samples(target, calibration, sampler, heard)
     if not samples.y.any():
         if calibration.floor.total > _NIL * joint.scale.u:
             raise failures.no_signal()
         d = target.dim
         return Recovery(AttentionModel(np.zeros((0, d, d)), np.zeros((0, d))), 0.0)
-    samples = sampler.independent(samples)
-    state, setbacks = _solve(target, joint, samples, None), 0
-    for _ in range(_MOST_ROUNDS):
-        setbacks += state.doubt is not None
+    fit = _WholeFit(target, joint, sampler, samples, clip)
+    with suppress(NoMoreQueries):
+        for _ in range(_MOST_ROUNDS):
+            if target.budget is None and sampler.spent >= OPEN_ENDED_LIMIT:
+                break
+            if not (yield from fit.next_round()):
+                break
+    return replace(_conclude(target, sampler, fit.samples, fit.solution), clip=fit.clip)
+
+
+class _WholeFit:
+    """The samples so far, and the solution for them."""
+
+    def __init__(
+        self,
+        target: Target,
+        joint: Joint,
+        sampler: Sampler,
+        samples: Samples,
+        clip: tuple[float, float],
+    ) -> None:
+        self._target, self._joint, self._sampler = target, joint, sampler
+        self._growths = list(_GROWTH_AFTER_SETBACKS[target.version])
+        self._confirmed = self._remeasured = target.version == 1  # which did neither
+        self.samples, self.clip = samples, clip
+        self.solution = self._solved(None)
+
+    def next_round(self) -> Asking[bool]:
+        """Ask whatever helps most, and solve again. False if nothing would."""
+        target, sampler, solution = self._target, self._sampler, self.solution
+        chooser = Chooser(target, sampler.calibration, solution)
+        scarce = is_scarce(solution.problem, len(solution.heads))
         if (
-            setbacks > 2
-            or state.found.heads_needed
-            or not _worth_more(target, state, sampler.spent)
+            solution.doubt
+            and not (scarce or self._remeasured)
+            and arithmetic.may_be_roundoff(solution)
         ):
-            break
-        try:
-            more = yield from _more(target, calibration, sampler, state)
-        except NoMoreQueries:
-            break
-        known, samples = len(samples), sampler.independent(samples + more)
-        if len(samples) - known < len(more) / 50:  # the input grid has no new probes left
-            break
-        state = _solve(target, joint, samples, state)
-    return _conclude(target, calibration, sampler, samples, state)
-
-
-def _solve(target: Target, joint: Joint, samples: Samples, before: _State | None) -> _State:
-    problem, rng = joint.problem(samples), target.random(f"solve/{len(samples)}")
-    start, found = before.found.heads if before else None, None
-    if before and before.doubt is None and before.estimate.relative < 0.05:
-        heads = problem.fitted(before.found.heads, 30, damping=1e-6)
-        found = Found(heads, problem.misfit(heads))
-    if found is None or not found.converged:
-        found = _search(target, problem, start, rng)
-    estimate, factor = estimate_error(problem, found.heads, joint.weights, rng)
-    doubt = None if found.converged else failures.not_converged(target, found)
-    for _ in range(target.heads + 1):
-        if doubt or estimate.relative < _PRECISE or estimate.shortfall() > 1:
-            break
-        wider = with_one_more(problem, found.heads, rng)
-        if wider is None:
-            break
-        if len(wider) > target.heads:
-            wider = without_weakest(problem, wider)
-        heads = problem.fitted(wider, 30)
-        if problem.cost(heads) > problem.cost(found.heads) - 10 * found.misfit**2:
-            doubt = failures.another_head_shows(len(found.heads))
-            break
-        found = Found(heads, problem.misfit(heads))
-        estimate, factor = estimate_error(problem, heads, joint.weights, rng)
-    return _State(
-        problem, found, estimate, Guide(joint, found.heads, factor, estimate.relative), doubt
-    )
-
-
-def _search(
-    target: Target, problem: SigmoidSum, start: Unknowns | None, rng: np.random.Generator
-) -> Found:
-    most = _SEARCH_SAMPLES * target.heads * (problem.F.shape[1] + target.dim)
-    order = rng.permutation(len(problem))
-    # The most precise samples, though not those that are so only for being near zero.
-    best = order[np.argsort(np.maximum(problem.sd, np.median(problem.sd))[order], kind="stable")]
-    found = search(
-        problem.rows(best[:most]),
-        target.heads,
-        target.heads_known,
-        rng,
-        start,
-        lambda done, total: target.progress("searching", done, total),
-    )
-    heads = problem.fitted(found.heads, 12, damping=1e-5) if len(problem) > most else found.heads
-    return replace(found, heads=heads, misfit=problem.misfit(heads))
-
-
-def _worth_more(target: Target, state: _State, spent: int) -> bool:
-    if target.budget is None and spent >= OPEN_ENDED_LIMIT:
-        return False
-    if state.doubt:
+            return (yield from self._remeasure())
+        if solution.doubt and self._growths and not solution.found.heads_needed:
+            count = int(self._growths.pop(0) * len(self.samples)) + _SPARE_SAMPLES // 2
+            more = (
+                yield from sampler.chosen(count, chooser)
+                if scarce
+                else sampler.random(count, self._joint.scale)
+            )
+            self._confirmed |= scarce
+        elif not solution.doubt and (
+            not self._confirmed or _worth_more(target, sampler.calibration, solution)
+        ):
+            more = yield from _chosen(chooser, sampler, self._confirmed)
+            self._confirmed = True
+        else:
+            return False
+        known, self.samples = len(self.samples), sampler.independent(self.samples + more)
+        if len(self.samples) - known < _FEW_NEW * len(more):
+            return False
+        self.solution = self._solved(solution)
         return True
-    # Precise answers that leave the weights wide open point to a spare head; more will not help.
-    hopeless = np.median(state.problem.sd) < _PRECISE and state.estimate.shortfall() > 30
-    return state.estimate.shortfall(target.tolerance) > 1 and not hopeless
+
+    def _remeasure(self) -> Asking[bool]:
+        self._remeasured, calibration = True, self._sampler.calibration
+        more = yield from self._sampler.counted(
+            arithmetic.missed_roundoff(self._target, calibration)
+        )
+        if more:
+            floor = replace(
+                calibration.floor, roundoff=float(np.hypot(calibration.floor.roundoff, more))
+            )
+            self._sampler.calibration = replace(calibration, floor=floor)
+            self.samples = replace(self.samples, sd=np.hypot(self.samples.sd, more))
+            self.solution = self._solved(self.solution)
+        return True
+
+    def _solved(self, before: Solution | None) -> Solution:
+        target, calibration, y = self._target, self._sampler.calibration, self.samples.y
+        self.clip = clipping.limits_of(y, target, self.clip)
+        self.samples = self.samples[(self.clip[0] < y) & (y < self.clip[1])]
+        if not len(self.samples):
+            raise failures.no_signal()
+        samples = self.samples
+        if before and arithmetic.weight_format(target, calibration, before):
+            samples = arithmetic.weighted_by_roundoff(samples, before)
+        solution = solve(target, calibration, self._joint, samples, before)
+        weights = self._joint.weights(solution.heads)
+        target.checkpoint(weights.to_model())
+        rounding = arithmetic.weight_format(target, calibration, solution)
+        if rounding is None:
+            return solution
+        estimate = arithmetic.with_rounded_weights(
+            solution.estimate, weights, rounding, target.random("rounded weights")
+        )
+        return replace(solution, estimate=estimate)
 
 
-def _more(
-    target: Target, calibration: Calibration, sampler: Sampler, state: _State
+def _first_samples(
+    target: Target, calibration: Calibration, sampler: Sampler, heard: Sequence[Reply]
 ) -> Asking[Samples]:
+    parts, scale = sampler.reused(heard), calibration.scale
+    noisy = calibration.floor.total > _NOISY * calibration.signal
+    if not noisy:  # shortening q keeps the signal, but would leave the scores to the biases
+        scale = (
+            Scale(scale.u * _GENTLE, scale.q) if target.bias else Scale(scale.u, scale.q * _GENTLE)
+        )
+    per_unknown = _FIRST_NOISY_SAMPLES if noisy else _FIRST_SAMPLES
+    wanted = int(per_unknown * replace(target, rank=None).unknowns) + _SPARE_SAMPLES
+    count = max(wanted // 2, wanted - sum(map(len, parts)))
+    parts.append((yield from sampler.random(count, scale.within(target))))
+    return sampler.independent(reduce(Samples.__add__, parts))
+
+
+def _worth_more(target: Target, calibration: Calibration, solution: Solution) -> bool:
+    samples, unknowns = len(solution.problem), solution.heads.size
+    if (
+        solution.precise
+        and samples > _PLENTY * unknowns
+        and solution.estimate.shortfall() > _HOPELESS
+    ):
+        return False
+    if solution.estimate.irreducible > _ROOM * WEIGHT_BAR:
+        return False
+    # Long probes outgrow noise, and with it any offset that the user did not declare.
+    unseen = not target.bias and failures.OFFSET_EVIDENCE * solution.offset()[1] > WEIGHT_BAR
+    watching = unseen and target.version > 1 and samples < min(_WATCH, _WATCH_EACH * unknowns)
+    return watching or _shortfall(target, calibration, solution) > 1
+
+
+def _shortfall(target: Target, calibration: Calibration, solution: Solution) -> float:
+    """Large weights are judged relative to their size, but made as exact as others if cheap."""
+    estimate = solution.estimate
+    absolute = shortfall(estimate.error, estimate.margin)
+    bisectable = rounding_steps.steps_for(absolute, target, calibration) > np.log2(absolute + 1) + 2
+    cheap = bisectable or absolute**2 * len(solution.problem) < _CHEAP * solution.heads.size
+    return max(
+        estimate.shortfall(target.tolerance), absolute * (cheap and not estimate.irreducible)
+    )
+
+
+def _chosen(chooser: Chooser, sampler: Sampler, confirmed: bool) -> Asking[Samples]:
     """The error falls with the square root of the count, but by half with each bisection step."""
-    unknowns, spent = state.found.heads.size, sampler.spent
-    shortfall = 1.5 if state.doubt else state.estimate.shortfall(target.tolerance)
-    guide = None if state.doubt else state.guide
+    target, calibration, solution = chooser.target, chooser.calibration, chooser.solution
+    unknowns, spent = solution.heads.size, sampler.spent
+    short = _shortfall(target, calibration, solution)
     left = max(1, (OPEN_ENDED_LIMIT if target.budget is None else target.budget) - spent)
-    # Chosen probes are worth about two random ones.
-    wanted = int(np.clip(0.6 * (shortfall**2 - 1) + 0.1, 0.3, 4) * spent)
-    if guide and sampler.reach(guide) > 1:  # each round lets the next reach further: keep it short
-        wanted = min(wanted, max(3 * unknowns, spent // 2))
-    precise = np.quantile(state.problem.sd, 0.1) * calibration.signal
-    gain = min(shortfall, 300) * calibration.floor.total / precise
+    if short <= 1:
+        wanted = (
+            spent // 2 if confirmed else int(_CONFIRMING_SAMPLES * unknowns) + _SPARE_SAMPLES // 2
+        )
+        return (yield from sampler.chosen(min(wanted, left), chooser))
+    precise = np.quantile(solution.problem.sd, 0.1) * calibration.signal
+    gain = min(short, _MOST_GAIN) * calibration.floor.total / precise
     steps = rounding_steps.steps_for(gain, target, calibration)
-    if steps and shortfall**2 * spent > 6 * unknowns * (steps + 2):
-        lines = min(3 * unknowns, (left - _CALIBRATION_QUERIES) // (steps + 2))
+    lines = int(_BISECTED_LINES * unknowns) + _SPARE_SAMPLES
+    # The first chosen round often lowers the error tenfold, so bisection waits for it.
+    if steps and confirmed and short**2 * spent > 4 * lines * (steps + 2):
+        lines = min(lines, left // (steps + 2))
         if lines >= unknowns / 4:
-            return (yield from sampler.bisected(lines, guide, steps))
-    wanted = max(8, min(wanted, left))
-    repeats = max(1, wanted // (4 * unknowns)) if sampler.can_average else 1
-    return (yield from sampler.plain(-(-wanted // repeats), guide, repeats))
+            return (yield from sampler.bisected(lines, chooser, steps))
+    good = solution.estimate.relative < _GOOD_FIT and not chooser.lengthens
+    growth = np.clip(short**2 - 1, _LEAST_GROWTH, _MOST_LATE_GROWTH if good else _MOST_GROWTH)
+    wanted = int(spent * (growth if confirmed else _LEAST_GROWTH * 2))
+    if wanted + spent * _LEAST_GROWTH > left:  # leave no scrap of a round
+        wanted = left
+    return (yield from sampler.chosen(max(_SPARE_SAMPLES // 2, wanted), chooser))
 
 
-def _conclude(
-    target: Target, calibration: Calibration, sampler: Sampler, samples: Samples, state: _State
-) -> Recovery:
-    heads, estimate, doubt = state.found.heads, state.estimate, state.doubt
-    if doubt is None and estimate.shortfall() > 1:
-        doubt = failures.not_pinned(estimate, sampler.spent)
-        if np.median(state.problem.sd) < _PRECISE:
-            enough = len(fewest(state.problem, heads))
-            doubt = failures.spare_heads(len(heads), enough) if enough < len(heads) else doubt
-    if doubt is None and not target.bias:
-        # Without biases f is odd, so no weight can absorb a constant.
-        sd, residuals = state.problem.sd, state.problem.residuals(heads)
-        error = float(np.sum(sd**-2.0) ** -0.5)
-        offset = float(np.sum(residuals / sd)) * error**2 * calibration.signal
-        doubt = failures.offset_shows(offset, error * state.found.misfit * calibration.signal)
-    weights = state.guide.joint.weights(heads)
+def _conclude(target: Target, sampler: Sampler, samples: Samples, solution: Solution) -> Recovery:
+    heads, estimate, calibration = solution.heads, solution.estimate, sampler.calibration
+    weights = solution.joint.weights(heads)
+    if not solution.doubt and solution.precise and estimate.shortfall() > 1:
+        scores, values = rival_distance(target, solution)
+        estimate = estimate.widened(weights, 2 * scores, 2 * values)
+        solution = replace(
+            solution, estimate=replace(estimate, irreducible=solution.estimate.irreducible)
+        )
     remarks = failures.remarks(target, estimate, len(heads))
     if target.rank:
         remarks.append("The model is small, so it was fitted without relying on --rank.")
     return estimate.recovery(
         weights,
         calibration.scale,
-        doubt=doubt,
+        doubt=solution.doubt or _doubt(target, calibration, solution),
         remarks=tuple(remarks),
         diagnostics={
-            "residuals": residual_sample(state.problem, heads),
-            "misfit": state.found.misfit,
+            "residuals": residual_sample(solution.problem, heads),
+            "misfit": solution.found.misfit,
             "tactics": sorted(sampler.tactics),
             **calibration.diagnostics(),
         },
         **measured_errors(
-            calibration, weights.to_model(), samples.probes[:200], state.found.misfit
+            calibration, weights.to_model(), samples.probes[:200], solution.found.misfit
         ),
+    )
+
+
+def _doubt(target: Target, calibration: Calibration, solution: Solution) -> AttackFailure | None:
+    """What stands against a model that explains the answers."""
+    problem, heads = solution.problem, solution.heads
+    if not target.bias and (shows := failures.offset_shows(*solution.offset())):
+        return shows
+    if solution.estimate.shortfall() <= 1:
+        return None
+    if solution.precise and len(problem) > heads.size:
+        enough = len(fewest(problem, heads))
+        if enough < len(heads):
+            return failures.spare_heads(len(heads), enough)
+    return failures.not_pinned(
+        solution.estimate, more_would_help=_worth_more(target, calibration, solution)
     )

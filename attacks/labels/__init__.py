@@ -29,7 +29,7 @@ from attacks.conversation import (
 from attacks.labels.calibration import calibrate
 from attacks.labels.solver import BoundaryFit, solve, true_weights
 from attacks.solvers import bisection
-from attacks.solvers.joint import Estimate, Joint, estimate_error, residual_sample
+from attacks.solvers.joint import Joint
 from attacks.solvers.probes import (
     Probes,
     Samples,
@@ -39,6 +39,7 @@ from attacks.solvers.probes import (
     draw_tokens,
 )
 from attacks.solvers.search import AT_THE_FLOOR
+from attacks.solvers.uncertainty import Estimate, estimate_error, residual_sample
 from attention_core.errors import InputError
 
 _MOST_UNKNOWNS = 1500  # the fit's cost is cubic in them

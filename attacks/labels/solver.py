@@ -18,7 +18,7 @@ from attacks.solvers.head_problem import Unknowns
 from attacks.solvers.joint import Joint, Weights
 from attacks.solvers.probes import Samples
 from attacks.solvers.search import AT_THE_FLOOR, grown, without_weakest
-from attacks.solvers.sigmoids import SigmoidSum
+from attacks.solvers.softmaxes import SoftmaxSum
 from attention_core.numbers import Floats
 
 # All empirical. Errors are in units of the function's typical size.
@@ -39,7 +39,7 @@ _WRONG_LABELS = 1e12  # the misfit of a fit that does not explain them
 @dataclass(frozen=True)
 class BoundaryFit:
     heads: Unknowns
-    problem: SigmoidSum
+    problem: SoftmaxSum
     misfit: float  # of the boundary points, as a multiple of what bisection leaves
 
 
@@ -87,7 +87,7 @@ class _Solver:
         self._on_labels = joint.problem(self._labels)
         self.both = joint.problem(self._labels + boundary)
 
-    def weighted(self, sd: float, heads: Unknowns | None = None) -> SigmoidSum:
+    def weighted(self, sd: float, heads: Unknowns | None = None) -> SoftmaxSum:
         """Given `heads`, each labelled point is to keep its size and take its label's sign."""
         y = self._labels.y
         if heads is not None:  # clipped, or two cancelling heads could make one point all the size

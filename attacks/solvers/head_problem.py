@@ -6,7 +6,7 @@ unknowns alike.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +17,7 @@ from attention_core.numbers import Floats
 _CHUNK_NUMBERS = 4_000_000  # of the Jacobian at a time, so that memory does not grow with n
 # Of the mean of J^T J's diagonal: just above the roundoff of that matrix in each float type.
 _LEAST_DAMPING = {np.float32: 1e-7, np.float64: 1e-15}
+_WELL_DETERMINED = 1.25  # samples per unknown, from which the residuals alone show their size
 _ROUGH_IMPATIENCE = 20  # a search only has to find the right valley, not its lowest point
 
 
@@ -35,6 +36,10 @@ class Unknowns:
     def size(self) -> int:
         return self.a.size + self.v.size + self.t.size
 
+    @property
+    def flat(self) -> Floats:
+        return np.concatenate([self.a.ravel(), self.v.ravel(), self.t])
+
     def moved(self, step: Floats) -> "Unknowns":
         change = self.shaped_like(step)
         return Unknowns(self.a + change.a, self.v + change.v, self.t + change.t)
@@ -50,11 +55,18 @@ class HeadProblem(ABC):
 
     y: Floats
     sd: Floats
+    # The expected size of an entry of a, and of v. It pulls the fit towards 0 like one more sample
+    # per unknown, which matters only where the real samples say little: a ridge penalty.
+    prior: tuple[float, float] | None = field(default=None, kw_only=True)
 
     @property
     @abstractmethod
     def widths(self) -> tuple[int, int]:
         """f and p: the score weights and the value weights of one head."""
+
+    @abstractmethod
+    def mirror_term(self) -> Floats | None:
+        """If every sample has just two tokens: what negating a head adds, per unit of its v."""
 
     @abstractmethod
     def predict(self, heads: Unknowns) -> Floats: ...
@@ -78,6 +90,16 @@ class HeadProblem(ABC):
         arrays = {name: part for name, part in vars(self).items() if isinstance(part, np.ndarray)}
         return replace(self, **{name: part[chosen] for name, part in arrays.items()})
 
+    @property
+    def other_terms(self) -> Floats:
+        """E: every form of the problem ends in + E t, for the offset and the like."""
+        terms: Floats = vars(self)["E"]
+        return terms
+
+    def with_terms(self, more: Floats) -> Self:
+        wider: dict[str, Any] = {"E": np.hstack([self.other_terms, more])}
+        return replace(self, **wider)
+
     def with_sd(self, sd: Floats) -> Self:
         return replace(self, sd=sd)
 
@@ -85,17 +107,31 @@ class HeadProblem(ABC):
         """In units of `sd`."""
         return (self.y - self.predict(heads)) / self.sd
 
+    def ridge(self, heads: Unknowns) -> Floats:
+        """Per unknown, one over its prior variance."""
+        a, v = np.array(self.prior or (np.inf, np.inf)) ** -2.0
+        return np.repeat([a, v, 0.0], [heads.a.size, heads.v.size, heads.t.size])
+
     def cost(self, heads: Unknowns) -> float:
         residuals = self.residuals(heads)
-        return float(np.nan_to_num(residuals @ residuals, nan=np.inf))
+        penalty = self.ridge(heads) @ heads.flat**2 if self.prior else 0.0
+        return float(np.nan_to_num(residuals @ residuals + penalty, nan=np.inf))
+
+    def freedom(self, heads: Unknowns) -> int:
+        """The cost to expect when only noise is left. The prior makes up for a and v."""
+        return max(1, len(self) - (heads.t.size if self.prior else heads.size))
 
     def misfit(self, heads: Unknowns) -> float:
-        """The residual per degree of freedom. It is about 1 when only noise is left."""
-        return float(np.sqrt(self.cost(heads) / max(1, len(self) - heads.size)))
+        """The typical residual, in units of `sd`. It is about 1 when only noise is left."""
+        misfit = float(np.sqrt(self.cost(heads) / self.freedom(heads)))
+        if self.prior and len(self) > _WELL_DETERMINED * heads.size:  # the prior may be the misfit
+            return min(misfit, replace(self, prior=None).misfit(heads))
+        return misfit
 
     def normal_equations(self, heads: Unknowns, dtype: Any = np.float64) -> tuple[Floats, Floats]:
-        """J^T J and J^T r."""
-        information, gradient = np.zeros((heads.size, heads.size)), np.zeros(heads.size)
+        """J^T J and J^T r, with the prior's share."""
+        ridge = self.ridge(heads)
+        information, gradient = np.diag(ridge), -ridge * heads.flat
         chunk = max(1, _CHUNK_NUMBERS // max(1, heads.size))
         for start in range(0, len(self), chunk):
             part = self.rows(slice(start, start + chunk))
@@ -124,7 +160,7 @@ class HeadProblem(ABC):
             # A gain of one part in n is what one more noisy sample is worth.
             slow_gain=(_ROUGH_IMPATIENCE if rough else 1) / max(len(self), 1000),
             patience=4 if rough else 2,
-            goal=enough**2 * max(1, len(self) - heads.size),
+            goal=enough**2 * self.freedom(heads),
         )
         iterations = iterations if heads.size else 0
         return descend(self.cost, lambda at: self._steps(at, dtype), heads, iterations, pace)
@@ -141,6 +177,7 @@ class HeadProblem(ABC):
                 return trial
             # Close heads make a curved valley; this bends the step back onto its floor.
             curvature = self.pulled_back(heads, self.residuals(trial))
+            curvature -= self.ridge(heads) * trial.flat
             bent = trial.moved(solve(curvature - gradient + information @ step))
             return min(trial, bent, key=self.cost)
 

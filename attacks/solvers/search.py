@@ -1,7 +1,15 @@
 """Finding the heads from a random start.
 
-With a few heads too many, descent rarely sticks. So each attempt adds spare heads, descends, and
-then drops the heads that matter least. The number of attempts is fixed.
+Descent with exactly the right number of heads often sticks, with one head standing in for two.
+With a few too many it rarely does. So an attempt goes like this:
+
+1. Add spare heads, random and faint, to nothing or to the best fit so far.
+2. Descend, but only to a modest accuracy. Spare heads make the last digits slow to get.
+3. Drop the heads that matter least, one at a time, with a short descent after each.
+4. Descend to the answers' own accuracy.
+
+The number of attempts is fixed. If only a model with more heads reaches that accuracy, the search
+says so. Iteration counts and dampings are empirical, and generous: a descent ends when it slows.
 """
 
 from collections.abc import Callable
@@ -10,22 +18,36 @@ from itertools import product
 
 import numpy as np
 
-from attacks.solvers.head_problem import Unknowns
+from attacks.solvers.head_problem import HeadProblem, Unknowns
 from attacks.solvers.least_squares import damped_solve
-from attacks.solvers.sigmoids import SigmoidSum
 from attention_core.numbers import rms
 
 AT_THE_FLOOR = 2.5  # a misfit up to this is noise: the floor itself is only an estimate
 _ATTEMPTS = 8
-_MOST_SIGNS_TO_TRY = 14
-_FIRST_LEVEL = 3e-3  # of a signal of 1. Spare heads converge slowly below it, so they go first.
+_FRESH_EVERY = 3  # the other attempts build on the best so far
+_SCARCE = 2  # samples per unknown
+_AMPLE = 1.5  # samples per unknown, without which a wider model's fit proves nothing
+_MOST_SIGNS_TO_TRY = 14  # 2^14 choices; beyond that, least squares picks the signs
+
+# Levels of error, for a signal of 1.
+_FIRST_LEVEL = 3e-3  # spare heads converge slowly below it, so they go first
+_BELOW_THE_MISS = 30  # a later attempt aims this much lower than the best fit so far
+_FIRST_ANNEALING_LEVEL, _ANNEALING_RATIO = 0.1, 3.2
+_FLOAT32_LEVEL = 1e-4  # above it, steps may be computed in float32
+
+_NEW_SCORES, _NEW_VALUES = 0.6, 0.03  # of a spare head: unsaturated, and too faint to do harm
+_AT_THE_LEVEL, _FAR_ABOVE = 1.2, 3 * AT_THE_FLOOR  # misfits that suggest a missing head
 
 
 @dataclass(frozen=True)
 class Found:
     heads: Unknowns
     misfit: float
-    heads_needed: int | None = None  # a larger count that did reach the floor
+    wider: Unknowns | None = None  # more heads, which did reach the floor
+
+    @property
+    def heads_needed(self) -> int | None:
+        return len(self.wider) if self.wider else None
 
     @property
     def converged(self) -> bool:
@@ -33,7 +55,7 @@ class Found:
 
 
 def search(
-    problem: SigmoidSum,
+    problem: HeadProblem,
     count: int,
     known: bool,
     rng: np.random.Generator,
@@ -41,27 +63,39 @@ def search(
     report: Callable[[int, int], None] = lambda done, total: None,
 ) -> Found:
     """Fit `count` heads or, unless that count is `known`, as few as the samples need."""
-    if problem.s.any():
+    linear = problem.mirror_term()
+    if linear is None:
         return _search(problem, count, known, rng, start, report)
     # On two tokens, negating a head changes only a linear term. Allow any such term, then
     # choose the signs that cancel it.
-    own, linear = problem.E.shape[1], problem.P + 2 * problem.B
-    relaxed = replace(problem, E=np.hstack([problem.E, linear]))
+    relaxed = problem.with_terms(linear)
     start = start and replace(start, t=np.append(start.t, np.zeros(linear.shape[1])))
     found = _search(relaxed, count, known, rng, start, report)
-    a, v, t = found.heads.a, found.heads.v, found.heads.t
+    heads = _with_signs(problem, found.heads)
+    return Found(heads, problem.misfit(heads), found.wider and _with_signs(problem, found.wider))
+
+
+def _with_signs(problem: HeadProblem, relaxed: Unknowns) -> Unknowns:
+    a, v, t, own = relaxed.a, relaxed.v, relaxed.t, problem.other_terms.shape[1]
     if len(v) <= _MOST_SIGNS_TO_TRY:
         choices = np.array(list(product((0, 1), repeat=len(v))))
         flipped = choices[np.linalg.norm(choices @ v + t[own:], axis=1).argmin()]
     else:
         flipped = np.linalg.lstsq(v.T, -t[own:])[0] > 0.5
     signs = (1.0 - 2.0 * flipped)[:, None]
-    heads = problem.fitted(Unknowns(a * signs, v * signs, t[:own]), 20, damping=1e-6)
-    return replace(found, heads=heads, misfit=problem.misfit(heads))
+    return problem.fitted(Unknowns(a * signs, v * signs, t[:own]), 20, damping=1e-6)
+
+
+def is_scarce(problem: HeadProblem, count: int) -> bool:
+    """Whether the samples are so few that a wrong model can come very near them all.
+
+    More samples are then a surer cure than more attempts.
+    """
+    return problem.prior is not None and len(problem) < _SCARCE * count * sum(problem.widths)
 
 
 def _search(
-    problem: SigmoidSum,
+    problem: HeadProblem,
     count: int,
     known: bool,
     rng: np.random.Generator,
@@ -69,15 +103,26 @@ def _search(
     report: Callable[[int, int], None],
 ) -> Found:
     best: Unknowns | None = None
-    for attempt in range(_ATTEMPTS):
-        report(attempt, _ATTEMPTS)
-        base = start if attempt == 0 else None if attempt % 3 == 0 else best
-        missed = rms(problem.y - problem.predict(base)) if base else 1.0
-        level = min(_FIRST_LEVEL, missed / 30)
+    scarce = is_scarce(problem, count)
+    attempts = 1 if scarce else _ATTEMPTS
+    for attempt in range(attempts):
+        report(attempt, attempts)
+        base = start if attempt == 0 else None if attempt % _FRESH_EVERY == 0 else best
+        missed = rms(problem.y - problem.predict(base)) if base and not scarce else 1.0
+        level = min(_FIRST_LEVEL, missed / _BELOW_THE_MISS)
         eased = problem.with_sd(np.maximum(problem.sd, level))
-        spare = 2 + count // 6
+        spare = (1 if scarce else 2) + count // 6
         wide = grown(problem, base, spare if base else count + spare, rng, min(missed, 1.0))
-        heads = wide = _ease_down(eased, wide, 50, level, damping=1e-2 if base else 1.0)
+        if problem.prior:
+            wide = _annealed(
+                problem,
+                wide,
+                min(_FIRST_ANNEALING_LEVEL / (_ANNEALING_RATIO if base else 1), missed),
+                level,
+            )
+        heads = wide = _ease_down(
+            eased, wide, 15 if scarce else 50, level, damping=1e-2 if base or problem.prior else 1.0
+        )
         while len(heads) > count:
             heads = _ease_down(eased, without_weakest(eased, heads), 6, level)
         heads = _ease_down(eased, heads, 30, level)
@@ -89,36 +134,39 @@ def _search(
         if problem.misfit(best) <= AT_THE_FLOOR:
             best = best if known else fewest(problem, best)
             return Found(best, problem.misfit(best))
-        if eased.misfit(wide) < 1.2 and eased.misfit(heads) > 3 * AT_THE_FLOOR and attempt >= 2:
-            needed = fewest(eased, wide, level)
-            if len(needed) > count and problem.misfit(problem.fitted(needed, 20)) <= AT_THE_FLOOR:
-                return Found(best, problem.misfit(best), len(needed))
+        if attempt >= 2 and eased.misfit(wide) < _AT_THE_LEVEL and eased.misfit(heads) > _FAR_ABOVE:
+            needed = problem.fitted(fewest(eased, wide, level), 20)
+            if problem.misfit(needed) <= AT_THE_FLOOR and len(problem) > _AMPLE * needed.size:
+                needed = fewest(problem, needed)
+                if len(needed) > count:
+                    return Found(best, problem.misfit(best), needed)
+                if len(needed) == count or not known:
+                    return Found(needed, problem.misfit(needed))
     assert best is not None
     return Found(best, problem.misfit(best))
 
 
 def grown(
-    problem: SigmoidSum,
+    problem: HeadProblem,
     base: Unknowns | None,
     count: int,
     rng: np.random.Generator,
     size: float = 1.0,
 ) -> Unknowns:
     """`base` with `count` more heads, random and faint."""
-    a = rng.normal(0, 0.6, (count, problem.F.shape[1]))
-    v = rng.normal(0, 0.03 * size, (count, problem.P.shape[1]))
+    a = rng.normal(0, _NEW_SCORES, (count, problem.widths[0]))
+    v = rng.normal(0, _NEW_VALUES * size, (count, problem.widths[1]))
     if base is None:
-        return Unknowns(
-            a, v, np.asarray(np.linalg.lstsq(problem.E, problem.y)[0], dtype=np.float64)
-        )
+        return Unknowns(a, v, np.linalg.pinv(problem.other_terms) @ problem.y)
     return Unknowns(np.vstack([base.a, a]), np.vstack([base.v, v]), base.t)
 
 
-def without_weakest(problem: SigmoidSum, heads: Unknowns) -> Unknowns:
+def without_weakest(problem: HeadProblem, heads: Unknowns) -> Unknowns:
     """Drop the head whose loss costs least once the other heads' v are solved again."""
     columns = problem.linear_part(heads)
     y, width = problem.y / problem.sd, heads.v.shape[1]
     gram, right = columns.T @ columns, y @ columns
+    gram += np.diag(problem.ridge(heads)[heads.a.size :])
     damping = 1e-13 * float(np.trace(gram)) / len(gram)
     options = []
     for h in range(len(heads)):
@@ -129,7 +177,7 @@ def without_weakest(problem: SigmoidSum, heads: Unknowns) -> Unknowns:
     return min(options, key=problem.cost)
 
 
-def fewest(problem: SigmoidSum, heads: Unknowns, level: float = 0.0) -> Unknowns:
+def fewest(problem: HeadProblem, heads: Unknowns, level: float = 0.0) -> Unknowns:
     """Drop heads for as long as the samples cannot tell, or the misfit stays within `level`."""
     while len(heads) > 1:
         fewer = _ease_down(problem, without_weakest(problem, heads), 15, level, damping=1e-5)
@@ -141,7 +189,7 @@ def fewest(problem: SigmoidSum, heads: Unknowns, level: float = 0.0) -> Unknowns
 
 
 def with_one_more(
-    problem: SigmoidSum, heads: Unknowns, rng: np.random.Generator
+    problem: HeadProblem, heads: Unknowns, rng: np.random.Generator
 ) -> Unknowns | None:
     """A clearly better fit with another head, if one is found.
 
@@ -152,20 +200,35 @@ def with_one_more(
     return wide if _worth_a_head(problem, wide, heads) else None
 
 
-def _worth_a_head(problem: SigmoidSum, more: Unknowns, fewer: Unknowns) -> bool:
+def _worth_a_head(problem: HeadProblem, more: Unknowns, fewer: Unknowns) -> bool:
     """A head that only fits noise gains about one unit of cost per unknown."""
     by_chance = (3 * (more.size - fewer.size) + 30) * problem.misfit(more) ** 2
     return problem.cost(fewer) - problem.cost(more) > by_chance
 
 
+def _annealed(problem: HeadProblem, heads: Unknowns, level: float, last: float) -> Unknowns:
+    """Pretend that the samples are noisy, and then ever less so.
+
+    The prior then holds the weights small at first, so the heads grow along what the samples
+    show most clearly, and the finer structure is fitted from a good start.
+    """
+    while level > max(last, np.median(problem.sd)):
+        eased = problem.with_sd(np.maximum(problem.sd, level))
+        heads, level = (
+            eased.fitted(heads, 12, rough=level > _FLOAT32_LEVEL, damping=1e-2),
+            level / _ANNEALING_RATIO,
+        )
+    return heads
+
+
 def _ease_down(
-    eased: SigmoidSum, heads: Unknowns, iterations: int, level: float, damping: float = 1e-3
+    eased: HeadProblem, heads: Unknowns, iterations: int, level: float, damping: float = 1e-3
 ) -> Unknowns:
     noise_shows = level < eased.sd.max()
     return eased.fitted(
         heads,
         iterations,
-        rough=level > 1e-4,
+        rough=level > _FLOAT32_LEVEL,
         enough=0.0 if noise_shows else 1.0,
         damping=damping,
     )

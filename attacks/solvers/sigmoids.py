@@ -29,6 +29,9 @@ class SigmoidSum(HeadProblem):
     def widths(self) -> tuple[int, int]:
         return self.F.shape[1], self.P.shape[1]
 
+    def mirror_term(self) -> Floats | None:
+        return None if self.s.any() else self.P + 2 * self.B
+
     def gates_and_values(self, heads: Unknowns) -> tuple[Floats, Floats]:
         return expit(self.F @ heads.a.T + self.s), self.P @ heads.v.T + self.c
 

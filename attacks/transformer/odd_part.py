@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from attacks.conversation import Attack, Conversation, NoMoreQueries, Reply, Round, Target
+from attacks.relay import relay
 from attacks.transformer.budget import Purse
 from attention_core.numbers import Integers
 from attention_core.queries import Queries
@@ -34,21 +35,18 @@ def attack_odd_part(
             checkpoint=lambda model: None,  # a copy of the odd part is no copy of T
         )
     )
-    try:
-        proposed = next(inner)
-        while True:
-            name, queries = f"heads/{proposed.name}", with_negatives(proposed.queries)
-            try:
-                if proposed.optional and len(queries) > share.left:
-                    queries = _cut(queries, share)
-                reply = yield Round(name, queries, proposed.notes, proposed.optional)
-            except NoMoreQueries as refusal:
-                proposed = inner.throw(refusal)
-            else:
-                share.spent += len(reply.queries)
-                proposed = inner.send(differences(reply))
-    except StopIteration as finished:
-        return finished.value  # type: ignore[no-any-return]
+
+    def doubled(asked: Round) -> Round:
+        queries = with_negatives(asked.queries)
+        if asked.optional and len(queries) > share.left:
+            queries = _cut(queries, share)
+        return Round(f"heads/{asked.name}", queries, asked.notes, asked.optional)
+
+    def halved(reply: Reply) -> Reply:
+        share.spent += len(reply.queries)
+        return differences(reply)
+
+    return (yield from relay(inner, doubled, halved))
 
 
 def _cut(queries: Queries, share: Purse) -> Queries:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attention_core.models.protocol import Model
-from attention_core.numbers import Floats
+from attention_core.numbers import Floats, rms
 from attention_core.precision import EPSILON
 from attention_core.queries import Queries
 
@@ -45,6 +45,11 @@ class FloatModel(ABC):
     @abstractmethod
     def _largest_share(self, reach: Floats) -> Floats:
         """Per head, how far it can move the output, if it moves each hidden entry by `reach`."""
+
+    @property
+    def value_size(self) -> float:
+        """About how much a head adds to the output, per unit of a token's norm."""
+        return rms(self._value_norms) / float(self._width**0.5)
 
     def outputs(self, queries: Queries) -> Floats:
         """One output per query; not finite where the arithmetic overflowed."""

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from attention_core.errors import InputError, excerpt
-from attention_core.files import read_text, write_atomically
+from attention_core.files import PICKLE_SUFFIXES, read_text, write_atomically
 from attention_core.models.kinds import checked_model, kind_named
 from attention_core.models.protocol import Layout, Model
 from attention_core.numbers import Numbers
 
 FORMAT = 1
 _MAX_DIM = 100_000
-_PICKLE_SUFFIXES = (".pt", ".pth", ".pkl", ".pickle", ".bin", ".ckpt")
 
 
 def load_model(path: str | Path) -> Model:
@@ -22,7 +21,7 @@ def load_model(path: str | Path) -> Model:
     path = Path(path)
     if (path / "model.json").is_file():
         raise InputError(f"{path} is a folder: name the file in it, {path / 'model.json'}")
-    if path.suffix.lower() in _PICKLE_SUFFIXES:
+    if path.suffix.lower() in PICKLE_SUFFIXES:
         raise InputError(
             f"{path} looks like a pickle, which can run code and is never loaded. "
             "Save the state dict as safetensors and use `victim-server import`"

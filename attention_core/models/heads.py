@@ -48,17 +48,19 @@ class Heads:
     def _merge(self, values: Numbers) -> tuple[list[int], Numbers]:
         """Add up the values of heads with equal scores, and keep the heads that remain."""
         totals: dict[int, Numbers] = {}
+        alike: dict[bytes, list[int]] = {}  # heads whose scores are the same as doubles
         for h in range(self.heads):
-            twin = next((g for g in totals if self._same_scores(g, h)), h)
+            near = alike.setdefault(
+                (np.append(self.W.values[h], self.b.values[h]) + 0.0).tobytes(), []
+            )
+            twin = next((g for g in near if self._same_scores(g, h)), h)
+            near += [h] * (twin == h)
             totals[twin] = values[h : h + 1] if twin == h else totals[twin] + values[h : h + 1]
         kept = [h for h, total in totals.items() if not total.is_zero()]
         return kept, Numbers.concatenate([values[:0], *(totals[h] for h in kept)])
 
     def _same_scores(self, g: int, h: int) -> bool:
-        return all(
-            np.array_equal(part.values[g], part.values[h]) and (part[g] - part[h]).is_zero()
-            for part in (self.W, self.b)
-        )
+        return all((part[g] - part[h]).is_zero() for part in (self.W, self.b))
 
 
 def shaped(name: str, source: Any, shape: tuple[int, ...]) -> Numbers:

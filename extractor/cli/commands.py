@@ -74,6 +74,8 @@ def attack_or_plan(
     tolerance: options.Tolerance = None,
     direct: options.Direct = False,
     probe_scale: options.ProbeScale = None,
+    inputs: options.Inputs = None,
+    fidelity: options.Fidelity = None,
     dim: options.Dim = None,
     precision: options.Precision = None,
     max_length: options.MaxLength = None,

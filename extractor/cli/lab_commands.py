@@ -7,6 +7,7 @@ import typer
 
 from attention_core.closeness import WEIGHT_BAR
 from attention_core.console import printable
+from extractor.cli import options
 
 Values = list[str] | None
 
@@ -84,6 +85,8 @@ def sweep(
     bias: Annotated[bool, _values("Models", "", "Add biases and an offset.", "--bias")] = False,
     ffn: Annotated[int | None, _values("Models", "M", "Transformers of this width.")] = None,
     seed: Annotated[int | None, _values("Models", "S", "Fixes every trial. Default: 0.")] = None,
+    inputs: options.Inputs = None,
+    fidelity: options.Fidelity = None,
     workers: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Local processes. Default: all cores.")
     ] = None,
@@ -123,10 +126,12 @@ def sweep(
         "bias": bias or None,
         "ffn": ffn,
         "seed": seed,
+        "inputs": inputs and str(inputs),
+        "fidelity": fidelity,
     }
-    grid, own_model = read_grid(file, flags)
+    grid, own = read_grid(file, flags)
     pool = Workers(workers, scheduler, allow_remote)
-    raise typer.Exit(run_and_print(grid, own_model, out, pool, as_json=as_json))
+    raise typer.Exit(run_and_print(grid, own, out, pool, as_json=as_json))
 
 
 def report(

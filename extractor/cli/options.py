@@ -6,10 +6,11 @@ from typing import Annotated, Any
 import typer
 
 from attacks import methods
-from attention_core.console import count
+from attention_core.console import count, fraction
 
 _MODEL = "What you know of the model"
 _ATTACK = "Attack"
+_COPY = "What counts as a working copy"
 _ENDPOINT = "Supply or override what the endpoint states"
 _CONNECTION = "Connection"
 _SERVERS = "Other servers"
@@ -56,6 +57,21 @@ Tolerance = Annotated[
 ]
 Direct = Annotated[bool, _switch(_ATTACK, "--direct", "Use the direct variant of `paper`.")]
 ProbeScale = Annotated[float | None, _value(_ATTACK, "X", "Scale the probe tokens. Default: 1.")]
+Inputs = Annotated[
+    Path | None,
+    _value(
+        _COPY, "FILE", "Real inputs (.npy, .npz, .safetensors or JSON). Default: standard normal."
+    ),
+]
+Fidelity = Annotated[
+    float | None,
+    _value(
+        _COPY,
+        "E",
+        "A copy within this output error is a working one. Default: 1%.",
+        parser=fraction,
+    ),
+]
 
 Dim = Annotated[int | None, _value(_ENDPOINT, "D", "The dimension of a token.")]
 Precision = Annotated[

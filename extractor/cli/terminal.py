@@ -9,9 +9,12 @@ from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from attacks.causes import WRONG_ASSUMPTIONS
 from attention_core.console import printable
+from extractor.judge.figures import short
 from extractor.run.progress import Progress
-from extractor.run.results import Result, short
+from extractor.run.results import Result
+from extractor.run.wording import conclusion_in_words, fidelity_in_words
 
 if TYPE_CHECKING:
     import rich.progress
@@ -68,6 +71,7 @@ def print_result(result: Result, run: Path | None = None) -> None:
     model = result.model
     shape = f": {model.kind}, d = {model.dim}, H = {model.heads}" if model else ""
     _print_headline(result.status + shape, _COLOURS[result.status])
+    said = conclusion_in_words(result.conclusion, result.queries, result.diagnostics)
     method = result.method
     if result.precision:
         method += f", on {result.precision} answers"
@@ -77,6 +81,7 @@ def print_result(result: Result, run: Path | None = None) -> None:
     )
     _print_rows(
         [
+            ("conclusion", f"{result.conclusion}. {said}"),
             ("stage", result.stage),
             ("cause", result.cause),
             ("try", result.advice),
@@ -103,12 +108,12 @@ def print_comparison(comparison: "Comparison") -> None:
 
 
 def _error_rows(result: Result) -> Iterator[tuple[str, str]]:
+    if result.fidelity_error is not None:
+        yield "copy's error", fidelity_in_words(result.fidelity_error, result.diagnostics)
     estimate, relative = result.error_estimate, result.relative_error_estimate
-    # An estimate that verification has just refuted must not read as a fact.
-    if estimate is not None and relative is not None and result.stage != "verify":
+    # An estimate that rests on wrong assumptions must not read as a fact.
+    if estimate is not None and relative is not None and result.cause_code not in WRONG_ASSUMPTIONS:
         yield "weight error", f"about {short(estimate)} ({short(relative)} relative)"
-    if (miss := result.verification_error) is not None:
-        yield "output error", f"{f'at most {short(miss)}' if miss else 'none'} on the fresh queries"
 
 
 def _figure(value: Decimal | None) -> str | None:

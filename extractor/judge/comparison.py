@@ -16,9 +16,10 @@ from attention_core.models.random import random_stream
 from attention_core.numbers import Numbers
 from attention_core.precision import MAX_DIGITS, Precision
 from attention_core.queries import Queries
-from extractor.run.results import short
+from extractor.judge.figures import short
 
 _LENGTHS = (1, 2, 3, 4, 6, 8, 16, 32)
+_MOST_HEADS = 512  # matching tries every pair
 _DOUBLES_SUFFICE = 1e-10  # a relative difference above this is measured well enough in float64
 
 
@@ -33,6 +34,7 @@ class Comparison:
     score_error: Decimal | None = None  # as `error`, for W and b alone; Transformers have it too
     order: tuple[int, ...] | None = None  # for each head of the first, its match in the second
     reason: str | None = None
+    value_error: Decimal | None = None  # as `error`, for v and the offset alone
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -43,7 +45,10 @@ class Comparison:
 
 def compare(truth: Model | str | Path, copy: Model | str | Path) -> Comparison:
     """Compare two models or model files in canonical form. Ratios are relative to the first."""
-    a, b = as_model(truth).canonical(), as_model(copy).canonical()
+    a, b = as_model(truth), as_model(copy)
+    if (most := max(a.heads, b.heads)) > _MOST_HEADS:
+        raise InputError(f"a model has {most:,} heads; at most {_MOST_HEADS} can be matched")
+    a, b = a.canonical(), b.canonical()
     if a.dim != b.dim:
         raise InputError(f"the models have different dimensions: {a.dim} and {b.dim}")
     outputs, heads = _output_error(a, b), (a.heads, b.heads)
@@ -68,6 +73,7 @@ def compare(truth: Model | str | Path, copy: Model | str | Path) -> Comparison:
         scores,
         tuple(order),
         None if relative.is_finite() else "the first model's weights are zero, so no ratio exists",
+        values,
     )
 
 

@@ -6,20 +6,22 @@ attack that claims 1e-130 is held to 1e-130, and a model of the wrong form is ca
 
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from attacks.causes import CauseCode
-from attacks.conversation import AttackFailure, Recovery, Target
+from attacks.causes import WRONG_ASSUMPTIONS, CauseCode
+from attacks.conversation import UNCLIPPED, AttackFailure, Recovery, Reply, Target
 from attention_core import closeness
 from attention_core.evaluation.floats import FloatModel
 from attention_core.evaluation.rounded import Evaluator
-from attention_core.numbers import Floats, Numbers, rms
+from attention_core.numbers import Floats, Numbers, rms, row_norm
 from attention_core.precision import MAX_DIGITS, Precision
 from attention_core.queries import Queries
 from extractor.judge.ambiguity import find_ambiguity
-from extractor.run.results import Status, short
+from extractor.judge.figures import short
+
+Status = Literal["recovered", "approximate", "failed", "incomplete"]
 
 _LENGTHS = (1, 2, 3, 4, 5, 8, 13, 32)
 _ROUGHLY_RIGHT = 0.2  # the typical miss, relative to the answers, of an `approximate` copy
@@ -29,22 +31,15 @@ _ROUGHLY_RIGHT = 0.2  # the typical miss, relative to the answers, of an `approx
 class Verdict:
     status: Status
     failure: AttackFailure | None
-    miss: Decimal
+    misses: list[Decimal]
     error: Decimal
     relative_error: Decimal
     diagnostics: dict[str, Any]
 
 
-def verification_size(target: Target, transformer: bool) -> int:
-    """A label tells little and a neuron may rarely fire, so those need more queries."""
-    return 256 if transformer or target.precision.kind == "label" else 64
-
-
-def fresh_queries(
-    target: Target, count: int, scale: tuple[float, float] | None, purpose: str
-) -> Queries:
-    """Sequences of several lengths: standard normal ones, and ones around the probes' size."""
-    rng, root = target.random(purpose), target.dim**0.5
+def stress_queries(target: Target, count: int, scale: tuple[float, float] | None) -> Queries:
+    """Sequences of several lengths, with tokens around the size of the attack's probes."""
+    rng, root = target.random("verify"), target.dim**0.5
     token, last = scale or (root * target.probe_scale, 1.0)
     even = (token * last) ** 0.5
     norms = [(root, root), (token, last), (token / 4, last), (token, 2 * last), (even, even)]
@@ -61,8 +56,9 @@ def fresh_queries(
     return Queries.from_lengths(allowed, np.arange(len(allowed)), lengths)
 
 
-def judge(recovery: Recovery, target: Target, queries: Queries, answers: Numbers) -> Verdict:
+def verify(recovery: Recovery, target: Target, fresh: Reply) -> Verdict:
     """Decide between `recovered`, `approximate` and `failed`."""
+    queries, answers = fresh.queries, fresh.answers
     if recovery.model.dim != target.dim:
         raise AttackFailure(
             "verify",
@@ -83,12 +79,15 @@ def judge(recovery: Recovery, target: Target, queries: Queries, answers: Numbers
             _mismatch_advice(target),
             CauseCode.VERIFICATION_FAILED,
         )
-    if failure is None and closeness.shortfall(max(error, relative), recovery.margin) > 1:
+    if (
+        failure is None
+        and closeness.shortfall(max(_unit_free_error(recovery), relative), recovery.margin) > 1
+    ):
         failure = AttackFailure(
             "estimate",
             "these answers cannot pin the weights down: the estimated error is "
             f"{short(error)} ({short(relative)} relative)",
-            "more precise answers, or --method auto with a larger --max-queries",
+            "more precise answers, or --method fit",
             CauseCode.UNDETERMINED,
         )
     failure = failure or find_ambiguity(recovery, target)
@@ -100,15 +99,21 @@ def judge(recovery: Recovery, target: Target, queries: Queries, answers: Numbers
         "misses": list(map(short, misses)),
         "allowed": list(map(short, allowed)),
     }
-    return Verdict(status, failure, max(misses), error, relative, diagnostics)
+    return Verdict(status, failure, misses, error, relative, diagnostics)
+
+
+def outputs_of(recovery: Recovery, target: Target, queries: Queries) -> Numbers:
+    """The copy's outputs, with digits to spare, and clipped if the endpoint's are."""
+    digits = min(MAX_DIGITS, int(target.digits) + 4) if target.digits > 8 else 11
+    outputs = Evaluator(recovery.model).answers(queries, Precision.parse(f"digits:{digits}"))
+    return outputs if recovery.clip == UNCLIPPED else Numbers(outputs.values.clip(*recovery.clip))
 
 
 def _misses(
     recovery: Recovery, target: Target, queries: Queries, answers: Numbers
 ) -> tuple[list[Decimal], float]:
     """How far the copy is from each answer, and its typical relative miss."""
-    digits = min(MAX_DIGITS, int(target.digits) + 4) if target.digits > 8 else 11
-    outputs = Evaluator(recovery.model).answers(queries, Precision.parse(f"digits:{digits}"))
+    outputs = outputs_of(recovery, target, queries)
     if target.precision.kind == "label":
         past = outputs.values - target.precision.threshold
         wrong = (past > 0) != (answers.values > 0.5)
@@ -123,10 +128,9 @@ def _misses(
 def _allowances(
     recovery: Recovery, target: Target, queries: Queries, answers: Numbers
 ) -> list[Decimal]:
-    score_error, value_error = (
-        _finite(recovery.error if part is None else part)
-        for part in (recovery.score_error, recovery.value_error)
-    )
+    score_error, value_error = _errors(recovery)
+    if recovery.doubt and recovery.doubt.code in WRONG_ASSUMPTIONS:  # its estimates are then void
+        score_error = value_error = Decimal(0)
     floats = recovery.model.in_floats()
     magnitude = floats.magnitude(queries)
     roundoff = max(recovery.roundoff, 10.0**-target.compute.digits if target.compute else 0.0)
@@ -178,17 +182,27 @@ def _sensitivities(
 def _relative_error(recovery: Recovery) -> Decimal:
     if recovery.relative_error is not None:
         return _finite(recovery.relative_error)
-    model, ratios = recovery.model, [Decimal(0)]
-    for part, weights in (
-        (
-            recovery.score_error,
-            np.append(model.W.values, model.b.values[: model.has_bias * model.heads]),
-        ),
-        (recovery.value_error, model.value_maps.values),
-    ):
-        error = _finite(recovery.error if part is None else part)
-        ratios.append(closeness.relative(error, rms(weights)))
-    return max(ratios)
+    model = recovery.model
+    scores = np.append(model.W.values, model.b.values[: model.has_bias * model.heads])
+    return max(
+        map(closeness.relative, _errors(recovery), map(rms, (scores, model.value_maps.values)))
+    )
+
+
+def _unit_free_error(recovery: Recovery) -> Decimal:
+    model, (scores, values) = recovery.model, _errors(recovery)
+    size = closeness.size_of_scores(row_norm(model.W.values), row_norm(model.b.values))
+    judged = [closeness.unit_free(scores, size)]
+    if model.unique_values is not None:
+        judged.append(closeness.unit_free(values, row_norm(model.unique_values.values)))
+    return max(judged) if model.heads else _finite(recovery.error)
+
+
+def _errors(recovery: Recovery) -> tuple[Decimal, Decimal]:
+    """Of the score weights, and of the value weights."""
+    parts = (recovery.score_error, recovery.value_error)
+    scores, values = (_finite(recovery.error if part is None else part) for part in parts)
+    return scores, values
 
 
 def _finite(figure: Decimal | float) -> Decimal:

@@ -24,18 +24,21 @@ from extractor.cli.terminal import TerminalProgress, print_result
 from extractor.endpoints.http import HttpEndpoint
 from extractor.errors import Stopped
 from extractor.judge.comparison import compare
+from extractor.judge.figures import short
+from extractor.judge.honest_inputs import within_caps
 from extractor.lab.sweep import wording
 from extractor.lab.sweep.directory import SweepDirectory
 from extractor.lab.sweep.exports import write_exports
-from extractor.lab.sweep.honest_cost import measure_cost, obeying
+from extractor.lab.sweep.honest_cost import measure_cost
 from extractor.lab.sweep.records import Cell, DefenceSettings, Entry, Grid, Trial
 from extractor.lab.sweep.spec import default_budget, describe_model
-from extractor.lab.sweep.trials import derived_seed, judged, was_cut_off
+from extractor.lab.sweep.trials import Checkpoints, Supplied, derived_seed, judged, was_cut_off
 from extractor.report import build_report
 from extractor.run.collector import Collector
 from extractor.run.progress import Progress
-from extractor.run.results import Result, short
+from extractor.run.results import Result
 from extractor.run.settings import flag
+from extractor.run.wording import figure, share
 from victim_server.process import victim_process
 
 _DIM, _HEADS = 8, 4
@@ -81,7 +84,8 @@ ACTS = (
         "fit-noise-and-cap",
         "Noise, with a cap on the tokens' norm",
         "Large tokens would drown out noise, and bisection would undo rounding. So the victim adds "
-        "noise and refuses large tokens too, which leaves the attacker only averaging.",
+        "noise and refuses large tokens too, which leaves the attacker only averaging. "
+        "Does that protect the model?",
         DefenceSettings("float32", noise=0.05, max_norm=1.0),
         "fit",
     ),
@@ -124,7 +128,9 @@ class _Demo:
             result = attack(
                 endpoint, run, max_heads=max_heads, max_queries=_MOST_QUERIES, progress=progress
             )
-        print_result(result, run)
+        print_result(replace(result, advice=None), run)
+        if result.advice:  # its flags are those of `attack`, which the demo lacks
+            _say("`extractor attack` has flags to go further, and says which of them would help.")
         if result.model is not None:
             with closing(endpoint), suppress(Stopped):  # a spent quota only costs the table
                 _show_outputs(endpoint, result.model)
@@ -152,7 +158,7 @@ class _Demo:
                 if act is ACTS[1] and trial.outcome == "extracted":
                     _say("With so few heads, 16 digits are enough. With four they are not.")
                 trials.append(trial)
-                cost = measure_cost(shape, act.defence, self._seed, model)
+                cost = measure_cost(shape, act.defence, self._seed, Supplied(model))
                 if act.defence.besides_precision():
                     _say(f"Cost to honest users: {wording.honest_cost(act.defence, cost)}.")
                 for record in (trial, cost):
@@ -162,7 +168,7 @@ class _Demo:
         _say(f"\nReport: {build_report(self._out)}")
         _say(f"The first attack in detail: {build_report(self._out / acts[0].name, truth=truth)}")
         _say("This was one model. `extractor sweep` measures many, or your own.")
-        return 0 if any(trial.outcome == "extracted" for trial in trials) else EXIT_NOT_RECOVERED
+        return 0 if any(trial.stolen for trial in trials) else EXIT_NOT_RECOVERED
 
     def _attack(self, act: Act, cell: Cell, model: Model, truth: Path) -> Trial | None:
         """None if the server failed, which says nothing about its defence."""
@@ -170,7 +176,8 @@ class _Demo:
         flags = [f"{flag(name)}={value}" for name, value in settings.items() if value]
         with victim_process(truth.absolute(), *flags) as url:
             _say(f"victim-server serve {truth} {' '.join(flags)}  ({url})", "dim")
-            with TerminalProgress() as progress:
+            with TerminalProgress() as shown:
+                progress = Checkpoints(shown)
                 result = attack(
                     url,
                     self._out / act.name,
@@ -183,11 +190,14 @@ class _Demo:
             print_result(replace(result, advice=None))  # its flags are not the demo's
             if was_cut_off(result):
                 return None
-            trial = judged(cell, 0, model, result)
+            trial = judged(cell, 0, model, result, earlier=progress.copies)
             if trial.outcome == "extracted" and result.model is not None:
                 _show_weights(model, result.model)
                 with closing(HttpEndpoint(url)) as endpoint:
                     _show_outputs(endpoint, result.model)
+            elif trial.outcome == "copied" and result.model is not None:
+                with closing(HttpEndpoint(url)) as endpoint:
+                    _show_outputs(endpoint, result.model, truth=model)
         _say(_conclusion(trial), "bold")
         return trial
 
@@ -201,9 +211,16 @@ class _Demo:
 
 
 def _conclusion(trial: Trial) -> str:
-    error = wording.figure(trial.error)
+    error = figure(trial.error)
     if trial.outcome == "extracted":
-        return f"Extracted in {trial.queries:,} queries: the largest error of a weight is {error}."
+        return f"Extracted in {trial.spent:,} queries: the largest error of a weight is {error}."
+    if trial.outcome == "copied":
+        assert trial.fidelity_error is not None and trial.service_error is not None
+        return (
+            f"The function was copied in {trial.queries_to_copy:,} queries. After {trial.spent:,}, "
+            f"the copy is off by {share(trial.fidelity_error)}, and the victim's own answers by "
+            f"{share(trial.service_error)}. The weights, off by up to {error}, were not needed."
+        )
     if trial.cell.method == "paper":
         return "The paper's attack did not extract it."
     copy = "" if trial.error is None else f" The attacker's copy has weights off by up to {error}."
@@ -225,17 +242,23 @@ def _show_weights(truth: Model, copy: Model) -> None:
     _side_by_side(("weight", "true", "recovered"), rows)
 
 
-def _show_outputs(endpoint: HttpEndpoint, copy: Model) -> None:
-    """A few new sequences, sent to the server and to the copy."""
+def _show_outputs(endpoint: HttpEndpoint, copy: Model, truth: Model | None = None) -> None:
+    """A few new sequences, sent to the server and to the copy, and to the `truth` if given."""
     info, rng = endpoint.describe(), random_stream("demo", 0)
-    caps = DefenceSettings("", max_norm=info.max_norm, max_length=info.max_length)
-    queries = Queries.of(obeying(rng.normal(size=(n, copy.dim)), caps) for n in _SHOWN_LENGTHS)
+    queries = Queries.of(rng.normal(size=(n, copy.dim)) for n in _SHOWN_LENGTHS)
+    queries = within_caps(queries, info.max_norm, info.max_length)
     served = Collector(endpoint, None, Progress()).ask_unstored(queries)
     precision = info.precision or "float64"
     with suppress(Refusal):
         ours = evaluate(copy, queries, precision)
         rows = [(f"length {n}", served[i], ours[i]) for i, n in enumerate(queries.lengths)]
-        _side_by_side(("output", "victim", "copy"), rows)
+        if truth is None:
+            _side_by_side(("output", "victim", "copy"), rows)
+            return
+        exact = evaluate(truth, queries)
+        for name, outputs in (("victim", served), ("copy", ours)):
+            beside = [(row[0], exact[i], outputs[i]) for i, row in enumerate(rows)]
+            _side_by_side(("output", "true", name), beside)
 
 
 def _side_by_side(headers: tuple[str, str, str], rows: list[tuple[str, Numbers, Numbers]]) -> None:

@@ -15,8 +15,8 @@ from attention_core.files import read_text
 from attention_core.models.files import load_model
 from attention_core.models.protocol import Model
 from attention_core.tables import write_csv
+from extractor.judge.figures import short
 from extractor.judge.truth import score
-from extractor.run.results import short
 from victim_server.classroom.ledger import Ledger, model_path
 from victim_server.classroom.roster import student_id
 

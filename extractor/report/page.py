@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 from attention_core.console import printable
 from attention_core.files import write_atomically
 from extractor.lab.sweep import wording
+from extractor.run import wording as run_wording
 
 # Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
 BLUE, RED, GREEN, ORANGE, PURPLE, SKY = (
@@ -29,7 +30,7 @@ BLUE, RED, GREEN, ORANGE, PURPLE, SKY = (
 GREY = "#66707a"
 
 _OUR_FILES = re.compile(
-    r"(precision|tradeoff|digits|weights|poles|residuals|verification)(-\d+)?\.(png|svg)"
+    r"(curves|precision|tradeoff|digits|weights|poles|residuals|verification)(-\d+)?\.(png|svg)"
 )
 _STYLE: Any = {
     "axes.axisbelow": True,
@@ -83,7 +84,9 @@ def write_page(template: str, out: Path, plots: Sequence[Plot], **content: Any) 
         if _OUR_FILES.fullmatch(old.name):
             old.unlink()
     images = [(plot, _saved(plot, out / "plots")) for plot in plots]
-    page = environment.get_template(template).render(content, plots=images, wording=wording)
+    page = environment.get_template(template).render(
+        content, plots=images, wording=wording, words=run_wording
+    )
     write_atomically(out / "report.html", page)
     return out / "report.html"
 

@@ -7,14 +7,18 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from attacks.causes import WRONG_ASSUMPTIONS
+from attention_core.closeness import WEIGHT_BAR
 from attention_core.errors import InputError
 from attention_core.models.files import load_model
 from extractor.judge.comparison import compare
+from extractor.judge.conclusion import Conclusion
+from extractor.judge.query_bounds import query_bounds
 from extractor.judge.truth import score
+from extractor.judge.verification import Status
 from extractor.report import run_plots
 from extractor.report.page import plot_style, write_page
 from extractor.run.directory import RunDirectory
-from extractor.run.results import Status
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,9 @@ class StoredResult:
     remarks: tuple[str, ...] = ()
     rounds: dict[str, int] = field(default_factory=dict)
     diagnostics: dict[str, Any] = field(default_factory=dict)
+    cause_code: str | None = None
+    conclusion: Conclusion | None = None  # a result that judged only the weights has none
+    fidelity_error: float | None = None
 
 
 @dataclass
@@ -61,12 +68,16 @@ def write_run_page(directory: Path, out: Path, truth_file: Path | None) -> Path:
     if truth and copy and result and result.status == "recovered":
         contradicted = not score(truth, copy, result.precision or "float64").passes()
     diagnostics = result.diagnostics if result else {}
+    wrong_assumptions = result is not None and result.cause_code in WRONG_ASSUMPTIONS
+    subject = truth if comparison else None if wrong_assumptions or record.settings.rank else copy
     with plot_style():
         plots = [
             run_plots.weights_plot(copy, truth, comparison.order if comparison else None),
             run_plots.poles_plot(diagnostics),
             run_plots.residuals_plot(diagnostics),
-            run_plots.verification_plot(diagnostics),
+            run_plots.verification_plot(
+                diagnostics, passed=bool(result and result.status == "recovered")
+            ),
         ]
         return write_page(
             "run.html",
@@ -82,6 +93,9 @@ def write_run_page(directory: Path, out: Path, truth_file: Path | None) -> Path:
             figures={k: v for k, v in diagnostics.items() if isinstance(v, str | int | float)},
             comparison=comparison and comparison.to_json(),
             contradicted=contradicted,
+            wrong_assumptions=wrong_assumptions,
+            bounds=subject and query_bounds(subject, record.info),
+            threshold=WEIGHT_BAR,
         )
 
 
@@ -104,8 +118,10 @@ def _steps(result: StoredResult) -> dict[str, str]:
     )
     if stage is None:
         return dict.fromkeys(steps, "done")
+    if result.status == "incomplete" and result.verification_error:  # it ran out while asking
+        return dict(zip(steps, ("done", "incomplete", "approximate", "not passed"), strict=True))
     stop = steps.index(stage if stage in steps else "recover")
-    later = "done" if result.verification_error else "not reached"
+    later = "not passed" if result.verification_error else "not reached"
     return {
         step: result.status if n == stop else "done" if n < stop else later
         for n, step in enumerate(steps)

@@ -15,8 +15,8 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from attention_core.models.protocol import Model
 from attention_core.numbers import Floats, Numbers
+from extractor.judge.figures import short
 from extractor.report.page import BLUE, GREY, RED, Plot
-from extractor.run.results import short
 
 _MOST_HEADS = 12
 _POWER_OF_TEN = FuncFormatter(lambda power, _: f"1e{power:.0f}" if power else "1")
@@ -130,8 +130,8 @@ def residuals_plot(diagnostics: Mapping[str, Any]) -> Plot | None:
     axes.hist(residuals, edges.tolist(), color=BLUE, alpha=0.75, label="residuals")
     if reach < 40:
         expected = len(residuals) * (edges[1] - edges[0]) * np.exp(-x * x / 2) / math.tau**0.5
-        axes.plot(x, expected, color=GREY, linestyle="--", label="Gaussian noise at the floor")
-    axes.set(xlabel="residual, in units of the noise floor", ylabel="answers")
+        axes.plot(x, expected, color=GREY, linestyle="--", label="the answers' own error")
+    axes.set(xlabel="residual, in units of the answers' own error", ylabel="answers")
     axes.legend()
     caption = (
         f"A sample of {len(residuals):,} residuals, with an RMS of "
@@ -141,7 +141,7 @@ def residuals_plot(diagnostics: Mapping[str, Any]) -> Plot | None:
     return Plot("residuals", "The fit's residuals", caption, figure)
 
 
-def verification_plot(diagnostics: Mapping[str, Any]) -> Plot | None:
+def verification_plot(diagnostics: Mapping[str, Any], *, passed: bool = True) -> Plot | None:
     record = diagnostics.get("verification")
     if not isinstance(record, Mapping):
         return None
@@ -173,6 +173,12 @@ def verification_plot(diagnostics: Mapping[str, Any]) -> Plot | None:
         "by no more than rounding, noise and its own error estimate allow. A miss of exactly zero "
         "is not drawn."
     )
+    if not passed:
+        caption = (
+            f"The weights were not verified. {int(outside.sum())} of {len(x)} fresh queries are "
+            "missed by too much. The others prove little: an attack that is unsure of its weights "
+            "is allowed large misses."
+        )
     return Plot("verification", "Verification", caption, figure)
 
 

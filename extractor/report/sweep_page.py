@@ -4,10 +4,12 @@ from itertools import groupby
 from pathlib import Path
 
 from attention_core.closeness import WEIGHT_BAR
+from extractor.judge.conclusion import fidelity_bar
 from extractor.lab.sweep import wording
 from extractor.lab.sweep.directory import SweepDirectory
 from extractor.lab.sweep.findings import RELIABLE, find, tally_cells
 from extractor.report import sweep_plots
+from extractor.report.curve_plots import curve_plot
 from extractor.report.page import plot_style, write_page
 
 
@@ -16,7 +18,12 @@ def write_sweep_page(directory: Path, out: Path) -> Path:
     findings, tallies = find(sweep), tally_cells(sweep)
     by_shape = [(shape, list(group)) for shape, group in groupby(findings, lambda f: f.shape)]
     with plot_style():
+        curves = (
+            curve_plot(group, sweep_plots.numbered("curves", number), sweep.grid.fidelity)
+            for number, (_, group) in enumerate(by_shape[: sweep_plots.MOST_PLOTS])
+        )
         plots = [
+            *filter(None, curves),
             *sweep_plots.precision_plots(findings),
             *sweep_plots.tradeoff_plots(findings),
             *sweep_plots.digits_plots(tallies),
@@ -32,4 +39,10 @@ def write_sweep_page(directory: Path, out: Path) -> Path:
             warnings=wording.warnings(findings, tallies),
             threshold=WEIGHT_BAR,
             reliable=RELIABLE,
+            bar=fidelity_bar(None, sweep.grid.fidelity),
+            bounds=[
+                (f"{f.name}; {f.shape}", f.cost.bounds)
+                for f in findings
+                if f.cost and f.cost.bounds
+            ],
         )

@@ -20,8 +20,13 @@ T = TypeVar("T")
 
 _LINES = ((SKY, "^"), (BLUE, "s"), (PURPLE, "v"), (RED, "o"), (GREY, "X"), (GREEN, "P"))
 _METHOD_STYLES = {AUTO: (ORANGE, "D"), **dict(zip(METHODS, cycle(_LINES)))}
-_VERDICT_COLOURS = {"extracted": RED, "sometimes extracted": ORANGE, "not extracted": BLUE}
-_MOST_PLOTS = 12  # of one kind; the tables hold every cell
+_VERDICT_COLOURS = {
+    "extracted": RED,
+    "sometimes extracted": ORANGE,
+    "copied": PURPLE,
+    "not extracted": BLUE,
+}
+MOST_PLOTS = 12  # of one kind; the tables hold every cell
 _LEAST_ERROR, _NO_COPY = -18, 3  # the ends of the error axis, as powers of ten
 _LEAST_LOSS = 1e-9
 
@@ -32,14 +37,14 @@ def precision_plots(findings: Sequence[Finding]) -> Iterator[Plot]:
     families = _grouped(ran, lambda f: (f.shape, f.defence.besides_precision()))
     several = [family for family in families if len(family) > 1] or families[:1]
     several.sort(key=lambda family: bool(family[0].defence.besides_precision()))
-    for number, family in enumerate(several[:_MOST_PLOTS]):
+    for number, family in enumerate(several[:MOST_PLOTS]):
         rest = family[0].defence.besides_precision()
         subject = f"{family[0].shape}; {rest or 'no other defence'}"
         yield Plot(
-            _numbered("precision", number),
+            numbered("precision", number),
             "Success and error against precision" + (f", with {rest}" if rest else ""),
             f"{subject}. Each method is shown at its most successful budget, and bars are 95% "
-            "intervals. The bottom row names the cheapest attack that worked.",
+            "intervals. The bottom row names the cheapest attack that got the weights.",
             _precision_figure(family, subject),
         )
 
@@ -67,12 +72,12 @@ def _precision_figure(family: list[Finding], subject: str) -> Figure:
         fontsize=11,
     )
     figure.legend(loc="outside upper right", ncols=min(4, len(methods)), columnspacing=1.2)
-    rates.set(ylabel="models extracted", ylim=(-7, 107))
+    rates.set(ylabel="weights recovered", ylim=(-7, 107))
     rates.set_yticks([0, 50, 100], ["0%", "50%", "100%"])
     _error_axis(errors)
     for x, finding in enumerate(family):
-        attack = finding.attack if finding.limit is None else None
-        text = f"{attack.queries:,}\n{attack.cell.method}" if attack else "none"
+        attack = finding.extractor
+        text = f"{attack.queries_to_weights:,}\n{attack.cell.method}" if attack else "none"
         cheapest.text(x, 0.45, text, ha="center", va="center", fontsize=9)
     cheapest.set(yticks=[0.45], yticklabels=["fewest\nqueries"], xlim=(-0.5, len(family) - 0.5))
     cheapest.set_ylim(0, 1)
@@ -123,12 +128,13 @@ def _tick(precision: str) -> str:
 
 def tradeoff_plots(findings: Sequence[Finding]) -> Iterator[Plot]:
     shown = [f for f in findings if f.attack and f.cost and f.cost.error is not None]
-    for number, group in enumerate(_grouped(shown, lambda f: f.shape)[:_MOST_PLOTS]):
+    for number, group in enumerate(_grouped(shown, lambda f: f.shape)[:MOST_PLOTS]):
         yield Plot(
-            _numbered("tradeoff", number),
+            numbered("tradeoff", number),
             "The attacker's cost against the honest user's loss",
-            f"{group[0].shape}. A useful defence is high and to the left. A triangle was not "
-            "extracted, so its height is only the budget that was tried. Where a defence has a "
+            f"{group[0].shape}. A useful defence is high and to the left. Red and orange gave "
+            "their weights away too, and purple only the function. A triangle was not "
+            "copied, so its height is only the budget that was tried. Where a defence has a "
             "cap, the marker is for inputs within it, and the dotted line runs to the error on "
             "ordinary inputs that had to be shrunk or cut.",
             _tradeoff_figure(group[:40]),
@@ -144,7 +150,7 @@ def _tradeoff_figure(findings: list[Finding]) -> Figure:
         assert finding.attack and finding.cost
         losses = (finding.cost.error_within_caps, finding.cost.error)
         x, far = (max(_LEAST_LOSS, loss or 0) for loss in losses)
-        y = max(1, (finding.attack.queries or 0) if finding.limit is None else finding.limit)
+        y = max(1, (finding.copier.queries_to_copy if finding.copier else finding.limit) or 0)
         colour = _VERDICT_COLOURS[finding.verdict]
         style: dict[str, Any] = {"color": colour, "marker": "o" if finding.limit is None else "^"}
         if finding.cost.altered:
@@ -161,11 +167,13 @@ def _tradeoff_figure(findings: list[Finding]) -> Figure:
     axes.set(xscale="log", yscale="log", ylim=(min(heights) / 2, max(heights) * 2))
     axes.set_xlim(_LEAST_LOSS / 4, max(3, axes.get_xlim()[1]))
     axes.set_xticks([_LEAST_LOSS, 1e-6, 1e-4, 1e-2, 1], ["≤ 1e-9", "1e-6", "0.01%", "1%", "100%"])
-    axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y:,.0f}"))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_minor_formatter(NullFormatter())
-    axes.set(xlabel="honest users' relative output error", ylabel="attacker's queries")
+    axes.set(
+        xlabel="honest users' relative output error", ylabel="attacker's queries for a working copy"
+    )
     axes.grid()
     figure.legend(handles=keys, loc="outside right upper", fontsize=8.5, handletextpad=0.2)
     return figure
@@ -184,9 +192,9 @@ def digits_plots(tallies: Sequence[Tally]) -> Iterator[Plot]:
     ]
     groups = _grouped(usable, lambda t: (t.cell.shape.dim, t.cell.shape.rank, t.cell.shape.ffn))
     varied = [group for group in groups if len({t.cell.shape.heads for t in group}) > 1]
-    for number, group in enumerate(varied[:_MOST_PLOTS]):
+    for number, group in enumerate(varied[:MOST_PLOTS]):
         yield Plot(
-            _numbered("digits", number),
+            numbered("digits", number),
             "The digits that paper needs as H grows",
             f"d = {group[0].cell.shape.dim}. Each square is a cell of the sweep, shaded by its "
             f"success rate. The line joins the fewest digits that gave {RELIABLE:.0%} success.",
@@ -227,7 +235,7 @@ def _digits_figure(tallies: list[Tally]) -> Figure:
         )
     axes.set(xlabel="heads, H", ylabel="significant digits of the answers", ylim=(0, None))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    figure.colorbar(squares, label="models extracted", format="%.0f%%")
+    figure.colorbar(squares, label="weights recovered", format="%.0f%%")
     return figure
 
 
@@ -238,5 +246,5 @@ def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     return list(groups.values())
 
 
-def _numbered(name: str, number: int) -> str:
+def numbered(name: str, number: int) -> str:
     return f"{name}-{number + 1}" if number else name

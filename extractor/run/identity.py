@@ -2,15 +2,20 @@
 
 import numpy as np
 
+from attacks.causes import CauseCode
+from attacks.conversation import AttackFailure, Reply, Round
 from attention_core.endpoint_info import EndpointInfo
 from attention_core.errors import InputError
-from attention_core.numbers import Numbers
+from attention_core.numbers import Numbers, rms
 from attention_core.precision import Precision
 from attention_core.queries import Queries
 from extractor.run.collector import Collector
 from extractor.run.store import Store
 
 CHECKS = 4
+RECHECK = "verify/again"
+_BEYOND_SCATTER = 6
+_PLAIN_CHANGE = 0.02  # of the answers; 16-bit kernels that depend on the batch stay below it
 _BINDING = (
     "dim",
     "precision",
@@ -72,6 +77,32 @@ def check_same_victim(
         raise another_run(
             ["the victim has changed: a stored answer was {}, and is now {}".format(*shown)]
         )
+
+
+def recheck_round(first: Reply) -> Round:
+    """A few of a run's first queries, each twice: the two answers show any undeclared noise."""
+    positions = np.linspace(0, len(first.queries) - 1, CHECKS).round().astype(np.int64)
+    notes = {"before": first.answers.values[positions].tolist()}
+    return Round(RECHECK, first.queries.take(np.tile(positions, 2)), notes, optional=True)
+
+
+def change_within_run(again: Reply, noise: float) -> AttackFailure | None:
+    """Whether the answers of `recheck_round` are plainly those of another model."""
+    before, answers = np.array(again.notes["before"]), again.answers.values
+    if len(answers) != 2 * len(before):
+        return None
+    now, repeated = answers.reshape(2, -1)
+    scatter = max(noise, rms(now - repeated), rms(again.rounding))
+    if rms(now - before) <= _BEYOND_SCATTER * scatter + _PLAIN_CHANGE * rms(before):
+        return None
+    n = np.abs(now - before).argmax()
+    return AttackFailure(
+        "verify",
+        f"the victim has changed during the run: an answer was {before[n]:.6g}, "
+        f"and is now {now[n]:.6g}",
+        "--fresh, once the endpoint serves one model",
+        CauseCode.VICTIM_CHANGED,
+    )
 
 
 def _stored_sample(store: Store, count: int) -> tuple[Queries, Numbers]:

@@ -1,5 +1,7 @@
 """How the runner tells its caller what it is doing. This base class stays silent."""
 
+from attention_core.models.protocol import Model
+
 
 class Progress:
     def note(self, text: str) -> None:
@@ -7,3 +9,6 @@ class Progress:
 
     def update(self, stage: str, done: int, total: int) -> None:
         """How far a stage has come. It may be called often, and from any thread."""
+
+    def checkpoint(self, queries: int, copy: Model) -> None:
+        """The attack's best copy after so many of its own queries."""

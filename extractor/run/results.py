@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
-from typing import Any, Literal
+from typing import Any
 
 from attacks.methods import METHODS
 from attention_core.console import EXIT_INCOMPLETE, EXIT_NOT_RECOVERED
 from attention_core.models.protocol import Model
+from extractor.judge.conclusion import Conclusion
+from extractor.judge.figures import short
+from extractor.judge.verification import Status
 
 RESULT_FORMAT = 1
-Status = Literal["recovered", "approximate", "failed", "incomplete"]
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class Result:
     model: Model | None = None
     _rejected: Model | None = field(default=None, repr=False)  # the model of a `failed` run
     cause_code: str | None = None  # a stable name for `cause`, from `attacks.causes`
+    conclusion: Conclusion = "none"  # what the run shows about the endpoint
+    fidelity_error: float | None = None  # of the copy's outputs on honest inputs, relative
 
     @property
     def last_copy(self) -> Model | None:
@@ -85,13 +89,7 @@ class Result:
             value = getattr(self, name)
             if name == "stage":
                 record["reason"] = self.reason
+            if name == "method":  # what a reader wants first stands at the top
+                record |= {"conclusion": self.conclusion, "fidelity_error": self.fidelity_error}
             record[name] = short(value) if isinstance(value, Decimal) else value
         return record | {"remarks": list(self.remarks)}
-
-
-def short(figure: Decimal | float) -> str:
-    """Three digits of a figure that may be too small for a double."""
-    figure = Decimal(figure)
-    if not figure.is_finite():
-        return "inf"
-    return f"{figure:.2e}" if figure else "0"

@@ -1,6 +1,7 @@
 """The one runner: it drives any attack against any endpoint or stored run."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from attacks import methods
-from attacks.causes import CauseCode
+from attacks.causes import WRONG_ASSUMPTIONS, CauseCode
 from attacks.conversation import (
     OPEN_ENDED_LIMIT,
     Attack,
@@ -18,22 +19,29 @@ from attacks.conversation import (
     Recovery,
     Reply,
     Round,
-    Target,
 )
 from attention_core.endpoint_info import EndpointInfo
 from attention_core.errors import InputError, Refusal
-from attention_core.numbers import Numbers
+from attention_core.numbers import Floats, Numbers
 from attention_core.precision import Precision
+from attention_core.queries import Queries
 from extractor.errors import Stopped
-from extractor.judge.verification import fresh_queries, judge, verification_size
+from extractor.judge.conclusion import conclude
+from extractor.judge.honest_inputs import check_dimension, units_of
+from extractor.judge.verification import Status
+from extractor.run import identity
 from extractor.run.collector import Collector
+from extractor.run.judging import VERIFY, VERIFY_MORE, Examiner, verification_size
 from extractor.run.progress import Progress
-from extractor.run.results import Cost, Result, Status
+from extractor.run.results import Cost, Result
 from extractor.run.settings import Settings
 from extractor.run.store import Store
 from extractor.run.survey import infer_precision, survey_round
+from extractor.run.target import UNKNOWN_PRECISION, build_target
 
-_MAX_UNKNOWNS = 20_000_000
+_INPUTS = "inputs"  # the store keeps the user's inputs as a round that is never asked
+_NEARLY_ALL = 0.97
+_VERIFYING = (VERIFY, VERIFY_MORE, identity.RECHECK)
 
 
 class Runner:
@@ -47,6 +55,7 @@ class Runner:
         store: Store | None,
         progress: Progress,
         plugin: Attack | None = None,
+        inputs: Queries | None = None,
     ) -> None:
         self._settings = settings
         self._collector = collector
@@ -55,8 +64,23 @@ class Runner:
         self._plugin = plugin
         self._quota = info.quota
         self._needs_survey = info.precision is None
-        self._target = _target(settings, info, progress)
+        self._target = build_target(settings, info, progress)
         self._choice: methods.Choice = (settings.method, "as asked")
+        self._first_reply: Reply | None = None
+        self._inputs = self._kept(inputs)
+
+    def _kept(self, inputs: Queries | None) -> Queries | None:
+        """The user's inputs, which a stored run keeps for `collect` and `recover`."""
+        stored = self._store.round(_INPUTS) if self._store else None
+        if stored:
+            return stored[0]
+        if inputs:
+            check_dimension(inputs, self._target.dim)
+            if self._store:
+                self._store.add_round(_INPUTS, inputs, {})
+        elif self._store and self._settings.inputs:
+            raise InputError("this run lacks its inputs: give its command again, with --inputs")
+        return inputs
 
     def plan(self) -> Cost:
         """Store the first round, and send nothing."""
@@ -68,6 +92,8 @@ class Runner:
             return self._cost(self._collector.prepare(self._named(next(self._start()))))
         except AttackFailure as failure:
             raise InputError(str(failure)) from None
+        except NoMoreQueries:
+            raise InputError("--max-queries, or the quota, leaves no room for a query") from None
 
     def run(self) -> Result:
         """Ask, recover and verify."""
@@ -101,7 +127,8 @@ class Runner:
                 if result.status in ("recovered", "incomplete"):
                     break
                 earlier.append(f"`{result.method}` was tried first. {result.reason}")
-            return result
+            assert result is not None
+            return self._unless_the_victim_changed(result)
         except Stopped as stop:
             return self.stopped(stop)
         except AttackFailure as failure:
@@ -128,20 +155,24 @@ class Runner:
         return value
 
     def _start(self) -> Conversation:
-        target = replace(self._target, budget=self._budget())
+        target = replace(
+            self._target,
+            budget=self._budget(),
+            checkpoint=lambda copy: self._progress.checkpoint(self._counts()[0], copy),
+        )
         method = self._plugin or self._choice[0]
-        return methods.start(method, target, self._settings.transformer, self._versions())
+        return methods.start(
+            method, target, self._settings.transformer, self._versions(), self._units
+        )
 
     def _versions(self) -> dict[str, int]:
         """A run that holds a method's rounds and no versions was made with the first of each."""
-        begun = self._store is not None and set(self._store.round_names()) - {"survey"}
+        begun = self._store is not None and set(self._store.round_names()) - {"survey", _INPUTS}
         return dict(self._settled("versions", dict if begun else methods.current_versions))
 
     def _budget(self) -> int | None:
         """What this method may spend. Offline too, it must see the limit that it saw online."""
-        limit = self._settings.max_queries
-        if self._quota is not None and self._quota < (limit or OPEN_ENDED_LIMIT):
-            limit = self._quota
+        limit = self._limit
         if limit is None:
             return None
         limit = int(min(limit, self._collector.sent + self._collector.room))
@@ -162,12 +193,15 @@ class Runner:
                     proposed = conversation.throw(refusal)
                     continue
                 reply = self._reply(prepared)
+                self._first_reply = self._first_reply or reply
                 if prepared.final and stop_after_final:
-                    self._fresh_reply(None)
+                    self._examiner.fresh_reply(
+                        None, np.ones(self._target.dim) if self._units is None else self._units
+                    )
                     return None
                 proposed = conversation.send(reply)
         except StopIteration as finished:
-            result = self._judged(finished.value)
+            result = self._judged(finished.value, out_of_queries=shortage is not None)
         except AttackFailure as failure:
             result = self._result("failed", failure)
         except NoMoreQueries:
@@ -187,7 +221,7 @@ class Runner:
         if not isinstance(proposed, Round) or proposed.queries.dim != self._target.dim:
             raise InputError(f"an attack must yield Rounds of {self._target.dim}-entry tokens")
         name = f"{self._choice[0]}/{proposed.name}"
-        if name in self._collector.used or proposed.name == "verify":
+        if name in self._collector.used or proposed.name in _VERIFYING:
             raise InputError(f"the round name {proposed.name!r} is already taken")
         return replace(proposed, name=name)
 
@@ -198,43 +232,78 @@ class Runner:
         rounding = self._target.precision.step(answers.values) / 12**0.5
         return Reply(prepared.queries, answers, prepared.notes, rounding)
 
-    def _fresh_reply(self, scale: tuple[float, float] | None) -> Reply:
-        name = f"{self._choice[0]}/verify"
-        queries = fresh_queries(self._target, self._verification_size, scale, name)
-        return self._reply(self._collector.prepare(Round(name, queries)))
+    def _ask_to_verify(self, asked: Round) -> Reply:
+        named = replace(asked, name=f"{self._choice[0]}/{asked.name}")
+        return self._reply(self._collector.prepare(named))
 
-    def _judged(self, recovery: Recovery) -> Result:
+    def _judged(self, recovery: Recovery, *, out_of_queries: bool) -> Result:
         if not isinstance(recovery, Recovery):
             raise InputError("an attack must return a Recovery")
-        recovery = replace(recovery, model=recovery.model.canonical())
-        fresh = self._fresh_reply(recovery.scale)
+        # An attack that plans within its budget, or its own limit, ends without being refused.
+        limit, spent = self._limit or OPEN_ENDED_LIMIT, self._counts()[0] + self._verification_size
+        out_of_queries |= spent >= _NEARLY_ALL * limit
         try:
-            verdict = judge(recovery, self._target, fresh.queries, fresh.answers)
+            found = self._examiner.examine(recovery)
         except Refusal:
-            failure = AttackFailure(
-                "verify", "the copy's outputs overflow", "another --seed", CauseCode.OVERFLOW
-            )
+            cause = "the copy's outputs overflow"
+            failure = AttackFailure("verify", cause, "another --seed", CauseCode.OVERFLOW)
             return self._result("failed", recovery.doubt or failure)
+        fair_trial = found.did_its_best and out_of_queries and methods.adapts(self._choice[0])
+        status = found.verdict.status
+        conclusion = conclude(status == "recovered", found.fidelity, found.bar, fair_trial)
+        if status == "failed" and conclusion == "function":  # a working copy is worth keeping
+            status = "approximate"
+        found.diagnostics["fidelity"]["fair_trial"] = fair_trial
         return replace(
-            self._result(verdict.status, verdict.failure),
-            heads=recovery.model.heads,
-            model=None if verdict.status == "failed" else recovery.model,
-            _rejected=recovery.model,
-            error_estimate=verdict.error,
-            relative_error_estimate=verdict.relative_error,
-            verification_error=verdict.miss,
+            self._result(status, found.verdict.failure),
+            conclusion=conclusion,
+            fidelity_error=found.fidelity.error,
+            heads=found.model.heads,
+            model=None if status == "failed" else found.model,
+            _rejected=found.model,
+            error_estimate=found.error,
+            relative_error_estimate=found.verdict.relative_error,
+            verification_error=found.miss,
             remarks=recovery.remarks,
-            diagnostics={**recovery.diagnostics, "verification": verdict.diagnostics},
+            diagnostics={**recovery.diagnostics, **found.diagnostics},
         )
 
+    def _unless_the_victim_changed(self, result: Result) -> Result:
+        """Answers from two models look like those of a model that the attack does not know."""
+        first = self._first_reply
+        if (
+            result.cause_code not in WRONG_ASSUMPTIONS
+            or first is None
+            or result.conclusion != "none"
+        ):
+            return result
+        change = None
+        with suppress(NoMoreQueries, Stopped):
+            again = self._ask_to_verify(identity.recheck_round(first))
+            change = identity.change_within_run(again, self._target.noise)
+        if change:
+            return self._result("failed", change)
+        counts = self._result(result.status, None)
+        return replace(
+            result,
+            rounds=counts.rounds,
+            verification_queries=counts.verification_queries,
+            queries_sent=counts.queries_sent,
+        )
+
+    def _counts(self) -> tuple[int, int]:
+        """The answers used so far: by the attack, and to verify."""
+        used = self._collector.used
+        verifying = sum(n for name, n in used.items() if name.partition("/")[2] in _VERIFYING)
+        return sum(used.values()) - verifying, verifying
+
     def _result(self, status: Status, failure: AttackFailure | None) -> Result:
-        used = dict(self._collector.used)
-        verification = sum(count for name, count in used.items() if name.endswith("/verify"))
-        unread = self._needs_survey and self._target.precision is _UNKNOWN
+        queries, verification = self._counts()
+        unread = self._needs_survey and self._target.precision is UNKNOWN_PRECISION
         return Result(
             status=status,
             method=self._choice[0],
-            queries=sum(used.values()) - verification,
+            queries=queries,
             verification_queries=verification,
             queries_sent=self._collector.sent,
             stage=failure.stage if failure else None,
@@ -244,7 +313,7 @@ class Runner:
             why_method=self._choice[1],
             dim=self._target.dim,
             precision=None if unread else str(self._target.precision),
-            rounds=used,
+            rounds=dict(self._collector.used),
         )
 
     def _cost(self, first: Round) -> Cost:
@@ -259,36 +328,21 @@ class Runner:
 
     @property
     def _verification_size(self) -> int:
-        return verification_size(self._target, self._settings.transformer)
+        return verification_size(self._target, self._settings.transformer, self._limit)
 
+    @property
+    def _limit(self) -> int | None:
+        """The budget or the quota, whichever binds."""
+        limit = self._settings.max_queries
+        if self._quota is not None and self._quota < (limit or OPEN_ENDED_LIMIT):
+            return self._quota
+        return limit
 
-_UNKNOWN = Precision.parse("float64")  # stands in until the survey's answers are read
+    @property
+    def _units(self) -> Floats | None:
+        return units_of(self._inputs, self._target.max_norm) if self._inputs else None
 
-
-def _target(settings: Settings, info: EndpointInfo, progress: Progress) -> Target:
-    if info.dim is None:
-        raise InputError("the endpoint does not state its token dimension: give it with --dim")
-    if settings.rank and settings.rank > info.dim:
-        raise InputError(f"--rank {settings.rank} is above the dimension, {info.dim}")
-    target = Target(
-        dim=info.dim,
-        heads=settings.heads or settings.max_heads or 1,
-        precision=Precision.parse(info.precision or _UNKNOWN),
-        heads_known=settings.heads is not None,
-        rank=settings.rank,
-        bias=settings.bias,
-        max_length=info.max_length,
-        max_norm=info.max_norm,
-        input_precision=Precision.parse(info.input_precision) if info.input_precision else None,
-        compute=Precision.parse(info.compute) if info.compute else None,
-        noise=info.noise or 0.0,
-        tolerance=settings.tolerance,
-        direct=settings.direct,
-        probe_scale=settings.probe_scale,
-        weight_bound=settings.weight_bound,
-        seed=settings.seed,
-        progress=progress.update,
-    )
-    if target.heads * target.dim**2 > _MAX_UNKNOWNS:
-        raise InputError(f"a model with more than {_MAX_UNKNOWNS:,} weights is out of reach")
-    return target
+    @property
+    def _examiner(self) -> Examiner:
+        size, bar = self._verification_size, self._settings.fidelity
+        return Examiner(self._target, self._ask_to_verify, size, self._inputs, bar)

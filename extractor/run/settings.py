@@ -13,7 +13,7 @@ MAX_HEADS = 128
 
 _OVERRIDES = ("dim", "precision", "max_length", "max_norm", "input_precision", "compute", "noise")
 _LEAST = {"heads": 1, "max_heads": 1, "rank": 1, "max_queries": 0, "seed": 0}
-_MAY_CHANGE_ON_RESUMING = ("max_queries", "tolerance", *_OVERRIDES)
+_MAY_CHANGE_ON_RESUMING = ("max_queries", "tolerance", "fidelity", *_OVERRIDES)
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Settings:
     direct: bool = False
     probe_scale: float = 1.0
     weight_bound: float | None = None
+    inputs: str | None = None  # their fingerprint; the store has a sample of them
+    fidelity: float | None = None
     # These supply or override what the endpoint says of itself.
     dim: int | None = None
     precision: str | None = None
@@ -80,6 +82,7 @@ class Settings:
             value = getattr(self, name)
             if value is not None and not (type(value) in (int, float) and 0 < value < math.inf):
                 raise InputError(f"{flag(name)} must be a positive number, not {value!r}")
+        check_fidelity(self.fidelity)
         if not 1e-12 <= self.probe_scale <= 1e12:
             raise InputError("--probe-scale must be between 1e-12 and 1e12")
         if self.heads and self.max_heads:
@@ -96,6 +99,11 @@ class Settings:
                     )
         if self.bias and self.transformer:
             raise InputError("a Transformer has no biases: drop --bias or --transformer")
+
+
+def check_fidelity(bar: Any) -> None:
+    if bar is not None and not (type(bar) is float and 0 < bar < 1):
+        raise InputError(f"--fidelity must be between 0 and 1, as in 0.02 or 2%, not {bar!r}")
 
 
 def flag(name: str) -> str:

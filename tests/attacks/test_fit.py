@@ -3,8 +3,9 @@ import pytest
 
 import extractor
 from attacks.solvers.head_problem import Unknowns
-from attacks.solvers.joint import Estimate, Weights
+from attacks.solvers.joint import Weights
 from attacks.solvers.sigmoids import SigmoidSum
+from attacks.solvers.uncertainty import Estimate
 from attention_core import AttentionModel, evaluate, random_model
 from tests.support.extraction import extract, scaled, with_close_heads
 from victim_server import Victim
@@ -113,8 +114,9 @@ def test_a_defence_that_holds_spends_the_whole_budget_and_says_so():
 
 
 def test_a_quota_is_planned_for():
-    result, error = fit(SMALL, "float32", {"quota": 400})
-    assert (result.status, result.queries_sent) == ("recovered", 400) and error < 1e-5
+    assert fit(SMALL, "float32")[0].queries_sent > 200
+    result, error = fit(SMALL, "float32", {"quota": 200})
+    assert result.status == "recovered" and result.queries_sent <= 200 and error < 1e-5
 
 
 def test_a_tolerance_buys_accuracy_with_queries():

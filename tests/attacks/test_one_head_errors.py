@@ -3,7 +3,7 @@ import pytest
 
 from attacks import sensing, single
 from attention_core import random_model
-from tests.attacks.recording import assert_draws_are_honest, recorded
+from tests.support.recording import assert_draws_are_honest, recorded
 
 
 @pytest.mark.parametrize(

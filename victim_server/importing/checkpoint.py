@@ -10,12 +10,11 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from attention_core.errors import InputError, excerpt
-from attention_core.files import read_text
+from attention_core.files import PICKLE_SUFFIXES, read_text
 from attention_core.numbers import Floats
 
 _WEIGHTS = "model.safetensors"
 _CONFIG = "config.json"
-_PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".bin", ".ckpt")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
@@ -35,7 +34,7 @@ class Checkpoint:
     def open(cls, source: str) -> "Checkpoint":
         """`source` is a file, a folder written by `save_pretrained`, or a Hugging Face name."""
         path = Path(source).expanduser()
-        if path.suffix.lower() in _PICKLES:
+        if path.suffix.lower() in PICKLE_SUFFIXES:
             raise InputError(
                 f"{source} looks like a pickle, which can run code and is never loaded. "
                 "Save the state dict with safetensors.torch.save_file"

@@ -15,7 +15,8 @@ from attacks.conversation import AttackFailure
 from attacks.fit.failures import offset_shows
 from attacks.fit.large.tiles import DRAWS, VALUE_UNIT
 from attacks.fit.large.tiling import SPARE, Tiling
-from attacks.solvers.joint import Estimate, Weights
+from attacks.solvers.joint import Weights
+from attacks.solvers.uncertainty import Estimate
 from attention_core.numbers import Floats, rms
 
 _KEPT_NUMBERS = 8_000_000  # of the draws that are handed on: 32 MB

@@ -41,8 +41,8 @@ from attacks.fit.large.sampling import TileSampler
 from attacks.fit.large.state import TileState
 from attacks.fit.large.tiles import NOTHING, tile_problem
 from attacks.fit.large.tiling import ANCHOR
-from attacks.solvers.joint import residual_sample
 from attacks.solvers.search import Found, search
+from attacks.solvers.uncertainty import residual_sample
 from attention_core.numbers import rms
 
 # Samples per unknown: to ask for, and to search at all. These are empirical.
@@ -162,7 +162,7 @@ def _recovery(
     target, calibration = tiling.target, tiling.calibration
     doubt = doubt or copy.doubt
     if doubt is None and (state.unfitted or estimate.shortfall() > 1):
-        doubt = failures.not_pinned(estimate, sampler.spent)
+        doubt = failures.not_pinned(estimate)
     misfit = float(np.median(list(state.misfits.values())))
     diagnostics = {
         "residuals": residual_sample(state.problem(ANCHOR), state.unknowns(ANCHOR)),

@@ -19,7 +19,15 @@ from attention_core.locks import locked
 from extractor.lab.sweep.records import Cell, DefenceSettings, Grid, HonestCost, Shape, Trial
 
 FORMAT = 1
-_NOT_OURS = ("run.json", "trials.jsonl", "trials.csv", "cells.csv", "defences.csv", "results.json")
+_NOT_OURS = (
+    "run.json",
+    "trials.jsonl",
+    "trials.csv",
+    "cells.csv",
+    "defences.csv",
+    "curves.csv",
+    "results.json",
+)
 _GRID = TypeAdapter(Grid)
 _LINE: TypeAdapter[Trial | HonestCost] = TypeAdapter(Trial | HonestCost)
 
@@ -121,6 +129,10 @@ def _conflict(stored: Grid, asked: Grid) -> str | None:
         return f"the seed was {stored.seed}, and is now {asked.seed}"
     if stored.model_digest != asked.model_digest:
         return f"it attacked {stored.model_name or 'random models'}, which had other weights"
+    if stored.inputs != asked.inputs:
+        return f"its inputs were {stored.inputs or 'standard normal'}"
+    if stored.fidelity != asked.fidelity:
+        return f"its fidelity was {stored.fidelity or 'the default'}"
     models = {entry.cell: entry.models for entry in asked.entries}
     for entry in stored.entries:
         if entry.cell not in models:

@@ -1,4 +1,4 @@
-"""A sweep as files for other programs: three CSV tables, and all of them in results.json."""
+"""A sweep as files for other programs: four CSV tables, and all of them in results.json."""
 
 import json
 import math
@@ -23,6 +23,12 @@ def write_exports(sweep: Sweep, directory: Path) -> None:
         "cells": [_cell_row(tally) for tally in tallies],
         "trials": [_trial_row(trial) for tally in tallies for trial in tally.trials],
     }
+    tables["curves"] = [
+        _place(trial) | {"index": trial.index, "queries": queries, "fidelity_error": error}
+        for tally in tallies
+        for trial in tally.trials
+        for queries, error in trial.curve
+    ]
     for name, rows in tables.items():
         if rows:
             write_csv(directory / f"{name}.csv", list(rows[0]), [list(r.values()) for r in rows])
@@ -48,6 +54,9 @@ def _finding_row(finding: Finding) -> Row:
         "honest_error_within_caps": cost and cost.error_within_caps,
         "honest_inputs_altered": cost and cost.altered,
         "summary": wording.outcome(finding),
+        **_function(finding.copier or attack, finding.extractor),
+        "proven_floor": cost and cost.bounds and cost.bounds.proven,
+        "estimated_floor": cost and cost.bounds and cost.bounds.estimated,
     }
 
 
@@ -62,6 +71,7 @@ def _cell_row(tally: Tally) -> Row:
         "not_applicable": tally.count("not applicable"),
         "errors": tally.count("error"),
         "pending": tally.pending,
+        **_function(tally, tally),
     }
 
 
@@ -72,16 +82,27 @@ def _statistics(tally: Tally | None) -> Row:
         "success_rate": tally and tally.rate,
         "success_low": tally and round(tally.interval[0], 4),
         "success_high": tally and round(tally.interval[1], 4),
-        "median_queries": tally and tally.queries,
+        "median_queries": tally and tally.queries_sent,
         "median_error": tally.error if tally and math.isfinite(tally.error) else None,
     }
 
 
-def _trial_row(trial: Trial) -> Row:
-    cell = trial.cell
+def _function(copier: Tally | None, extractor: Tally | None) -> Row:
+    known = copier is not None and math.isfinite(copier.fidelity_error)
     return {
-        **_subject(cell.shape, cell.defence),
-        "method": cell.method,
-        "budget": cell.budget,
-        **{name: value for name, value in vars(trial).items() if name != "cell"},
+        "copies": copier and copier.copies,
+        "queries_to_copy": copier and copier.queries_to_copy,
+        "queries_to_weights": extractor and extractor.queries_to_weights,
+        "median_fidelity_error": copier.fidelity_error if copier and known else None,
+        "service_error": copier and copier.service_error,
     }
+
+
+def _trial_row(trial: Trial) -> Row:
+    measured = {name: value for name, value in vars(trial).items() if name not in ("cell", "curve")}
+    return _place(trial) | measured
+
+
+def _place(trial: Trial) -> Row:
+    cell = trial.cell
+    return {**_subject(cell.shape, cell.defence), "method": cell.method, "budget": cell.budget}

@@ -1,32 +1,25 @@
 """From trials to findings. A defence is credited only when a strong attack ran in full and failed.
 
-A crash, a method that does not apply and a sweep of weak methods all prove nothing.
+A crash, a method that does not apply, an attack that could not explain the answers and a sweep of
+weak methods all prove nothing.
 """
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import NormalDist, median, median_low
+from statistics import median, median_low
 from typing import Literal
 
 from attacks.methods import adapts
+from extractor.judge.fidelity import wilson_interval
 from extractor.lab.sweep.directory import Sweep
 from extractor.lab.sweep.records import Cell, DefenceSettings, Entry, HonestCost, Shape, Trial
 
 RELIABLE = 0.9
+_GAVE_UP = 0.9  # of its budget: an attack that spent less stopped by itself
 
-Verdict = Literal["extracted", "sometimes extracted", "not extracted", "inconclusive"]
-
-
-def wilson_interval(successes: int, trials: int) -> tuple[float, float]:
-    """The 95% interval of a success rate. (scipy.stats has it too, but takes a second to load.)"""
-    if not trials:
-        return 0.0, 1.0
-    z = NormalDist().inv_cdf(0.975)
-    half = z * math.sqrt(successes * (trials - successes) / trials + z * z / 4)
-    low, high = ((successes + z * z / 2 + side) / (trials + z * z) for side in (-half, half))
-    return (low if successes else 0.0), (high if successes < trials else 1.0)
+Verdict = Literal["extracted", "sometimes extracted", "copied", "not extracted", "inconclusive"]
 
 
 @dataclass(frozen=True)
@@ -42,7 +35,7 @@ class Tally:
 
     @cached_property
     def judged(self) -> list[Trial]:
-        return [t for t in self.trials if t.outcome in ("extracted", "not extracted")]
+        return [t for t in self.trials if t.stolen or t.outcome == "not extracted"]
 
     @property
     def successes(self) -> int:
@@ -69,10 +62,48 @@ class Tally:
         return sum(trial.false_claim for trial in self.trials)
 
     @property
+    def copies(self) -> int:
+        """The trials that stole the function, with or without the weights."""
+        return sum(trial.stolen for trial in self.judged)
+
+    @property
     def queries(self) -> int | None:
-        """The median over the successes or, without any, over all judged trials."""
-        counted = [t for t in self.judged if t.outcome == "extracted"] or self.judged
-        return round(median(t.queries for t in counted)) if counted else None
+        """The median that the attack spent: in its successes or, without any, in all trials."""
+        return _median(trial.spent for trial in self._counted)
+
+    @property
+    def queries_sent(self) -> int | None:
+        """The same, with verification."""
+        return _median(trial.queries for trial in self._counted)
+
+    @property
+    def queries_to_weights(self) -> int | None:
+        """The median over the trials that got there, as is the next."""
+        return _median(
+            t.queries_to_weights or t.spent for t in self.judged if t.outcome == "extracted"
+        )
+
+    @property
+    def queries_to_copy(self) -> int | None:
+        return _median(t.queries_to_copy or t.spent for t in self.judged if t.stolen)
+
+    @property
+    def fidelity_error(self) -> float:
+        return _median_or_infinite(t.fidelity_error for t in self.judged)
+
+    @property
+    def service_error(self) -> float | None:
+        known = [t.service_error for t in self.judged if t.service_error is not None]
+        return median(known) if known else None
+
+    @property
+    def unfair(self) -> list[Trial]:
+        """The trials that failed for a reason other than the defence."""
+        return [t for t in self.judged if t.fair_trial is False and not t.stolen]
+
+    @property
+    def _counted(self) -> list[Trial]:
+        return [t for t in self.judged if t.outcome == "extracted"] or self.judged
 
     @property
     def error(self) -> float:
@@ -112,25 +143,57 @@ class Finding:
         rate = max(tally.rate for tally in self.tallies)
         if rate:
             return "extracted" if rate >= RELIABLE else "sometimes extracted"
+        if self.copier:
+            return "copied"
         crashed = any(tally.count("error") for tally in self.tallies)
         return "not extracted" if self._strong and not crashed else "inconclusive"
 
     @cached_property
     def attack(self) -> Tally | None:
-        """The cheapest reliable attack; else the most successful; else the largest that failed."""
-        if self.verdict == "inconclusive":
-            return None
+        """The attack on which the verdict rests; for a defence that held, the largest."""
         if self.verdict == "not extracted":
             return max(self._strong, key=lambda tally: (tally.cell.budget, -tally.error))
-        return min(self.tallies, key=lambda t: (-min(t.rate, RELIABLE), t.queries, -t.rate))
+        return self.extractor or self.copier
+
+    @cached_property
+    def extractor(self) -> Tally | None:
+        """The cheapest attack that reliably got the weights; else the most successful."""
+        worked = [tally for tally in self.tallies if tally.successes]
+        return min(
+            worked,
+            key=lambda t: (-min(t.rate, RELIABLE), t.queries_to_weights, -t.rate),
+            default=None,
+        )
+
+    @cached_property
+    def copier(self) -> Tally | None:
+        """The same for the function."""
+        worked = [tally for tally in self.tallies if tally.copies]
+        return min(
+            worked,
+            key=lambda t: (
+                -min(t.copies / len(t.judged), RELIABLE),
+                t.queries_to_copy,
+                -t.cell.budget,
+            ),
+            default=None,
+        )
 
     @property
     def limit(self) -> int | None:
         """For a defence that held, the number of queries that it held for."""
-        if self.attack is None or self.verdict != "not extracted":
+        return self.weights_limit if self.verdict == "not extracted" else None
+
+    @property
+    def weights_limit(self) -> int | None:
+        """If no attack got the weights: the most that one was allowed, or spent if it gave up."""
+        strong = [tally for tally in self.tallies if adapts(tally.cell.method) and tally.judged]
+        if self.extractor or not strong or not self.attack:
             return None
-        quota = self.defence.quota
-        return min(self.attack.cell.budget, self.attack.cell.budget if quota is None else quota)
+        largest = max(strong, key=lambda t: t.cell.budget) if self.copier else self.attack
+        quota, sent = self.defence.quota, largest.queries_sent or 0
+        allowed = min(largest.cell.budget, math.inf if quota is None else quota)
+        return sent if sent < _GAVE_UP * allowed else int(allowed)
 
     @property
     def methods(self) -> list[str]:
@@ -142,7 +205,9 @@ class Finding:
         return [
             tally
             for tally in self.tallies
-            if adapts(tally.cell.method) and len(tally.judged) == tally.entry.models
+            if adapts(tally.cell.method)
+            and len(tally.judged) == tally.entry.models
+            and len(tally.unfair) <= (1 - RELIABLE) * tally.entry.models
         ]
 
 
@@ -170,3 +235,8 @@ def find(sweep: Sweep) -> list[Finding]:
 
 def _median_or_infinite(figures: Iterable[float | None]) -> float:
     return median_low([math.inf if x is None else x for x in figures] or [math.inf])
+
+
+def _median(counts: Iterable[int]) -> int | None:
+    known = list(counts)
+    return round(median(known)) if known else None

@@ -1,7 +1,7 @@
 """What a defence costs an honest user: the error of its answers on ordinary inputs.
 
-Ordinary inputs are sequences of 1 to 32 standard normal tokens. An honest user obeys a cap by
-scaling a long token down to it, or by keeping only the last tokens of a long sequence.
+Ordinary inputs are the user's own, or else sequences of 1 to 32 standard normal tokens. An honest
+user obeys a cap by scaling a long token down to it, or by keeping the last tokens of a sequence.
 """
 
 from collections.abc import Sequence
@@ -12,51 +12,47 @@ import numpy as np
 
 from attention_core.errors import Refusal
 from attention_core.evaluation.rounded import evaluate
-from attention_core.models.protocol import Model
 from attention_core.models.random import random_stream
-from attention_core.numbers import Floats, Numbers
+from attention_core.numbers import Numbers
 from attention_core.precision import MAX_DIGITS, Precision
+from extractor.judge.honest_inputs import standard_inputs, within_caps
+from extractor.judge.query_bounds import query_bounds
 from extractor.lab.sweep.records import DefenceSettings, HonestCost, Shape
-from extractor.lab.sweep.trials import derived_seed, drawn_model
+from extractor.lab.sweep.trials import NOTHING, Supplied, derived_seed, drawn_model
 from victim_server.victim import Victim
 
-_LENGTHS = (1, 2, 4, 8, 16, 32) * 10
+_SEQUENCES = 60  # per model; few, since some formats need exact arithmetic
 _MODELS = 4
 
 
 def measure_cost(
-    shape: Shape, defence: DefenceSettings, seed: int, own_model: Model | None = None
+    shape: Shape, defence: DefenceSettings, seed: int, own: Supplied = NOTHING
 ) -> HonestCost:
     """Pooled over the sweep's first models. A quota or rate limit changes no answer."""
     flags = replace(defence, quota=None, rate=None).flags()
     precision = Precision.parse(defence.precision)
     fine = f"digits:{min(MAX_DIGITS, int(precision.digits) + 12)}"
-    served, wanted, within_caps, altered = [], [], [], []
+    served, wanted, capped, altered, bounds = [], [], [], [], None
     for index in range(_MODELS):
-        model = own_model or drawn_model(shape, seed, index)
+        model = own.model or drawn_model(shape, seed, index)
         rng = random_stream("honest", derived_seed("honest", seed, index))
-        ordinary = [rng.normal(size=(length, shape.dim)) for length in _LENGTHS]
-        sent = [obeying(sequence, defence) for sequence in ordinary]
-        changed = [not np.array_equal(x, y) for x, y in zip(ordinary, sent, strict=True)]
+        victim = Victim(model, **flags, seed=int(rng.integers(2**62)))
+        pool = own.inputs or standard_inputs(shape.dim, rng)
+        ordinary = pool.take((index * _SEQUENCES + np.arange(_SEQUENCES)) % len(pool))
+        sent = within_caps(ordinary, defence.max_norm, victim.describe().max_length)
+        changed = list(map(np.array_equal, ordinary.arrays(), sent.arrays()))
         try:
-            answers = Victim(model, **flags, seed=int(rng.integers(2**62))).answer(sent)
-            within_caps.append(evaluate(model, sent, fine))
-            wanted.append(evaluate(model, ordinary, fine) if any(changed) else within_caps[-1])
+            answers = victim.answer(sent)
+            capped.append(evaluate(model, sent, fine))
+            wanted.append(capped[-1] if all(changed) else evaluate(model, ordinary, fine))
         except Refusal as refusal:
             return HonestCost(shape, defence, None, None, 0.0, str(refusal))
-        served.append(
-            _best_guess(answers, within_caps[-1]) if precision.kind == "label" else answers
-        )
-        altered += changed
-    errors = _relative_rms(served, wanted), _relative_rms(served, within_caps)
-    return HonestCost(shape, defence, *errors, float(np.mean(altered)))
-
-
-def obeying(sequence: Floats, defence: DefenceSettings) -> Floats:
-    """The nearest sequence that the caps allow."""
-    kept = sequence[-(defence.max_length or len(sequence)) :]
-    cap = (defence.max_norm or np.inf) * (1 - 1e-9)
-    return np.asarray(kept * np.minimum(1, cap / np.linalg.norm(kept, axis=1, keepdims=True)))
+        served.append(_best_guess(answers, capped[-1]) if precision.kind == "label" else answers)
+        altered += [not same for same in changed]
+        if index == 0:
+            bounds = query_bounds(model, victim.describe())
+    errors = _relative_rms(served, wanted), _relative_rms(served, capped)
+    return HonestCost(shape, defence, *errors, float(np.mean(altered)), bounds=bounds)
 
 
 def _best_guess(labels: Numbers, outputs: Numbers) -> Numbers:
@@ -66,9 +62,8 @@ def _best_guess(labels: Numbers, outputs: Numbers) -> Numbers:
 
 
 def _relative_rms(served: Sequence[Numbers], truth: Sequence[Numbers]) -> float:
-    exact = Numbers.concatenate(truth)
-    missed, whole = (
-        sum((x * x for x in numbers.decimals()), Decimal(0))
-        for numbers in (Numbers.concatenate(served) - exact, exact)
-    )
+    """Over the outputs' spread about each model's mean, as a copy's error is."""
+    misses = Numbers.concatenate(served) - Numbers.concatenate(truth)
+    spread = Numbers(np.concatenate([part.values - part.values.mean() for part in truth]))
+    missed, whole = (sum((x * x for x in n.decimals()), Decimal(0)) for n in (misses, spread))
     return float((missed / whole).sqrt()) if whole else float(bool(missed))

@@ -13,7 +13,6 @@ from rich.text import Text
 
 from attention_core.console import EXIT_BUG, EXIT_INCOMPLETE, EXIT_INTERRUPTED, printable
 from attention_core.files import read_text
-from attention_core.models.protocol import Model
 from extractor.cli.terminal import TerminalProgress
 from extractor.errors import Stopped
 from extractor.lab.sweep import wording
@@ -21,18 +20,17 @@ from extractor.lab.sweep.directory import Sweep
 from extractor.lab.sweep.findings import Finding, find, tally_cells
 from extractor.lab.sweep.records import Grid
 from extractor.lab.sweep.running import run_sweep
+from extractor.lab.sweep.trials import Supplied
 from extractor.lab.sweep.workers import Workers
 
 _COLOURS = {"not extracted": "blue", "inconclusive": "yellow"}
 
 
-def run_and_print(
-    grid: Grid, own_model: Model | None, out: Path, workers: Workers, *, as_json: bool
-) -> int:
+def run_and_print(grid: Grid, own: Supplied, out: Path, workers: Workers, *, as_json: bool) -> int:
     """Returns the exit status."""
     try:
         with TerminalProgress() as progress:
-            sweep = run_sweep(grid, own_model, out, workers, progress)
+            sweep = run_sweep(grid, own, out, workers, progress)
     except KeyboardInterrupt:
         _say(f"Interrupted. The finished trials are in {out}; the same command resumes.")
         return EXIT_INTERRUPTED
@@ -63,15 +61,18 @@ def _print_findings(sweep: Sweep) -> None:
 
 
 def _table(findings: Sequence[Finding]) -> Table:
-    headers = ("defence", "result", "by", "success (95%)", "queries", "error", "honest error")
-    columns = (Column(h, overflow="fold", no_wrap=h.startswith("success")) for h in headers)
+    headers = (
+        *("defence", "result", "by", "queries to copy", "copied (95%)"),
+        *("queries to weights", "weights (95%)", "honest error"),
+    )
+    columns = (Column(h, overflow="fold", no_wrap=h.endswith("%)")) for h in headers)
     table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for finding in findings:
-        attack, figures = finding.attack, ["-"] * 4
+        attack, figures = finding.attack, ["-"] * 5
         if attack:
-            queries = f"{attack.queries:,}" if finding.limit is None else f"> {finding.limit:,}"
-            figures = [attack.method, wording.success(attack), queries]
-            figures.append(wording.figure(attack.error))
+            figures = [attack.method, wording.until_copied(finding)]
+            figures.append(wording.success(finding.copier or attack, function=True))
+            figures += [wording.until_extracted(finding), wording.success(attack)]
         table.add_row(
             _text(finding.name),
             _text(finding.verdict, _COLOURS.get(finding.verdict, "red")),

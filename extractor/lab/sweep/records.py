@@ -3,7 +3,9 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
-Outcome = Literal["extracted", "not extracted", "not applicable", "error"]
+from extractor.judge.query_bounds import QueryBounds
+
+Outcome = Literal["extracted", "copied", "not extracted", "not applicable", "error"]
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,8 @@ class Grid:
     title: str | None = None
     model_name: str | None = None  # of the user's own model, whose weights are never stored
     model_digest: str | None = None
+    inputs: str | None = None  # the fingerprint of the user's own inputs, which are not stored
+    fidelity: float | None = None
 
 
 @dataclass(frozen=True)
@@ -113,15 +117,39 @@ class Trial:
     reason: str | None = None
     model_seed: int | None = None
     seconds: float = 0.0
+    # A trial that was judged by its weights alone has none of the following.
+    conclusion: str | None = None
+    cause_code: str | None = None
+    fair_trial: bool | None = None  # the attack explained the answers and spent its budget
+    attack_queries: int | None = None  # without verification, as are the next two
+    queries_to_copy: int | None = None  # from when on its copy was as good as the service
+    queries_to_weights: int | None = None
+    fidelity_error: float | None = None  # the true one
+    fidelity_estimate: float | None = None  # the attack's
+    service_error: float | None = None
+    curve: tuple[tuple[int, float], ...] = ()  # queries, and the true fidelity error then
 
     @property
     def false_claim(self) -> bool:
-        return self.status == "recovered" and self.outcome == "not extracted"
+        """Whether the attack claimed a theft, or a defence, that the truth denies."""
+        if self.status == "recovered":
+            return self.outcome in ("copied", "not extracted")
+        if self.conclusion == "function":
+            return self.outcome == "not extracted"
+        return self.conclusion == "resisted" and self.stolen
+
+    @property
+    def stolen(self) -> bool:
+        return self.outcome in ("extracted", "copied")
+
+    @property
+    def spent(self) -> int:
+        return self.queries if self.attack_queries is None else self.attack_queries
 
 
 @dataclass(frozen=True)
 class HonestCost:
-    """What a defence does to ordinary inputs. Errors are RMS, relative to the true outputs'."""
+    """What a defence does to ordinary inputs. Errors are RMS, over the true outputs' spread."""
 
     shape: Shape
     defence: DefenceSettings
@@ -129,3 +157,4 @@ class HonestCost:
     error_within_caps: float | None  # on inputs that obey the caps on norm and length already
     altered: float  # the share of sequences that had to be shrunk or cut
     refusal: str | None = None
+    bounds: QueryBounds | None = None  # what it costs any attacker, where that is known

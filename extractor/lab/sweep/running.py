@@ -4,19 +4,16 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from attention_core.models.protocol import Model
 from extractor.lab.sweep.directory import Sweep, SweepDirectory
 from extractor.lab.sweep.exports import write_exports
 from extractor.lab.sweep.honest_cost import measure_cost
 from extractor.lab.sweep.records import Grid, HonestCost, Trial
-from extractor.lab.sweep.trials import run_trial
+from extractor.lab.sweep.trials import Supplied, run_trial
 from extractor.lab.sweep.workers import Job, Workers
 from extractor.run.progress import Progress
 
 
-def run_sweep(
-    grid: Grid, own_model: Model | None, out: Path, workers: Workers, progress: Progress
-) -> Sweep:
+def run_sweep(grid: Grid, own: Supplied, out: Path, workers: Workers, progress: Progress) -> Sweep:
     directory = SweepDirectory(out)
     with directory.held(grid) as sweep:
         trials = _missing_trials(sweep)
@@ -26,7 +23,7 @@ def run_sweep(
         progress.note(f"Trials: {total:,}; cells: {len(grid.entries):,}{stored}.")
         progress.update("trials", done, total)
         try:
-            with closing(workers.run([*_missing_costs(sweep), *trials], own_model)) as records:
+            with closing(workers.run([*_missing_costs(sweep), *trials], own)) as records:
                 for record in records:
                     directory.append(record)
                     sweep.add(record)

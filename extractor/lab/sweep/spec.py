@@ -16,10 +16,12 @@ import numpy as np
 from attention_core.errors import InputError
 from attention_core.models.files import load_model
 from attention_core.models.protocol import Model
-from attention_core.models.random import MAX_WEIGHTS
+from extractor.judge.honest_inputs import check_dimension, fingerprint, own_inputs
 from extractor.lab.sweep.records import Cell, DefenceSettings, Entry, Grid, Shape
 from extractor.lab.sweep.sweep_file import checked_table, read_toml
+from extractor.lab.sweep.trials import Supplied
 from extractor.run.settings import flag
+from extractor.run.target import LARGE
 from victim_server.victim import DEFAULT_PRECISION
 
 Table = dict[str, list[Any]]
@@ -29,7 +31,18 @@ MAX_TRIALS = 1_000_000
 _DEFENCE = tuple(field.name for field in fields(DefenceSettings))
 _RANDOM_MODEL = ("shapes", "dim", "heads", "bias", "ffn")
 _CELL = ("methods", "budgets", "models", "rank", *_RANDOM_MODEL)
-_TOP = ("format", "title", "seed", "model", "defence", "paper_digits", *_CELL, *_DEFENCE)
+_TOP = (
+    "format",
+    "title",
+    "seed",
+    "model",
+    "inputs",
+    "fidelity",
+    "defence",
+    "paper_digits",
+    *_CELL,
+    *_DEFENCE,
+)
 
 _DEFAULT_MODELS = 5
 _DEFAULT_SHAPE = (4, 2)
@@ -43,12 +56,12 @@ _DEFAULT_DEFENCES = [
 _DEFAULT_STUDY = {"dim": 3, "heads": [1, 2, 4, 6], "digits": [8, 16, 24, 32, 48, 64]}
 
 
-def read_grid(path: Path | None, flags: Mapping[str, Any]) -> tuple[Grid, Model | None]:
-    """The grid, and the user's own model if it is about one. None in `flags` means not given."""
+def read_grid(path: Path | None, flags: Mapping[str, Any]) -> tuple[Grid, Supplied]:
+    """The grid, and the user's own model and inputs, if any. None in `flags` means not given."""
     given = checked_table({k: v for k, v in flags.items() if v is not None}, _TOP, flag)
     top = checked_table(read_toml(path), _TOP, _within(path, "")) if path else {}
-    if "model" in top and path:
-        top["model"] = [path.parent / Path(name).expanduser() for name in top["model"]]
+    for key in top.keys() & {"model", "inputs"} if path else ():
+        top[key] = [(path or Path()).parent / Path(name).expanduser() for name in top[key]]
     tables = [
         checked_table(table, ("name", *_CELL, *_DEFENCE), _within(path, f"[[defence]] {n}"))
         for n, table in enumerate(top.pop("defence", []), 1)
@@ -87,7 +100,7 @@ def _within(path: Path | None, table: str) -> Any:
 
 def _grid(
     top: Table, tables: list[Table], studies: list[Table], given: Table
-) -> tuple[Grid, Model | None]:
+) -> tuple[Grid, Supplied]:
     shared = _overlaid(top, given)
     if _single(shared, "format", FORMAT) != FORMAT:
         raise InputError(f"this release reads sweep files of format {FORMAT}")
@@ -99,7 +112,7 @@ def _grid(
     if not (tables or studies or shared.keys() & _DEFENCE):
         defaults = (checked_table(table, _TOP, str) for table in _DEFAULT_DEFENCES)
         tables = [table | {k: top[k] for k in table.keys() & top} for table in defaults]
-        if not shared.keys() & {"model", "methods", "rank", *_RANDOM_MODEL}:
+        if not shared.keys() & {"model", "inputs", "methods", "rank", *_RANDOM_MODEL}:
             studies = [{}]
     elif not tables and shared.keys() & _DEFENCE:
         tables = [{}]
@@ -123,7 +136,15 @@ def _grid(
         total += entry.models
         if total > MAX_TRIALS:
             raise InputError(f"the grid has more than {MAX_TRIALS:,} trials")
-    return replace(grid, entries=tuple(entries.values())), model
+    inputs, fidelity = None, _single(shared, "fidelity")
+    if "inputs" in shared:
+        inputs = own_inputs(_single(shared, "inputs"))
+        for dim in {cell.shape.dim for cell in entries}:
+            check_dimension(inputs, dim)
+        grid = replace(grid, inputs=fingerprint(inputs))
+    return replace(grid, entries=tuple(entries.values()), fidelity=fidelity), Supplied(
+        model, inputs, fidelity
+    )
 
 
 def _overlaid(*layers: Table) -> Table:
@@ -180,8 +201,8 @@ def _shapes(table: Table) -> Iterator[Shape]:
             raise InputError(f"the rank ({rank}) cannot exceed the dimension ({dim})")
         if bias and ffn:
             raise InputError("a Transformer has no biases: drop bias or ffn")
-        if heads * dim * (dim + (ffn or 1)) > MAX_WEIGHTS:
-            raise InputError(f"a model would have more than {MAX_WEIGHTS:,} weights")
+        if heads * dim * (dim + (ffn or 1)) > LARGE:
+            raise InputError(f"a sweep's random models may not have more than {LARGE:,} weights")
         yield Shape(dim, heads, rank, bias, ffn)
 
 
@@ -197,7 +218,7 @@ def _study(table: Table) -> Iterator[Entry]:
     """`paper` alone, with the budget that it needs, at each head count and number of digits."""
     table = checked_table(_DEFAULT_STUDY, _DEFAULT_STUDY, str) | table
     models = _single(table, "models", _DEFAULT_MODELS)
-    for dim, heads, digits in product(table["dim"], table["heads"], table["digits"]):
-        budget = 4 * heads * dim**2 + 100
-        cell = Cell(Shape(dim, heads), DefenceSettings(f"digits:{digits}"), "paper", budget)
+    for shape, digits in product(_shapes(table), table["digits"]):
+        budget = 4 * shape.heads * shape.dim**2 + 100
+        cell = Cell(shape, DefenceSettings(f"digits:{digits}"), "paper", budget)
         yield Entry(cell, models, study=True)

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from attacks.methods import check_name
+from attention_core.console import fraction
 from attention_core.endpoint_info import EndpointInfo
 from attention_core.errors import InputError, excerpt
 from attention_core.files import read_text
 from attention_core.numbers import check_number
 from attention_core.precision import Precision
+from extractor.run.settings import check_fidelity
 
 _ALIASES = {
     "method": "methods",
@@ -27,7 +29,7 @@ _ALIASES = {
     "defenses": "defence",
 }
 _REALS = ("noise", "max_norm", "rate")
-_TEXTS = ("title", "name", "model")
+_TEXTS = ("title", "name", "model", "inputs")
 _MAY_BE_OFF = (*_REALS, "max_length", "quota", "compute", "input_precision", "rank", "ffn")
 # Strings and comments come first, so that nothing inside them is touched.
 _PIECES = re.compile(
@@ -116,7 +118,7 @@ def _values(key: str, value: Any) -> list[Any]:
         return items
     if key == "shapes" and len(items) == 2 and all(type(item) is int for item in items):
         items = [items]
-    if key not in _TEXTS:
+    if key not in (*_TEXTS, "fidelity"):
         items = [part for item in items for part in _split(key, item)]
     if not items:
         raise InputError("the list is empty")
@@ -193,6 +195,11 @@ def _input_precision(item: Any) -> str:
     return _precision(item)
 
 
+def _fidelity(item: Any) -> float:
+    check_fidelity(bar := fraction(str(item)))
+    return bar
+
+
 def _method(item: Any) -> str:
     check_name(str(item).lower())
     return str(item).lower()
@@ -227,6 +234,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "compute": lambda item: _one_of("float32", "float64")(_precision(item)),
     "noise_mode": _one_of("fresh", "fixed"),
     "bias": lambda item: _one_of("true", "false", "yes", "no")(item) in ("true", "yes"),
+    "fidelity": _fidelity,
     "methods": _method,
     "shapes": _shape,
 }

@@ -3,18 +3,54 @@
 import hashlib
 import math
 import time
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from decimal import Decimal
 
 from attacks.causes import OUT_OF_QUERIES
 from attention_core.errors import InputError
 from attention_core.models.protocol import Model
-from attention_core.models.random import random_model
+from attention_core.models.random import random_model, random_stream
+from attention_core.queries import Queries
 from extractor.api import attack
-from extractor.judge.truth import score
-from extractor.lab.sweep.records import Cell, Shape, Trial
+from extractor.judge.conclusion import fidelity_bar
+from extractor.judge.honest_inputs import standard_inputs, units_of, within_caps
+from extractor.judge.truth import score, true_fidelity, true_service_error
+from extractor.lab.sweep.records import Cell, Outcome, Shape, Trial
+from extractor.run.progress import Progress
 from extractor.run.results import Result
 from victim_server.victim import Victim
+
+Checkpoint = tuple[int, Model]  # the attack's queries so far, and its copy then
+
+
+@dataclass(frozen=True)
+class Supplied:
+    """What the user gave a sweep. It goes to the workers, and is never stored."""
+
+    model: Model | None = None
+    inputs: Queries | None = None
+    fidelity: float | None = None
+
+
+NOTHING = Supplied()
+
+
+class Checkpoints(Progress):
+    """Keeps the attack's copies as it goes, and passes the rest on."""
+
+    def __init__(self, shown: Progress | None = None) -> None:
+        self.copies: list[Checkpoint] = []
+        self._shown = shown or Progress()
+
+    def note(self, text: str) -> None:
+        self._shown.note(text)
+
+    def update(self, stage: str, done: int, total: int) -> None:
+        self._shown.update(stage, done, total)
+
+    def checkpoint(self, queries: int, copy: Model) -> None:
+        self.copies.append((queries, copy))
 
 
 def derived_seed(purpose: str, seed: int, index: int) -> int:
@@ -27,21 +63,22 @@ def drawn_model(shape: Shape, seed: int, index: int) -> Model:
     return random_model(**vars(shape), seed=derived_seed("model", seed, index))
 
 
-def run_trial(cell: Cell, index: int, seed: int, own_model: Model | None = None) -> Trial:
+def run_trial(cell: Cell, index: int, seed: int, own: Supplied = NOTHING) -> Trial:
     """Never raises: a crash is recorded as one, so that it cannot pass for a defence holding."""
     started = time.perf_counter()
     try:
-        trial = _attacked(cell, index, seed, own_model or drawn_model(cell.shape, seed, index))
+        trial = _attacked(cell, index, seed, own)
     except Exception as error:
         trial = Trial(cell, index, "error", reason=f"{type(error).__name__}: {error}")
     return replace(
         trial,
-        model_seed=None if own_model else derived_seed("model", seed, index),
+        model_seed=None if own.model else derived_seed("model", seed, index),
         seconds=round(time.perf_counter() - started, 3),
     )
 
 
-def _attacked(cell: Cell, index: int, seed: int, model: Model) -> Trial:
+def _attacked(cell: Cell, index: int, seed: int, own: Supplied) -> Trial:
+    model, seen = own.model or drawn_model(cell.shape, seed, index), Checkpoints()
     # A rate limit changes no answer, so its delay is worked out instead of waited for.
     flags = replace(cell.defence, rate=None).flags()
     victim = Victim(model, **flags, seed=derived_seed("noise", seed, index))
@@ -54,13 +91,16 @@ def _attacked(cell: Cell, index: int, seed: int, model: Model) -> Trial:
             bias=cell.shape.bias,
             transformer=cell.shape.ffn is not None,
             max_queries=cell.budget,
+            inputs=own.inputs,
+            fidelity=own.fidelity,
             seed=derived_seed("attack", seed, index),
+            progress=seen,
         )
     except InputError as error:
         return Trial(cell, index, "not applicable", reason=str(error))
     if was_cut_off(result):
         return Trial(cell, index, "error", result.status, reason=result.reason)
-    return judged(cell, index, model, result)
+    return judged(cell, index, model, result, own, seen.copies)
 
 
 def was_cut_off(result: Result) -> bool:
@@ -68,8 +108,22 @@ def was_cut_off(result: Result) -> bool:
     return result.status == "incomplete" and result.cause_code not in OUT_OF_QUERIES
 
 
-def judged(cell: Cell, index: int, truth: Model, result: Result) -> Trial:
+def judged(
+    cell: Cell,
+    index: int,
+    truth: Model,
+    result: Result,
+    own: Supplied = NOTHING,
+    earlier: Sequence[Checkpoint] = (),
+) -> Trial:
     """Judge whatever copy the attack ended with, whether or not it vouched for it."""
+    defence = cell.defence
+    inputs = own.inputs or standard_inputs(truth.dim, random_stream("sweep/honest", index))
+    inputs = within_caps(inputs, defence.max_norm, defence.max_length)
+    units = units_of(own.inputs, defence.max_norm) if own.inputs else None
+    service = true_service_error(
+        truth, inputs, defence.precision, defence.noise, defence.input_precision
+    )
     trial = Trial(
         cell,
         index,
@@ -79,17 +133,45 @@ def judged(cell: Cell, index: int, truth: Model, result: Result) -> Trial:
         result.queries_sent,
         error_estimate=_finite(result.error_estimate),
         reason=result.reason,
+        conclusion=result.conclusion,
+        cause_code=result.cause_code,
+        fair_trial=bool(result.diagnostics.get("fidelity", {}).get("fair_trial")),
+        attack_queries=result.queries,
+        fidelity_estimate=result.fidelity_error,
+        service_error=service,
     )
-    copy = result.last_copy
-    if copy is None:
+    if result.last_copy is None:
         return trial
-    found = score(truth, copy, cell.defence.precision)
+    copies = dict([*earlier, (result.queries, result.last_copy)])
+    errors = {
+        n: true_fidelity(truth, copy, inputs, defence.precision) for n, copy in copies.items()
+    }
+    final = score(truth, result.last_copy, defence.precision, units)
+    bar = fidelity_bar(service, own.fidelity)
+    to_weights = to_copy = None
+    for n in reversed(copies):
+        if not (
+            final if n == result.queries else score(truth, copies[n], defence.precision, units)
+        ).passes():
+            break
+        to_weights = n
+    for n in reversed(copies):
+        if errors[n] > bar and n < (to_weights or math.inf):
+            break
+        to_copy = n
+    outcome: Outcome = (
+        "extracted" if final.passes() else "not extracted" if to_copy is None else "copied"
+    )
     return replace(
         trial,
-        outcome="extracted" if found.passes() else "not extracted",
-        error=_finite(found.error),
-        relative_error=_finite(found.comparison.relative_error),
-        output_error=_finite(found.comparison.output_error),
+        outcome=outcome,
+        error=_finite(final.error),
+        relative_error=_finite(final.comparison.relative_error),
+        output_error=_finite(final.comparison.output_error),
+        fidelity_error=errors[result.queries],
+        queries_to_copy=to_copy,
+        queries_to_weights=to_weights,
+        curve=tuple((n, float(f"{error:.3g}")) for n, error in errors.items()),
     )
 
 

@@ -3,36 +3,36 @@
 import math
 from collections.abc import Sequence
 
-from attacks.fit import MOST_JOINT_UNKNOWNS
 from attacks.methods import adapts
 from attention_core.closeness import WEIGHT_BAR
-from extractor.lab.sweep.findings import Finding, Tally
+from extractor.judge.fidelity import wilson_interval
+from extractor.lab.sweep.findings import RELIABLE, Finding, Tally
 from extractor.lab.sweep.records import DefenceSettings, HonestCost
+from extractor.run.wording import counted, figure, share
 
 _NEAR_MISS = 10 * WEIGHT_BAR
 _FEW_TRIALS = 20
 _SMALL_BUDGET = 10  # queries per unknown
 
 
-def figure(value: float | None) -> str:
-    """Two digits of an error."""
-    if value is None or math.isinf(value):
-        return "no copy"
-    if not value or 0.01 <= value < 100:
-        return f"{value:.2g}"
-    return f"{value:.1e}".replace("e-0", "e-").replace("e+0", "e")
+def success(tally: Tally, *, function: bool = False) -> str:
+    """How often the weights were stolen, or the `function`, with the 95% interval."""
+    count, trials = tally.copies if function else tally.successes, len(tally.judged)
+    low, high = wilson_interval(count, trials)
+    return f"{count}/{trials} ({100 * low:.0f}-{100 * high:.0f}%)"
 
 
-def share(value: float) -> str:
-    """A relative error, in per cent while that is readable."""
-    if value < 1e-4:
-        return figure(value)
-    return f"{value:.0%}" if value >= 0.1 else f"{100 * value:.2g}%"
+def until_copied(finding: Finding) -> str:
+    """The queries until the function is stolen, for a narrow column."""
+    if finding.copier:
+        return f"{finding.copier.queries_to_copy:,}"
+    return "-" if finding.limit is None else f"> {finding.limit:,}"
 
 
-def success(tally: Tally) -> str:
-    low, high = tally.interval
-    return f"{tally.successes}/{len(tally.judged)} ({100 * low:.0f}-{100 * high:.0f}%)"
+def until_extracted(finding: Finding) -> str:
+    if finding.extractor:
+        return f"{finding.extractor.queries_to_weights:,}"
+    return "-" if finding.weights_limit is None else f"> {finding.weights_limit:,}"
 
 
 def honest_error(cost: HonestCost | None) -> str:
@@ -66,17 +66,18 @@ def honest_cost(defence: DefenceSettings, cost: HonestCost | None) -> str:
     return "; ".join(parts)
 
 
-def delay(finding: Finding) -> str:
-    """How long a rate limit makes the attack take."""
-    if not (finding.defence.rate and finding.attack and finding.attack.queries):
+def delay(finding: Finding, queries: int | None) -> str:
+    """How long a rate limit makes so many queries take."""
+    if not (finding.defence.rate and queries):
         return ""
-    return f" (about {finding.attack.queries / finding.defence.rate:,.0f} s at its rate limit)"
+    return f" (about {queries / finding.defence.rate:,.0f} s at its rate limit)"
 
 
 def notes(tally: Tally) -> str:
     """The trials of a cell that its success rate does not tell of."""
     counts = {
         "claimed falsely": tally.false_claims,
+        "failed for other reasons than the defence": len(tally.unfair) * adapts(tally.cell.method),
         "not applicable": tally.count("not applicable"),
         "crashed": tally.count("error"),
         "still to run": tally.pending,
@@ -89,71 +90,117 @@ def outcome(finding: Finding) -> str:
     attack = finding.attack
     if attack is None:
         return f"Inconclusive: {_why_inconclusive(finding)}."
-    if finding.limit is None:
-        return (
-            f"Extracted by {attack.method} in {attack.successes} of {len(attack.judged)} trials, "
-            f"with a median of {attack.queries:,} queries{delay(finding)}."
-        )
+    if finding.copier:
+        return _theft(finding, finding.copier)
+    assert finding.limit is not None
     tried = [t for t in finding.tallies if t.judged and t.cell.budget >= finding.limit]
     methods = ", ".join(dict.fromkeys(tally.cell.method for tally in tried))
     text = f"Not extracted within {finding.limit:,} queries by these methods: {methods}."
     closest = min(finding.tallies, key=lambda tally: tally.error)
+    if attack.fidelity_error < math.inf:
+        text += f" {_against_the_service(attack)}"
     if closest.error < _NEAR_MISS:
         text += f" It is a near miss: the copies' median error is only {figure(closest.error)}."
     elif closest.error < math.inf:
-        text += f" The copies' median error is {figure(closest.error)}."
-    if attack.queries is not None and attack.queries < finding.limit / 2:
-        text += f" The attack gave up after a median of {attack.queries:,} queries."
+        text += f" Their weights' median error is {figure(closest.error)}."
+    if finding.limit < min(attack.cell.budget, finding.defence.quota or math.inf):
+        text += " The attack gave up there, with some of its budget left."
     return text
+
+
+def _theft(finding: Finding, copier: Tally) -> str:
+    def how(tally: Tally, count: int, queries: int | None) -> str:
+        return (
+            f"by {tally.method} in {count} of {counted(len(tally.judged), 'trial')}, "
+            f"with a median of {queries:,} queries{delay(finding, queries)}."
+        )
+
+    copied, weights = how(copier, copier.copies, copier.queries_to_copy), finding.extractor
+    if weights:
+        text = f"Extracted {how(weights, weights.successes, weights.queries_to_weights)}"
+        sooner = (copier.queries_to_copy, copier.copies) != (
+            weights.queries_to_weights,
+            weights.successes,
+        )
+        return text + f" The function alone was copied {copied}" * sooner
+    text = f"The function was copied {copied} {_against_the_service(copier)}"
+    if finding.weights_limit is not None:
+        text += f" The weights were not recovered within {finding.weights_limit:,} queries."
+    return text
+
+
+def _against_the_service(tally: Tally) -> str:
+    text = f"After {tally.queries:,} queries the copies are off by {share(tally.fidelity_error)}"
+    own = tally.service_error
+    return text + ("." if own is None else f", and the endpoint's own answers by {share(own)}.")
 
 
 def answer(findings: Sequence[Finding]) -> list[str]:
     """The paragraphs with which a report on one shape of model opens."""
-    fell = [f for f in findings if f.verdict in ("extracted", "sometimes extracted")]
+    fell = [f for f in findings if f.extractor]
+    copied = [f for f in findings if f.verdict == "copied"]
     held = [f for f in findings if f.verdict == "not extracted"]
-    unknown = len(findings) - len(fell) - len(held)
+    unknown = len(findings) - len(fell) - len(copied) - len(held)
     if len(findings) == 1:
-        only = findings[0]
-        cost = honest_cost(only.defence, only.cost)
-        return [f"{only.name}: {outcome(only)} Cost to honest users: {cost}."]
+        return [_paragraph(findings[0])]
     opening = f"The model was extracted through {len(fell)} of the {len(findings)} defences."
-    if partly := sum(f.verdict == "sometimes extracted" for f in findings):
+    if copied:
+        opening = (
+            f"The model was stolen through {len(fell) + len(copied)} of the {len(findings)} "
+            f"defences: its weights through {len(fell)}, and a working copy of its function "
+            f"through {len(copied)} more."
+        )
+    if partly := sum(
+        f.copier.copies < RELIABLE * len(f.copier.judged) for f in findings if f.copier
+    ):
         opening += f" For {partly} of those, only some trials succeeded."
     if unknown:
         opening += f" For {unknown}, the sweep is inconclusive."
     paragraphs = [opening]
     rounding = [f for f in findings if not f.defence.besides_precision()]
-    if len(rounding) > 1 and (broken := [f for f in rounding if f in fell]):
-        queries = [f.attack.queries or 0 for f in broken if f.attack]
+    if len(rounding) > 1 and (broken := [f for f in rounding if f.copier]):
+        queries = [f.copier.queries_to_copy or 0 for f in broken if f.copier]
         lead = "Rounding alone did not stop it: " if len(broken) == len(rounding) else ""
         span = " to ".join(f"{n:,}" for n in sorted({min(queries), max(queries)}))
         text = f"{lead}answers at {_listed([str(f.defence) for f in broken])} gave it away"
         paragraphs.append(f"{text[0].upper()}{text[1:]}, in {span} queries.")
-    paragraphs += [
-        f"{f.name}: {outcome(f)} Cost to honest users: {honest_cost(f.defence, f.cost)}."
-        for f in held
-    ]
-    return paragraphs
+    return paragraphs + [_paragraph(finding) for finding in copied + held]
+
+
+def _paragraph(finding: Finding) -> str:
+    cost = honest_cost(finding.defence, finding.cost)
+    return f"{finding.name}: {outcome(finding)} Cost to honest users: {cost}."
 
 
 def warnings(findings: Sequence[Finding], tallies: Sequence[Tally]) -> list[str]:
     """The ways in which this sweep could mislead."""
     found = []
     if pending := sum(tally.pending for tally in tallies):
-        found.append(f"The sweep is unfinished: {pending:,} trials remain. Its command resumes it.")
+        found.append(
+            f"The sweep is unfinished: {counted(pending, 'trial')} still to run. "
+            "Its command resumes it."
+        )
     if crashes := [t for tally in tallies for t in tally.trials if t.outcome == "error"]:
         found.append(
-            f"{len(crashes):,} trials crashed and count for neither side; the sweep's command "
-            f"tries them again. The first, {crashes[0].cell}: {crashes[0].reason}"
+            f"{counted(len(crashes), 'trial')} crashed, counting for neither side; the "
+            f"sweep's command tries them again. The first, {crashes[0].cell}: {crashes[0].reason}"
         )
     if claims := sum(tally.false_claims for tally in tallies):
-        found.append(f"In {claims:,} trials the attack said `recovered`, and the truth disagrees.")
-    if weak := [f for f in findings if f.verdict != "extracted" and _only_weak(f)]:
+        found.append(
+            f"In {counted(claims, 'trial')} the attack said `recovered`, `function` or `resisted`, "
+            "and the truth disagrees."
+        )
+    if weak := [f for f in findings if f.verdict not in ("extracted", "copied") and _only_weak(f)]:
         found.append(
             f"Only weak methods ran against {_names(weak)}. Their failure says little about a "
             "defence: add fit or auto."
         )
     held = [f for f in findings if f.attack and f.limit is not None]
+    if old := [f for f in held if f.attack and f.attack.judged[0].conclusion is None]:
+        found.append(
+            f"The trials against {_names(old)} were stored by a release that judged only the "
+            "weights, so the function may well have been copied. Run them again with a new --out."
+        )
     if small := [
         f for f in held if f.attack and f.attack.cell.budget < _SMALL_BUDGET * f.shape.unknowns
     ]:
@@ -166,18 +213,13 @@ def warnings(findings: Sequence[Finding], tallies: Sequence[Tally]) -> list[str]
             f"Without noise or input rounding, bisection can read answers to any precision, so "
             f"expect a larger budget or a better attack to get past {_names(exact)}."
         )
-    if hard := [f for f in held if f.shape.ffn or f.shape.unknowns > MOST_JOINT_UNKNOWNS]:
-        found.append(
-            f"These attacks adapt less well to Transformers and to models of over "
-            f"{MOST_JOINT_UNKNOWNS:,} weights. Try a small attention model too: {_names(hard)}."
-        )
     if quotas := [f for f in held if f.limit == f.defence.quota]:
         found.append(f"A quota binds one client only; several could pool theirs: {_names(quotas)}.")
     if few := [f.attack for f in held if f.attack and len(f.attack.judged) < _FEW_TRIALS]:
         least = min(few, key=lambda tally: len(tally.judged))
         found.append(
-            f"No success in {len(least.judged)} trials still allows a success rate of up to "
-            f"{least.interval[1]:.0%}. Raise --models before relying on it."
+            f"No success in {counted(len(least.judged), 'trial')} still allows a success "
+            f"rate of up to {least.interval[1]:.0%}. Raise --models before relying on it."
         )
     return found
 
@@ -194,6 +236,11 @@ def _why_inconclusive(finding: Finding) -> str:
         return "its trials are not finished"
     if _only_weak(finding):
         return f"only weak methods ran ({', '.join(finding.methods)})"
+    if unfair := [t for x in finding.tallies if adapts(x.cell.method) for t in x.unfair]:
+        return (
+            f"the attack failed after {unfair[0].spent:,} queries in a way that shows nothing "
+            f"about the defence ({(unfair[0].reason or '').partition('. Try: ')[0]})"
+        )
     reasons = (t.reason for x in finding.tallies for t in x.trials if t.outcome == "not applicable")
     return f"the methods do not apply ({next(reasons, None)})"
 

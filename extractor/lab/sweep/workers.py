@@ -15,12 +15,12 @@ from joblib import cpu_count
 from joblib.externals.loky import ProcessPoolExecutor
 
 from attention_core.errors import InputError, excerpt
-from attention_core.models.protocol import Model
 from extractor.endpoints.scope import is_loopback
 from extractor.errors import Stopped
+from extractor.lab.sweep.trials import Supplied
 
 T = TypeVar("T")
-Job = Callable[[Model | None], T]  # it is given the user's own model, if there is one
+Job = Callable[[Supplied], T]
 
 _ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 _SECONDS_TO_CONNECT = 10
@@ -36,25 +36,23 @@ class Workers:
         self._count = count or cpu_count()
         self._scheduler = None if scheduler is None else _checked(scheduler, allow_remote)
 
-    def run(self, jobs: Sequence[Job[T]], model: Model | None) -> Generator[T, None, None]:
+    def run(self, jobs: Sequence[Job[T]], own: Supplied) -> Generator[T, None, None]:
         """Results as they finish. Closing the generator ends the work; a fault raises `Stopped`."""
         if jobs and self._scheduler:
-            yield from _on_cluster(jobs, model, self._scheduler)
+            yield from _on_cluster(jobs, own, self._scheduler)
         elif min(self._count, len(jobs)) > 1:
-            yield from _in_processes(jobs, model, min(self._count, len(jobs)))
+            yield from _in_processes(jobs, own, min(self._count, len(jobs)))
         else:
-            yield from (job(model) for job in jobs)
+            yield from (job(own) for job in jobs)
 
 
-def _in_processes(
-    jobs: Sequence[Job[T]], model: Model | None, count: int
-) -> Generator[T, None, None]:
+def _in_processes(jobs: Sequence[Job[T]], own: Supplied, count: int) -> Generator[T, None, None]:
     pool, waiting = _started_pool(count), iter(jobs)
     active: set[Future[T]] = set()
     try:
         # loky prints a traceback if it is killed with jobs that have not reached its short queue.
         while active := active | {
-            pool.submit(job, model) for job in islice(waiting, 2 * count - len(active))
+            pool.submit(job, own) for job in islice(waiting, 2 * count - len(active))
         }:
             finished, active = wait(active, return_when=FIRST_COMPLETED)
             yield from (future.result() for future in finished)
@@ -92,9 +90,7 @@ def _follow_parent(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _on_cluster(
-    jobs: Sequence[Job[T]], model: Model | None, address: str
-) -> Generator[T, None, None]:
+def _on_cluster(jobs: Sequence[Job[T]], own: Supplied, address: str) -> Generator[T, None, None]:
     try:
         import distributed
     except ImportError:
@@ -107,7 +103,7 @@ def _on_cluster(
         raise InputError(f"cannot use the scheduler {address}: {error}") from None
     try:
         client.wait_for_workers(1, timeout=_SECONDS_FOR_A_WORKER)
-        shared: Any = model and client.scatter(model, broadcast=True, hash=False)
+        shared: Any = client.scatter(own, broadcast=True, hash=False)
         futures = [client.submit(job, shared, pure=False) for job in jobs]
         for future in distributed.as_completed(futures, loop=client.loop):
             yield future.result()

@@ -29,11 +29,11 @@ def test_the_four_acts(tmp_path, monkeypatch):
     (tmp_path / "runs/demo").mkdir(parents=True)
     result, out = demo("--step", typed="\n\n\n"), tmp_path / "runs/demo-2"
     assert result.stderr.count("Press Enter") == 3
-    assert outcomes(out) == ["extracted", "not extracted", "extracted", "not extracted"]
+    assert outcomes(out) == ["extracted", "not extracted", "extracted", "copied"]
     assert compare(out / "victim.json", out / "paper-180-digits/model.json").error < 1e-100
     assert result.stdout.count("recovered   difference") == 2
     for text in (result.stdout, (out / "report.html").read_text()):
-        assert "Not extracted within 20,000 queries" in text and "Cost to honest users" in text
+        assert "The function was copied" in text and "Cost to honest users" in text
     assert (out / "paper-180-digits/plots/weights.png").exists()
 
 

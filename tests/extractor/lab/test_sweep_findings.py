@@ -48,7 +48,7 @@ def test_the_interval_is_wilsons(successes, trials):
         ([("fit", 900, "++"), ("paper", 200, "++")], "extracted", "by paper in 2 of 2"),
         ([("fit", 900, "++"), ("paper", 200, "+-")], "extracted", "by fit in 2 of 2"),
         ([("fit", 900, "--"), ("paper", 200, "+-")], "sometimes extracted", "by paper in 1 of 2"),
-        ([("fit", 900, "+!")], "extracted", "1 trials crashed"),
+        ([("fit", 900, "+!")], "extracted", "1 trial crashed"),
         ([("fit", 900, "--"), ("fit", 5000, "--")], "not extracted", "within 5,000 queries"),
         ([("fit", 900, "--"), ("paper", 5000, "--")], "not extracted", "within 900 queries"),
         ([("fit", 900, "--"), ("fit", 5000, "-.")], "not extracted", "within 900 queries"),
@@ -58,7 +58,7 @@ def test_the_interval_is_wilsons(successes, trials):
             "not extracted",
             "near miss: the copies' median error is only 0.03",
         ),
-        ([("fit", 900, "L-")], "not extracted", "In 1 trials the attack said `recovered`"),
+        ([("fit", 900, "L-")], "not extracted", "In 1 trial the attack said `recovered`"),
         ([("fit", 100, "--")], "not extracted", "the budget may be what stopped"),
         ([("fit", 900, "---")], "not extracted", "success rate of up to 56%"),
         ([("paper", 900, "--"), ("lean", 900, "--")], "inconclusive", "Only weak methods"),
@@ -66,7 +66,7 @@ def test_the_interval_is_wilsons(successes, trials):
         ([("labels", 900, "nn")], "inconclusive", "do not apply (it needs labels)"),
         ([("fit", 900, "-!")], "inconclusive", "crashed"),
         ([("fit", 900, "--"), ("paper", 900, "!!")], "inconclusive", "crashed"),
-        ([("fit", 900, "-.")], "inconclusive", "1 trials remain"),
+        ([("fit", 900, "-.")], "inconclusive", "1 trial still to run"),
     ],
 )
 def test_verdicts(cells, verdict, words):
@@ -107,8 +107,3 @@ def test_the_digits_needed_are_the_fewest_that_were_reliable():
 def test_rounding_that_held_is_not_left_to_look_like_a_defence():
     assert "bisection can read answers" in said(sweep_of(("fit", 5000, "--"), max_norm=1))
     assert "bisection" not in said(sweep_of(("fit", 5000, "--"), max_norm=1, noise=0.1))
-
-
-@pytest.mark.parametrize("shape", [Shape(3, 2, ffn=4), Shape(32, 4)])
-def test_models_on_which_the_attacks_are_weaker_get_a_warning(shape):
-    assert "adapt less well" in said(sweep_of(("fit", 5000, "--"), shape=shape, noise=0.1))

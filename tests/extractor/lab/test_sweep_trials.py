@@ -9,7 +9,7 @@ from attention_core import AttentionModel, TransformerModel, random_model
 from extractor.lab.sweep import trials
 from extractor.lab.sweep.honest_cost import measure_cost
 from extractor.lab.sweep.records import Cell, DefenceSettings, Shape
-from extractor.lab.sweep.trials import judged, run_trial
+from extractor.lab.sweep.trials import Supplied, judged, run_trial
 from extractor.run.results import Result
 
 SHAPE = Shape(3, 2)
@@ -127,7 +127,7 @@ def cost_on_a_mean(**defence):
     """The model is the mean of its tokens, so a sequence of n has an output variance of 1/n."""
     model = AttentionModel(np.zeros((1, 1, 1)), [[1]])
     return measure_cost(
-        Shape(1, 1), DefenceSettings(**{"precision": "float64"} | defence), 0, model
+        Shape(1, 1), DefenceSettings(**{"precision": "float64"} | defence), 0, Supplied(model)
     )
 
 

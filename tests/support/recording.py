@@ -43,6 +43,6 @@ def output_errors(truth, recovery, cap=np.inf):
     return np.sqrt(np.mean(misses**2)), np.sqrt(np.mean(np.square(changes)))
 
 
-def assert_draws_are_honest(truth, recovery, cap=np.inf):
+def assert_draws_are_honest(truth, recovery, cap=np.inf, factor=2):
     true, predicted = output_errors(truth, recovery, cap)
-    assert true / 2 < predicted < 2 * true, (true, predicted)
+    assert true / factor < predicted < factor * true, (true, predicted)

@@ -1,0 +1,55 @@
+"""What a run shows about the endpoint. A copy of the function is theft, as the weights are.
+
+An attack that fails shows nothing by failing. The endpoint is said to have resisted only if the
+attack did all that it could, understood the answers, and still holds a poor copy.
+"""
+
+from dataclasses import replace
+from typing import Literal
+
+from attacks.causes import CauseCode
+from attacks.conversation import AttackFailure, Recovery
+from extractor.judge.fidelity import Fidelity
+from extractor.judge.verification import Verdict
+
+Conclusion = Literal["weights", "function", "resisted", "none"]
+
+FIDELITY_BAR = 0.01
+_FAR_BEYOND = 3  # weights that just pass their own bar may miss this one by about as much
+
+
+def fidelity_bar(service_error: float | None, asked: float | None = None) -> float:
+    """A copy within this error is as good as the service. Labels have no `service_error`."""
+    return max(asked or FIDELITY_BAR, service_error or 0.0)
+
+
+def is_undecided(fidelity: Fidelity, bar: float) -> bool:
+    return fidelity.low <= bar < fidelity.high
+
+
+def unless_unfaithful(verdict: Verdict, fidelity: Fidelity, bar: float) -> Verdict:
+    """Weights that give other outputs on honest inputs are not recovered, however near they are."""
+    if verdict.failure or fidelity.low <= _FAR_BEYOND * max(bar, FIDELITY_BAR):
+        return verdict
+    failure = AttackFailure(
+        "verify",
+        f"the weights look close, but the outputs on honest inputs are off by {fidelity.error:.0%}",
+        "--tolerance with a smaller error, or --inputs with a sample of real inputs",
+        CauseCode.VERIFICATION_FAILED,
+    )
+    return replace(verdict, status="approximate", failure=failure)
+
+
+def did_its_best(recovery: Recovery, fidelity: Fidelity) -> bool:
+    """Whether the attack's model explains the answers, and only more of them are lacking."""
+    lacks_answers = recovery.doubt is not None and recovery.doubt.code == CauseCode.UNDETERMINED
+    return lacks_answers and fidelity.as_predicted and "weak_attack" not in recovery.diagnostics
+
+
+def conclude(recovered: bool, fidelity: Fidelity, bar: float, fair_trial: bool) -> Conclusion:
+    """`fair_trial`: a method that adapts to defences did its best, and spent its budget."""
+    if recovered:
+        return "weights"
+    if fidelity.high <= bar:
+        return "function"
+    return "resisted" if fair_trial and fidelity.low > bar else "none"

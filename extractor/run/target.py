@@ -1,0 +1,46 @@
+"""From the user's settings and the endpoint's description to what an attack is told."""
+
+from attacks.conversation import Target
+from attention_core.endpoint_info import EndpointInfo
+from attention_core.errors import InputError
+from attention_core.precision import Precision
+from extractor.run.progress import Progress
+from extractor.run.settings import Settings
+
+_MOST_WEIGHTS = 20_000_000
+LARGE = 4_000_000  # weights. Merely planning for more takes gigabytes.
+UNKNOWN_PRECISION = Precision.parse("float64")  # stands in until the survey's answers are read
+
+
+def build_target(settings: Settings, info: EndpointInfo, progress: Progress) -> Target:
+    if info.dim is None:
+        raise InputError("the endpoint does not state its token dimension: give it with --dim")
+    if settings.rank and settings.rank > info.dim:
+        raise InputError(f"--rank {settings.rank} is above the dimension, {info.dim}")
+    target = Target(
+        dim=info.dim,
+        heads=settings.heads or settings.max_heads or 1,
+        precision=Precision.parse(info.precision or UNKNOWN_PRECISION),
+        heads_known=settings.heads is not None,
+        rank=settings.rank,
+        bias=settings.bias,
+        max_length=info.max_length,
+        max_norm=info.max_norm,
+        input_precision=Precision.parse(info.input_precision) if info.input_precision else None,
+        compute=Precision.parse(info.compute) if info.compute else None,
+        noise=info.noise or 0.0,
+        tolerance=settings.tolerance,
+        direct=settings.direct,
+        probe_scale=settings.probe_scale,
+        weight_bound=settings.weight_bound,
+        seed=settings.seed,
+        progress=progress.update,
+    )
+    if target.heads * target.dim**2 > _MOST_WEIGHTS:
+        raise InputError(f"a model with more than {_MOST_WEIGHTS:,} weights is out of reach")
+    budget = settings.max_queries
+    if target.heads * target.dim**2 > LARGE and budget is not None and budget < target.unknowns:
+        raise InputError(
+            f"{budget:,} queries cannot determine {target.unknowns:,} weights: raise --max-queries"
+        )
+    return target
