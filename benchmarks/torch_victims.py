@@ -1,4 +1,7 @@
-"""Victims made with PyTorch: layers that were really trained, and ones computed in bfloat16."""
+"""Victims made with PyTorch: layers that were really trained, and ones computed in bfloat16.
+
+tests/fixtures/torch/trained_with_decay.safetensors is `trained_state(3, 1e-2)`.
+"""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -29,6 +32,12 @@ TASKS = (
 
 
 def trained_layer(seed: int, weight_decay: float) -> AttentionModel:
+    with TemporaryDirectory() as folder:
+        save_file(trained_state(seed, weight_decay), path := Path(folder, "layer.safetensors"))
+        return import_model(path, HEADS)
+
+
+def trained_state(seed: int, weight_decay: float) -> dict:
     """`nn.MultiheadAttention` and a linear read-out, after Adam on one of five tasks."""
     torch.set_num_threads(1)
     torch.manual_seed(seed)
@@ -41,9 +50,7 @@ def trained_layer(seed: int, weight_decay: float) -> AttentionModel:
         optimiser.zero_grad()
         torch.nn.functional.mse_loss(outputs, TASKS[seed % len(TASKS)](X)).backward()
         optimiser.step()
-    with TemporaryDirectory() as folder:
-        save_file(layer.state_dict(), path := Path(folder, "layer.safetensors"))
-        return import_model(path, HEADS)
+    return layer.state_dict()
 
 
 def diagonal_model(seed: int) -> AttentionModel:

@@ -12,8 +12,9 @@ import numpy as np
 from attacks.conversation import UNCLIPPED, Asking, Recovery, Round, Target
 from attacks.fit.calibration import usual_scale
 from attacks.fit.noise import inputs_are_fine
-from attacks.solvers.probes import draw_probes
+from attacks.solvers.probes import Scale, draw_probes
 from attention_core.numbers import Floats, rms
+from attention_core.queries import Queries
 
 _PROBES = 16
 _FEWEST_TIES = 3
@@ -44,11 +45,22 @@ def back_off(target: Target) -> Asking[tuple[Target, tuple[float, float]]]:
         reply = yield Round(name, probes.to_queries(), optional=True)
         y = reply.answers.values
         clip = limits_of(y, target, clip)
+        if number == 1 and np.isfinite(clip).sum() == 1:
+            clip = yield from _other_limit(target, clip)
         if clip[0] < y.mean() - _HEADROOM * y.std() and y.mean() + _HEADROOM * y.std() < clip[1]:
             return careful, clip
         size = rms(reply.queries.tokens.values) * target.dim**0.5
         careful = replace(target, max_norm=size / _RETREAT, norm_weights=None)
     return target, clip  # a limit at 0, as of a ReLU, is as near to small tokens as to large ones
+
+
+def _other_limit(target: Target, clip: tuple[float, float]) -> Asking[tuple[float, float]]:
+    """Larger probes and their negatives reach it, if there is one."""
+    usual, name = usual_scale(target), "calibrate/range/both"
+    scale = Scale(usual.u * _RETREAT, usual.q).within(target)
+    queries = draw_probes(target, scale, _PROBES, target.random(name)).to_queries()
+    reply = yield Round(name, Queries.concatenate([queries, -queries]), optional=True)
+    return limits_of(reply.answers.values, target, clip)
 
 
 def admitted(recovery: Recovery, clip: tuple[float, float]) -> Recovery:

@@ -208,12 +208,15 @@ class Runner:
             raise self._collector.shortage() from None
         if shortage and result.status != "recovered":
             cause = f"{shortage.cause}; so far, {result.cause}"
+            advice = shortage.advice
+            if result.cause_code in WRONG_ASSUMPTIONS:  # more queries are then the lesser hope
+                advice = f"{result.advice}; or {advice}"
             return replace(
                 result,
                 status="incomplete",
                 cause=cause,
                 cause_code=str(shortage.code),
-                advice=shortage.advice,
+                advice=advice,
             )
         return result
 

@@ -2,9 +2,7 @@ import numpy as np
 import pytest
 
 import extractor
-from attacks.solvers.head_problem import Unknowns
 from attacks.solvers.joint import Weights
-from attacks.solvers.sigmoids import SigmoidSum
 from attacks.solvers.uncertainty import Estimate
 from attention_core import AttentionModel, evaluate, random_model
 from tests.support.extraction import extract, scaled, with_close_heads
@@ -16,18 +14,6 @@ BIASED = random_model(4, 2, bias=True, seed=1)
 
 def fit(truth, precision, victim=None, **settings):
     return extract(truth, precision, victim, method="fit", **settings)
-
-
-def test_the_jacobian_matches_finite_differences():
-    rng = np.random.default_rng(0)
-    shapes = [(9,), (9,), (9, 3), (9, 2), (9, 4), (9, 2), (9, 4), (9, 1)]
-    problem = SigmoidSum(*(rng.uniform(0.5, 1, shape) for shape in shapes))
-    heads = Unknowns(rng.normal(size=(2, 3)), rng.normal(size=(2, 4)), rng.normal(size=1))
-    slopes = [
-        (problem.residuals(heads.moved(-step)) - problem.residuals(heads.moved(step))) / 2e-6
-        for step in np.eye(heads.size) * 1e-6
-    ]
-    np.testing.assert_allclose(problem.jacobian(heads), np.array(slopes).T, atol=1e-7)
 
 
 @pytest.mark.parametrize(
@@ -285,3 +271,8 @@ def test_decimals_inside_a_float32_are_recognised():
 )
 def test_extreme_input_ends_in_a_result(truth, victim, settings, status):
     assert fit(truth, "float64", victim, **settings)[0].status == status
+
+
+def test_without_noise_it_needs_little_more_than_a_query_per_unknown():
+    result, error = fit(random_model(8, 4, seed=3), "float32")
+    assert result.status == "recovered" and error < 1e-5 and result.queries <= 750

@@ -10,6 +10,7 @@ import time
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
+import numpy as np
 import psutil
 import pytest
 from typer.testing import CliRunner
@@ -19,6 +20,7 @@ from extractor.cli import app
 from extractor.lab.sweep import trials, workers
 from extractor.lab.sweep.directory import SweepDirectory
 from extractor.lab.sweep.spec import read_grid
+from extractor.report import build_report
 from tests.support.paths import FIXTURES
 
 FIXTURE = FIXTURES / "sweep1"
@@ -205,3 +207,24 @@ def test_a_scheduler_that_does_not_answer_leaves_the_sweep_incomplete(tmp_path, 
 def test_a_scheduler_address_is_checked_without_connecting(address, message):
     with pytest.raises(InputError, match=message):
         workers.Workers(scheduler=address)
+
+
+def test_a_defence_that_hides_only_the_weights_is_reported_as_copied(tmp_path):
+    inputs = np.random.default_rng(0).normal(size=(80, 3, 3))
+    np.save(tmp_path / "mine.npy", inputs)
+    flags = ["--shape=3x2", "--precision=float32", "--noise=0.05", "--max-norm=1", "--method=fit"]
+    flags += ["--budget=1200", "--models=2", f"--inputs={tmp_path / 'mine.npy'}"]
+    out = tmp_path / "out"
+    assert "The function was copied by fit in 2 of 2" in sweep(out, *flags).stdout
+    results = json.loads((out / "results.json").read_text())
+    (row,) = results["defences"]
+    assert (row["verdict"], row["copies"], row["queries_to_weights"]) == ("copied", 2, None)
+    assert row["queries_to_copy"] < 600 and row["median_fidelity_error"] < row["service_error"]
+    assert row["service_error"] == pytest.approx(row["honest_error_within_caps"], rel=0.6)
+    assert [trial["conclusion"] for trial in results["trials"]] == ["function"] * 2
+    assert len(results["curves"]) > 4 and 0 < row["proven_floor"] < row["estimated_floor"]
+    page = build_report(out).read_text()
+    assert (out / "plots/curves.png").exists() and "not a proof" in page and "1 trials" not in page
+    assert not any(str(inputs[0, 0, 0])[:9] in f.read_text() for f in out.glob("*.*"))
+    with pytest.raises(InputError, match="its inputs were 80 sequences"):
+        sweep(out, *flags[:-1])

@@ -1,5 +1,7 @@
 """What may be concluded from trials, and above all what may not."""
 
+from dataclasses import replace
+
 import pytest
 from scipy.stats import binomtest
 
@@ -9,7 +11,11 @@ from extractor.lab.sweep.findings import find, tally_cells, wilson_interval
 from extractor.lab.sweep.records import Cell, DefenceSettings, Entry, Grid, Shape, Trial
 from extractor.report.sweep_plots import digits_needed
 
+JUDGED = {"status": "incomplete", "error": 0.5, "service_error": 0.1, "fair_trial": True}
 TRIALS = {
+    "c": JUDGED | {"outcome": "copied", "fidelity_error": 0.02, "queries_to_copy": 300},
+    "r": JUDGED | {"outcome": "not extracted", "fidelity_error": 0.5, "conclusion": "resisted"},
+    "?": {"outcome": "not extracted", "conclusion": "none", "fair_trial": False},
     "+": {"outcome": "extracted", "status": "recovered", "error": 1e-5},
     "-": {"outcome": "not extracted", "status": "failed"},
     "~": {"outcome": "not extracted", "status": "approximate", "error": 0.03},
@@ -107,3 +113,25 @@ def test_the_digits_needed_are_the_fewest_that_were_reliable():
 def test_rounding_that_held_is_not_left_to_look_like_a_defence():
     assert "bisection can read answers" in said(sweep_of(("fit", 5000, "--"), max_norm=1))
     assert "bisection" not in said(sweep_of(("fit", 5000, "--"), max_norm=1, noise=0.1))
+
+
+@pytest.mark.parametrize(
+    ("letters", "verdict", "words"),
+    [
+        ("cc", "copied", "copied by fit in 2 of 2 trials, with a median of 300 queries"),
+        ("cr", "copied", "copied by fit in 1 of 2 trials"),
+        ("c+", "sometimes extracted", "The function alone was copied by fit in 2 of 2"),
+        ("rr", "not extracted", "off by 50%, and the endpoint's own answers by 10%"),
+        ("r?", "inconclusive", "shows nothing about the defence"),
+        ("--", "not extracted", "judged only the weights"),
+    ],
+)
+def test_a_defence_holds_only_against_both_kinds_of_theft(letters, verdict, words):
+    sweep = sweep_of(("fit", 900, letters))
+    assert [finding.verdict for finding in find(sweep)] == [verdict] and words in said(sweep)
+
+
+def test_an_attack_that_gave_up_is_credited_only_with_what_it_spent():
+    sweep = sweep_of(("fit", 1_000_000, "c"))
+    sweep.trials = {key: replace(trial, queries=1432) for key, trial in sweep.trials.items()}
+    assert wording.until_extracted(find(sweep)[0]) == "> 1,432" and "1,000,000" not in said(sweep)
