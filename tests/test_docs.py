@@ -11,6 +11,7 @@ from unittest.mock import patch
 import pytest
 import typer.main
 
+from attacks.causes import CauseCode
 from attacks.methods import METHODS
 from attention_core import load_model
 from attention_core.models.kinds import KINDS
@@ -130,6 +131,10 @@ def test_commands_and_flags_in_the_text_exist(page):
         else:
             continue
         assert set(re.findall(r"(?<!\S)--?[a-z][\w-]*", text)) <= known, text
+
+
+def test_every_cause_code_is_explained():
+    assert set(CauseCode) <= set(inline_code(DOCS / "reference/extractor.md"))
 
 
 def needs_torch(block):

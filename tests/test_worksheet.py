@@ -79,8 +79,11 @@ def test_every_command_runs_and_gives_the_worked_answers(tmp_path, monkeypatch):
     assert '"error":{' not in printed  # curl's status does not show a refusal
     quoted = "".join(blocks("worksheet-answers.md", "text")).splitlines()
     assert quoted and [line for line in quoted if line not in printed] == []
-    assert "through 3 of the 4 defences" in printed
-    assert "float32 + noise 0.05 + norm cap 1: Not extracted within 5,000 queries" in printed
+    assert "its weights through 3, and a working copy of its function through 1 more" in printed
+    for noise in (0.05, 0.5):
+        copied = f"noise {noise} + norm cap 1: The function was copied by fit in 3 of 3 trials"
+        (finding,) = (line for line in printed.splitlines() if copied in line)
+        assert "The weights were not recovered within 5,000 queries" in finding
     assert (tmp_path / "paper-run/report.html").exists()
     assert (tmp_path / "defences/report.html").exists()
 
