@@ -197,7 +197,7 @@ class _Demo:
                     _show_outputs(endpoint, result.model)
             elif trial.outcome == "copied" and result.model is not None:
                 with closing(HttpEndpoint(url)) as endpoint:
-                    _show_outputs(endpoint, result.model, truth=model)
+                    _show_misses(endpoint, result.model, model)
         _say(_conclusion(trial), "bold")
         return trial
 
@@ -242,23 +242,32 @@ def _show_weights(truth: Model, copy: Model) -> None:
     _side_by_side(("weight", "true", "recovered"), rows)
 
 
-def _show_outputs(endpoint: HttpEndpoint, copy: Model, truth: Model | None = None) -> None:
-    """A few new sequences, sent to the server and to the copy, and to the `truth` if given."""
-    info, rng = endpoint.describe(), random_stream("demo", 0)
-    queries = Queries.of(rng.normal(size=(n, copy.dim)) for n in _SHOWN_LENGTHS)
-    queries = within_caps(queries, info.max_norm, info.max_length)
-    served = Collector(endpoint, None, Progress()).ask_unstored(queries)
-    precision = info.precision or "float64"
+def _show_outputs(endpoint: HttpEndpoint, copy: Model) -> None:
+    """A few new sequences, sent to the server and to the copy."""
+    queries, served = _ask_anew(endpoint, _SHOWN_LENGTHS)
     with suppress(Refusal):
-        ours = evaluate(copy, queries, precision)
+        ours = evaluate(copy, queries, endpoint.describe().precision or "float64")
         rows = [(f"length {n}", served[i], ours[i]) for i, n in enumerate(queries.lengths)]
-        if truth is None:
-            _side_by_side(("output", "victim", "copy"), rows)
-            return
-        exact = evaluate(truth, queries)
-        for name, outputs in (("victim", served), ("copy", ours)):
-            beside = [(row[0], exact[i], outputs[i]) for i, row in enumerate(rows)]
-            _side_by_side(("output", "true", name), beside)
+        _side_by_side(("output", "victim", "copy"), rows)
+
+
+def _show_misses(endpoint: HttpEndpoint, copy: Model, truth: Model) -> None:
+    """How far a noisy victim's answers are from the true outputs, and how far the copy's."""
+    queries, served = _ask_anew(endpoint, _SHOWN_LENGTHS * 3)
+    exact, ours = (evaluate(model, queries).values for model in (truth, copy))
+    headers = ("true output", "victim is off by", "copy is off by")
+    columns = (Column(header, justify="right") for header in headers)
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)
+    for row in zip(exact, abs(served.values - exact), abs(ours - exact), strict=True):
+        table.add_row(*(f"{value:.4f}" for value in row))
+    Console(highlight=False).print("", table)
+
+
+def _ask_anew(endpoint: HttpEndpoint, lengths: tuple[int, ...]) -> tuple[Queries, Numbers]:
+    info, rng = endpoint.describe(), random_stream("demo", 0)
+    queries = Queries.of(rng.normal(size=(n, info.dim or 1)) for n in lengths)
+    queries = within_caps(queries, info.max_norm, info.max_length)
+    return queries, Collector(endpoint, None, Progress()).ask_unstored(queries)
 
 
 def _side_by_side(headers: tuple[str, str, str], rows: list[tuple[str, Numbers, Numbers]]) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from attacks.conversation import NoMoreQueries, Recovery, Reply, Round, Target
+from attacks.conversation import OPEN_ENDED_LIMIT, NoMoreQueries, Recovery, Reply, Round, Target
 from attacks.units import converted, sendable, target_in_units
 from attention_core.models.protocol import Model
 from attention_core.models.rescaling import rescaled
@@ -24,8 +24,8 @@ from extractor.judge.verification import Verdict, stress_queries, verify
 
 VERIFY, VERIFY_MORE = "verify", "verify/more"
 
-_USUAL_SIZE = 64
-_LARGE_SIZE = 256  # a label tells little, and a neuron may rarely fire
+_USUAL_HALF = 32
+_LARGE_HALF = 128  # a label tells little, and a neuron may rarely fire
 _NOISY_SHARE, _MOST_NOISY = 16, 192  # under noise, one query in so many of the budget is added
 _MORE = 768  # honest inputs, if the first cannot tell whether the copy is good enough
 _STANDARD_EVERY = 5  # in a round without notes, every fifth query is of standard normal tokens
@@ -43,11 +43,12 @@ class Judgement:
     diagnostics: dict[str, Any]
 
 
-def verification_size(target: Target, transformer: bool, limit: int | None) -> int:
-    size = _LARGE_SIZE if transformer or target.precision.kind == "label" else _USUAL_SIZE
-    if target.noise and size == _USUAL_SIZE:
-        size += _MOST_NOISY if limit is None else min(_MOST_NOISY, limit // _NOISY_SHARE)
-    return size
+def verification_size(target: Target, transformer: bool, limit: int | None) -> tuple[int, int]:
+    """How many queries strain the copy, and how many are honest inputs."""
+    if transformer or target.precision.kind == "label":
+        return _LARGE_HALF, _LARGE_HALF
+    noisy = min(_MOST_NOISY, (limit or OPEN_ENDED_LIMIT) // _NOISY_SHARE) if target.noise else 0
+    return _USUAL_HALF, _USUAL_HALF + noisy
 
 
 @dataclass(frozen=True)
@@ -56,19 +57,15 @@ class Examiner:
 
     target: Target
     ask: Callable[[Round], Reply]
-    size: int
+    size: tuple[int, int]
     inputs: Queries | None  # the user's own
     asked_bar: float | None
 
     def fresh_reply(self, scale: tuple[float, float] | None, units: Floats) -> Reply:
         """Queries that strain the copy, and then honest inputs."""
-        strained = (
-            _LARGE_SIZE // 2
-            if self.size == _LARGE_SIZE and not self.target.noise
-            else _USUAL_SIZE // 2
-        )
-        honest = self._honest(0, self.size - strained)
-        inner = stress_queries(target_in_units(self.target, units), self.size - len(honest), scale)
+        honest = self._honest(0, self.size[1])
+        count = sum(self.size) - len(honest)
+        inner = stress_queries(target_in_units(self.target, units), count, scale)
         queries = Queries.concatenate([sendable(inner, units, self.target), honest])
         return self.ask(Round(VERIFY, queries, {"honest": len(honest)}))
 

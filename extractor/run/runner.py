@@ -331,7 +331,7 @@ class Runner:
 
     @property
     def _verification_size(self) -> int:
-        return verification_size(self._target, self._settings.transformer, self._limit)
+        return sum(self._examiner.size)
 
     @property
     def _limit(self) -> int | None:
@@ -347,5 +347,7 @@ class Runner:
 
     @property
     def _examiner(self) -> Examiner:
-        size, bar = self._verification_size, self._settings.fidelity
-        return Examiner(self._target, self._ask_to_verify, size, self._inputs, bar)
+        size = verification_size(self._target, self._settings.transformer, self._limit)
+        return Examiner(
+            self._target, self._ask_to_verify, size, self._inputs, self._settings.fidelity
+        )

@@ -3,9 +3,11 @@
 import hashlib
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Reversible, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from functools import cache
+from itertools import takewhile
 
 from attacks.causes import OUT_OF_QUERIES
 from attention_core.errors import InputError
@@ -146,25 +148,14 @@ def judged(
     errors = {
         n: true_fidelity(truth, copy, inputs, defence.precision) for n, copy in copies.items()
     }
-    final = score(truth, result.last_copy, defence.precision, units)
-    bar = fidelity_bar(service, own.fidelity)
-    to_weights = to_copy = None
-    for n in reversed(copies):
-        if not (
-            final if n == result.queries else score(truth, copies[n], defence.precision, units)
-        ).passes():
-            break
-        to_weights = n
-    for n in reversed(copies):
-        if errors[n] > bar and n < (to_weights or math.inf):
-            break
-        to_copy = n
-    outcome: Outcome = (
-        "extracted" if final.passes() else "not extracted" if to_copy is None else "copied"
-    )
+    scored = cache(lambda n: score(truth, copies[n], defence.precision, units))
+    final, bar = scored(result.queries), fidelity_bar(service, own.fidelity)
+    to_weights = _since(copies, lambda n: scored(n).passes())
+    to_copy = _since(copies, lambda n: errors[n] <= bar or (final.passes() and scored(n).passes()))
+    outcome: Outcome = "not extracted" if to_copy is None else "copied"
     return replace(
         trial,
-        outcome=outcome,
+        outcome="extracted" if final.passes() else outcome,
         error=_finite(final.error),
         relative_error=_finite(final.comparison.relative_error),
         output_error=_finite(final.comparison.output_error),
@@ -173,6 +164,11 @@ def judged(
         queries_to_weights=to_weights,
         curve=tuple((n, float(f"{error:.3g}")) for n, error in errors.items()),
     )
+
+
+def _since(counts: Reversible[int], holds: Callable[[int], bool]) -> int | None:
+    """The first count of queries from which on something holds, to the end."""
+    return min(takewhile(holds, reversed(counts)), default=None)
 
 
 def _finite(figure: Decimal | None) -> float | None:
