@@ -173,6 +173,8 @@ def start(
         return attack_transformer(at_version(TRANSFORMER, target), head_attack)
 
     row = None if callable(method) else METHODS.get(method)
+    if row and not row.adapts and target.input_precision:
+        units = None  # its tokens must stay on the endpoint's own grid
     if (
         units is None
         and row

@@ -179,7 +179,7 @@ def recover(
         record = folder.read()
         plugin = _required_plugin(record.settings, method)
         try:
-            collector = Collector(None, folder.store, progress)
+            collector = Collector(None, folder.store, progress, record.settings.max_queries)
         except Stopped as stop:
             return unreachable(record.settings.method, stop)
         runner = Runner(record.settings, record.info, collector, folder.store, progress, plugin)

@@ -32,6 +32,7 @@ _NEARLY_THERE = 0.05  # at this relative error the heads are found, and new samp
 _INTERPOLATION_ERROR = 0.02
 _PRIOR_UPDATES = 2
 _PRIOR_CHANGE = 3.0  # at most, in one update
+_DROWNED = 0.5  # the answers' error, as a share of the signal
 _CLEARLY_BETTER = 10  # in units of cost: about three standard deviations
 
 
@@ -81,8 +82,11 @@ def solve(
     if found is None or not found.converged:
         found = _search(target, problem, before.heads if before else None, rng)
     if found.converged:
+        # Answers that are nearly all noise would shrink the prior, and the error with it, to 0.
+        drowned = calibration.floor.total > _DROWNED * calibration.signal
+        least = np.array(_first_prior(target, calibration)) * drowned / _PRIOR_CHANGE
         for _ in range(_PRIOR_UPDATES):
-            problem = _with_learnt_prior(problem, found.heads)
+            problem = _with_learnt_prior(problem, found.heads, least)
             found = _polished(problem, found.heads)
     missed = rms(problem.y - problem.predict(found.heads))
     if is_scarce(problem, len(found.heads)):  # a wrong model comes as near
@@ -132,7 +136,7 @@ def _first_prior(target: Target, calibration: Calibration) -> tuple[float, float
     return scores, 1 / (root * target.heads**0.5)
 
 
-def _with_learnt_prior(problem: SoftmaxSum, heads: Unknowns) -> SoftmaxSum:
+def _with_learnt_prior(problem: SoftmaxSum, heads: Unknowns, least: Floats) -> SoftmaxSum:
     """MacKay's rule: the weights' sum of squares, over how many of them the samples determine.
 
     Small scores show only products of a and v. A head has far more a than v, so the cheapest fit
@@ -145,7 +149,7 @@ def _with_learnt_prior(problem: SoftmaxSum, heads: Unknowns) -> SoftmaxSum:
     counts = np.maximum(1, [determined.a.sum(), determined.v.sum() + determined.a.sum()])
     learnt = np.sqrt([np.sum(heads.a**2), np.sum(heads.v**2)] / counts)
     old = np.array(problem.prior)
-    a, v = learnt.clip(old / _PRIOR_CHANGE, old * _PRIOR_CHANGE).tolist()
+    a, v = learnt.clip(old / _PRIOR_CHANGE, old * _PRIOR_CHANGE).clip(least).tolist()
     return replace(problem, prior=(a, v))
 
 

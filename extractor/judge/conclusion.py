@@ -7,20 +7,31 @@ attack did all that it could, understood the answers, and still holds a poor cop
 from dataclasses import replace
 from typing import Literal
 
+import numpy as np
+
 from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, Recovery
+from attention_core.closeness import relative, shortfall
+from attention_core.numbers import Floats, rms
 from extractor.judge.fidelity import Fidelity
 from extractor.judge.verification import Verdict
 
 Conclusion = Literal["weights", "function", "resisted", "none"]
 
 FIDELITY_BAR = 0.01
+_KNOWS_SOMETHING = 0.9
+_LARGEST_OVER_TYPICAL = 2.5  # among a few dozen normal errors
 _FAR_BEYOND = 3  # weights that just pass their own bar may miss this one by about as much
 
 
 def fidelity_bar(service_error: float | None, asked: float | None = None) -> float:
     """A copy within this error is as good as the service. Labels have no `service_error`."""
     return max(asked or FIDELITY_BAR, service_error or 0.0)
+
+
+def is_working_copy(error: float, bar: float) -> bool:
+    """However noisy the service, a copy must also know something: the mean alone has error 1."""
+    return error <= min(bar, _KNOWS_SOMETHING)
 
 
 def is_undecided(fidelity: Fidelity, bar: float) -> bool:
@@ -40,16 +51,35 @@ def unless_unfaithful(verdict: Verdict, fidelity: Fidelity, bar: float) -> Verdi
     return replace(verdict, status="approximate", failure=failure)
 
 
+def unless_open_at_scale(verdict: Verdict, recovery: Recovery, units: Floats) -> Verdict:
+    """Probes as small as one feature's inputs may show little of that feature's weights."""
+    if verdict.failure or units.min() == units.max():
+        return verdict
+    W, per_unit = recovery.model.W.values, 1 / np.outer(units, units)
+    typical = float(recovery.score_error or recovery.error) / _LARGEST_OVER_TYPICAL
+    if not W.size or shortfall(relative(typical * rms(per_unit), rms(W * per_unit))) <= 1:
+        return verdict
+    failure = AttackFailure(
+        "estimate",
+        f"feature {units.argmin()}, counted from 0, is so small in the inputs that probes of its "
+        "size leave its weights open",
+        "the same command without --inputs",
+        CauseCode.AMBIGUOUS,
+    )
+    return replace(verdict, status="approximate", failure=failure)
+
+
 def did_its_best(recovery: Recovery, fidelity: Fidelity) -> bool:
     """Whether the attack's model explains the answers, and only more of them are lacking."""
     lacks_answers = recovery.doubt is not None and recovery.doubt.code == CauseCode.UNDETERMINED
-    return lacks_answers and fidelity.as_predicted and "weak_attack" not in recovery.diagnostics
+    understood = fidelity.as_predicted and fidelity.error < _KNOWS_SOMETHING
+    return lacks_answers and understood and "weak_attack" not in recovery.diagnostics
 
 
 def conclude(recovered: bool, fidelity: Fidelity, bar: float, fair_trial: bool) -> Conclusion:
     """`fair_trial`: a method that adapts to defences did its best, and spent its budget."""
     if recovered:
         return "weights"
-    if fidelity.high <= bar:
+    if is_working_copy(fidelity.high, bar):
         return "function"
     return "resisted" if fair_trial and fidelity.low > bar else "none"

@@ -10,7 +10,7 @@ the answers' variance plus the error's. So the misses decide wherever they can s
 prediction only where they cannot.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import NormalDist
 
 import numpy as np
@@ -18,7 +18,7 @@ import numpy as np
 from attacks.conversation import Recovery, Reply, Target
 from attention_core.models.protocol import Model
 from attention_core.models.rescaling import shifted
-from attention_core.numbers import Floats, Numbers, rms
+from attention_core.numbers import Floats, rms
 from attention_core.precision import Precision
 from attention_core.queries import Queries
 from extractor.judge.verification import outputs_of
@@ -32,6 +32,7 @@ _HEAVY_TAILS = 2  # misses vary in size with the input, so n of them tell as muc
 # The attack measured roundoff on its own probes. On honest inputs it may be these multiples.
 _ROUNDOFF_MULTIPLES = np.array([0.0, 0.25, 0.5, 1.0, 2.0])
 _LINEAR_STEP = 1e-6  # of the weights: the outputs are linear over it, and roundoff does not show
+_SURELY = 0.7  # of the scatter in a few answers: their true scatter is hardly less
 _SURPRISE = 3.0  # an error this many times the prediction refutes the attack's assumptions
 
 
@@ -47,9 +48,18 @@ class Fidelity:
     queries: int
 
 
-def estimate_fidelity(recovery: Recovery, target: Target, asked: Reply, pool: Queries) -> Fidelity:
-    """`asked` holds honest inputs with their answers, and `pool` many more without."""
-    model, queries = recovery.model, asked.queries
+@dataclass(frozen=True)
+class Pool:
+    """Many honest inputs, of which only a few are asked."""
+
+    sent: Queries
+    seen: Queries  # after the endpoint has rounded them
+    own: bool  # the user's, which may have rare large ones that the few leave out
+
+
+def estimate_fidelity(recovery: Recovery, target: Target, asked: Reply, pool: Pool) -> Fidelity:
+    """`asked` holds honest inputs with their answers."""
+    floats, queries = recovery.model.in_floats(), asked.queries
     outputs = outputs_of(recovery, target, queries)
     if target.precision.kind == "label":
         return _of_labels(outputs.values - target.precision.threshold, target, asked)
@@ -57,20 +67,35 @@ def estimate_fidelity(recovery: Recovery, target: Target, asked: Reply, pool: Qu
     # Declared noise is exact, where the attack's own figure is a rough measurement.
     noise = target.noise if recovery.noise < 3 * target.noise else recovery.noise
     sd = float(np.hypot(rms(asked.rounding), noise))
-    roundoff = recovery.roundoff * rms(model.in_floats().magnitude(queries))
-    seen = replace(pool, tokens=Numbers(target.admissible(pool.tokens.values)))
-    predicted = _predicted(recovery, seen)
-    low, error, high = _posterior(rms(misses), len(misses), sd, roundoff, predicted)
-    on_pool, unrounded = (
-        np.clip(model.in_floats().outputs(q), *recovery.clip) for q in (seen, pool)
-    )
-    spread = _spread(on_pool, error, asked.answers.values, sd)
-    if not (spread or misses.any()):  # a constant, which the copy has exactly
-        return Fidelity(0.0, 0.0, 0.0, 0.0, as_predicted=True, queries=len(misses))
+    roundoff = recovery.roundoff * rms(floats.magnitude(queries))
+    on_pool, unrounded = (floats.outputs(q).clip(*recovery.clip) for q in (pool.seen, pool.sent))
+    predicted = _predicted(recovery, queries if pool.own else pool.seen)
+    ends = np.array(_posterior(rms(misses), len(misses), sd, roundoff, predicted))
+    foreseen = predicted is not None and bool(ends[1] <= _SURPRISE * predicted)
     service = served_error(unrounded, on_pool, target.precision, noise)
-    error, low, high, service = (as_share(x, spread) for x in (error, low, high, service))
-    foreseen = predicted is not None and error <= _SURPRISE * as_share(predicted, spread)
+    if roundoff > sd:  # an error that grows with the tokens shows only in these answers
+        service = max(service, _SURELY * _less(rms(misses), ends[2]))
+    copied, seen = (rms(y - y.mean()) for y in (on_pool, asked.answers.values))
+    # Taking out the noise must leave at least what so few answers could hide.
+    spread = max(_less(seen, sd), seen * len(misses) ** -0.25)
+    if pool.own:  # from the few to all: the outputs, and their error, grow as the copy says
+        growth = as_share(copied, rms(outputs.values - outputs.values.mean())) or 1.0
+        overall = _predicted(recovery, pool.seen) if foreseen else None
+        spread *= growth
+        ends *= overall / predicted if overall and predicted else max(1.0, growth)
+    if ends[1] < copied / 2:  # a good copy shows the spread on far more inputs
+        spread = copied
+    elif spread:  # a copy misses at least what it lacks of the spread
+        ends[1:] = ends[1:].clip(_less(spread, copied))
+    elif not misses.any():  # a constant, which the copy has exactly
+        ends[:], service = 0.0, 0.0
+    low, error, high, service = (as_share(float(x), spread) for x in (*ends, service))
     return Fidelity(error, low, high, service, foreseen, len(misses))
+
+
+def _less(whole: float, part: float) -> float:
+    """What is left of an RMS without an independent part of it."""
+    return float(whole * np.sqrt(1 - (part / whole) ** 2)) if part < whole else 0.0
 
 
 def served_error(wanted: Floats, seen: Floats, precision: Precision, noise: float) -> float:
@@ -122,18 +147,6 @@ def _posterior(
     chosen = np.searchsorted(shares, shares[-1] * np.array([_TAIL, 0.5, 1 - _TAIL]))
     low, error, high = unit * np.exp(logs[chosen])
     return float(low), float(error), float(high)
-
-
-def _spread(on_pool: Floats, error: float, answers: Floats, sd: float) -> float:
-    """The RMS of the true outputs about their mean: from the copy if it is good, as it has more."""
-    copied = rms(on_pool - on_pool.mean())
-    if error < copied / 2:
-        return copied
-    seen = rms(answers - answers.mean())
-    if not seen:
-        return 0.0
-    # Taking out the noise must leave at least what so few answers could hide.
-    return seen * float(np.sqrt(max(1 - (sd / seen) ** 2, len(answers) ** -0.5)))
 
 
 def _of_labels(margins: Floats, target: Target, asked: Reply) -> Fidelity:

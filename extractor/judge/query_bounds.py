@@ -38,6 +38,8 @@ def query_bounds(model: Model, info: EndpointInfo) -> QueryBounds | None:
     # Rounding the inputs may take a token above the cap.
     if not (info.noise and info.max_norm) or info.input_precision or v is None or v.is_zero():
         return None
+    if info.compute in ("float16", "bfloat16"):  # its answers are not the true output plus noise
+        return None
     if np.linalg.matrix_rank(model.W.values, rtol=1e-6).max() < d:
         return None
     with np.errstate(all="ignore"):

@@ -1,16 +1,19 @@
 """The report on one run. It reads run.json, result.json and model.json, and never the victim."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from attacks.causes import WRONG_ASSUMPTIONS
 from attention_core.closeness import WEIGHT_BAR
 from attention_core.errors import InputError
 from attention_core.models.files import load_model
+from attention_core.numbers import Floats
 from extractor.judge.comparison import compare
 from extractor.judge.conclusion import Conclusion
 from extractor.judge.query_bounds import query_bounds
@@ -66,7 +69,9 @@ def write_run_page(directory: Path, out: Path, truth_file: Path | None) -> Path:
     comparison = compare(truth, copy) if truth and copy else None
     contradicted = False
     if truth and copy and result and result.status == "recovered":
-        contradicted = not score(truth, copy, result.precision or "float64").passes()
+        contradicted = not score(
+            truth, copy, result.precision or "float64", _units(result, truth.dim)
+        ).passes()
     diagnostics = result.diagnostics if result else {}
     wrong_assumptions = result is not None and result.cause_code in WRONG_ASSUMPTIONS
     subject = truth if comparison else None if wrong_assumptions or record.settings.rank else copy
@@ -126,6 +131,13 @@ def _steps(result: StoredResult) -> dict[str, str]:
         step: result.status if n == stop else "done" if n < stop else later
         for n, step in enumerate(steps)
     }
+
+
+def _units(result: StoredResult, dim: int) -> Floats | None:
+    """Those in which the run judged the weights."""
+    with suppress(KeyError, TypeError, ValueError):
+        return np.array(result.diagnostics["fidelity"]["units"], dtype=np.float64).reshape(dim)
+    return None
 
 
 def _stored_result(folder: RunDirectory) -> StoredResult | None:

@@ -134,9 +134,9 @@ def tradeoff_plots(findings: Sequence[Finding]) -> Iterator[Plot]:
             "The attacker's cost against the honest user's loss",
             f"{group[0].shape}. A useful defence is high and to the left. Red and orange gave "
             "their weights away too, and purple only the function. A triangle was not "
-            "copied, so its height is only the budget that was tried. Where a defence has a "
-            "cap, the marker is for inputs within it, and the dotted line runs to the error on "
-            "ordinary inputs that had to be shrunk or cut.",
+            "seen to be copied, so its height is only the budget that was tried. Where a defence "
+            "has a cap, the marker is for inputs within it, and the dotted line runs to the error "
+            "on ordinary inputs that had to be shrunk or cut.",
             _tradeoff_figure(group[:40]),
         )
 

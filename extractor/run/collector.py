@@ -48,7 +48,7 @@ class Collector:
     def shortage(self, missing: int | None = None) -> Stopped:
         """Why no more can be asked."""
         left = "" if missing is None else f" with {missing:,} queries of this round still to ask"
-        if self._endpoint is None:
+        if self._endpoint is None and self.room >= _SMALLEST_USEFUL_ROUND:
             return Stopped(
                 f"the stored answers end{left}",
                 "`extractor collect` on this run",

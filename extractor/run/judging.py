@@ -18,7 +18,7 @@ from attention_core.models.rescaling import rescaled
 from attention_core.numbers import Floats, Numbers
 from attention_core.queries import Queries
 from extractor.judge import conclusion
-from extractor.judge.fidelity import Fidelity, estimate_fidelity
+from extractor.judge.fidelity import Fidelity, Pool, estimate_fidelity
 from extractor.judge.honest_inputs import standard_inputs, within_caps
 from extractor.judge.verification import Verdict, stress_queries, verify
 
@@ -80,7 +80,10 @@ class Examiner:
         verdict, positions = verify(recovery, inner, fresh), np.arange(len(fresh.queries))
         count = fresh.notes.get("honest")
         positions = positions[-count:] if count else positions[::_STANDARD_EVERY]
-        honest, pool = fresh.take(positions), converted(self._pool(), 1 / units, self.target)
+        sent = self._pool()
+        sent, seen = (converted(q, 1 / units, self.target) for q in (sent, self._as_seen(sent)))
+        pool = Pool(sent, seen, own=self.inputs is not None)
+        honest = fresh.take(positions)
         fidelity = estimate_fidelity(recovery, inner, honest, pool)
         bar = conclusion.fidelity_bar(fidelity.service_error, self.asked_bar)
         if verdict.status != "recovered" and conclusion.is_undecided(fidelity, bar):
@@ -89,11 +92,13 @@ class Examiner:
                 honest += inward(self.ask(Round(VERIFY_MORE, more, optional=True)))
                 fidelity = estimate_fidelity(recovery, inner, honest, pool)
         verdict = conclusion.unless_unfaithful(verdict, fidelity, bar)
+        verdict = conclusion.unless_open_at_scale(verdict, recovery, units)
         finest = Decimal(float(units.min()))
         figures = {
             "bar": bar,
             "undecided": conclusion.is_undecided(fidelity, bar),
             "own_inputs": self.inputs is not None,
+            "units": units.tolist(),
         }
         return Judgement(
             rescaled(recovery.model, 1 / units),
@@ -115,8 +120,10 @@ class Examiner:
         pool = self._pool()
         if start >= len(pool):
             raise NoMoreQueries
-        chosen = pool.take(np.arange(start, min(len(pool), start + count)))
-        return replace(chosen, tokens=Numbers(self.target.admissible(chosen.tokens.values)))
+        return self._as_seen(pool.take(np.arange(start, min(len(pool), start + count))))
+
+    def _as_seen(self, inputs: Queries) -> Queries:
+        return replace(inputs, tokens=Numbers(self.target.admissible(inputs.tokens.values)))
 
 
 def _canonical(recovery: Recovery) -> Recovery:

@@ -59,7 +59,7 @@ class Result:
     precision: str | None = None
     error_estimate: Decimal | None = None
     relative_error_estimate: Decimal | None = None
-    verification_error: Decimal | None = None  # the largest miss on fresh queries
+    verification_error: Decimal | None = None  # the largest miss on fresh honest queries
     remarks: tuple[str, ...] = ()
     rounds: Mapping[str, int] = field(default_factory=dict)  # answers used, by round, in order
     diagnostics: Mapping[str, Any] = field(default_factory=dict, repr=False)

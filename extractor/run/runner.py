@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -118,6 +119,7 @@ class Runner:
             earlier: list[str] = []
             for choice in choices:
                 self._choice = choice
+                vars(self).pop("_victim_change", None)  # each method checks anew
                 # One thread keeps float results the same on any number of cores.
                 with threadpool_limits(1), np.errstate(all="ignore"):
                     result = self._attempt(collect_only and len(choices) == 1)
@@ -206,7 +208,11 @@ class Runner:
             result = self._result("failed", failure)
         except NoMoreQueries:
             raise self._collector.shortage() from None
-        if shortage and result.status != "recovered":
+        if (
+            shortage
+            and result.status != "recovered"
+            and result.cause_code != CauseCode.VICTIM_CHANGED
+        ):
             cause = f"{shortage.cause}; so far, {result.cause}"
             advice = shortage.advice
             if result.cause_code in WRONG_ASSUMPTIONS:  # more queries are then the lesser hope
@@ -245,8 +251,16 @@ class Runner:
         # An attack that plans within its budget, or its own limit, ends without being refused.
         limit, spent = self._limit or OPEN_ENDED_LIMIT, self._counts()[0] + self._verification_size
         out_of_queries |= spent >= _NEARLY_ALL * limit
+        examiner = self._examiner
+        if recovery.doubt and recovery.doubt.code in WRONG_ASSUMPTIONS:
+            if self._victim_change:
+                return self._result("failed", self._victim_change)
+            # That check is paid for by verification, which has little left to show.
+            examiner = replace(
+                examiner, size=(examiner.size[0] - 2 * identity.CHECKS, examiner.size[1])
+            )
         try:
-            found = self._examiner.examine(recovery)
+            found = examiner.examine(recovery)
         except Refusal:
             cause = "the copy's outputs overflow"
             failure = AttackFailure("verify", cause, "another --seed", CauseCode.OVERFLOW)
@@ -272,20 +286,10 @@ class Runner:
         )
 
     def _unless_the_victim_changed(self, result: Result) -> Result:
-        """Answers from two models look like those of a model that the attack does not know."""
-        first = self._first_reply
-        if (
-            result.cause_code not in WRONG_ASSUMPTIONS
-            or first is None
-            or result.conclusion != "none"
-        ):
+        if result.cause_code not in WRONG_ASSUMPTIONS:
             return result
-        change = None
-        with suppress(NoMoreQueries, Stopped):
-            again = self._ask_to_verify(identity.recheck_round(first))
-            change = identity.change_within_run(again, self._target.noise)
-        if change:
-            return self._result("failed", change)
+        if self._victim_change:
+            return self._result("failed", self._victim_change)
         counts = self._result(result.status, None)
         return replace(
             result,
@@ -293,6 +297,15 @@ class Runner:
             verification_queries=counts.verification_queries,
             queries_sent=counts.queries_sent,
         )
+
+    @cached_property
+    def _victim_change(self) -> AttackFailure | None:
+        """Answers from two models look like those of a model that the attack does not know."""
+        if self._first_reply:
+            with suppress(NoMoreQueries, Stopped):
+                again = self._ask_to_verify(identity.recheck_round(self._first_reply))
+                return identity.change_within_run(again, self._target.noise)
+        return None
 
     def _counts(self) -> tuple[int, int]:
         """The answers used so far: by the attack, and to verify."""

@@ -90,7 +90,7 @@ def _statistics(tally: Tally | None) -> Row:
 def _function(copier: Tally | None, extractor: Tally | None) -> Row:
     known = copier is not None and math.isfinite(copier.fidelity_error)
     return {
-        "copies": copier and copier.copies,
+        "copies": copier.copies if copier and not copier.weights_only else None,
         "queries_to_copy": copier and copier.queries_to_copy,
         "queries_to_weights": extractor and extractor.queries_to_weights,
         "median_fidelity_error": copier.fidelity_error if copier and known else None,

@@ -62,6 +62,11 @@ class Tally:
         return sum(trial.false_claim for trial in self.trials)
 
     @property
+    def weights_only(self) -> bool:
+        """Whether some failure was stored without a look at the copy's function."""
+        return any(t.conclusion is None and not t.stolen for t in self.judged)
+
+    @property
     def copies(self) -> int:
         """The trials that stole the function, with or without the weights."""
         return sum(trial.stolen for trial in self.judged)

@@ -15,7 +15,7 @@ from attention_core.models.protocol import Model
 from attention_core.models.random import random_model, random_stream
 from attention_core.queries import Queries
 from extractor.api import attack
-from extractor.judge.conclusion import fidelity_bar
+from extractor.judge.conclusion import fidelity_bar, is_working_copy
 from extractor.judge.honest_inputs import standard_inputs, units_of, within_caps
 from extractor.judge.truth import score, true_fidelity, true_service_error
 from extractor.lab.sweep.records import Cell, Outcome, Shape, Trial
@@ -151,7 +151,9 @@ def judged(
     scored = cache(lambda n: score(truth, copies[n], defence.precision, units))
     final, bar = scored(result.queries), fidelity_bar(service, own.fidelity)
     to_weights = _since(copies, lambda n: scored(n).passes())
-    to_copy = _since(copies, lambda n: errors[n] <= bar or (final.passes() and scored(n).passes()))
+    to_copy = _since(
+        copies, lambda n: is_working_copy(errors[n], bar) or (final.passes() and scored(n).passes())
+    )
     outcome: Outcome = "not extracted" if to_copy is None else "copied"
     return replace(
         trial,

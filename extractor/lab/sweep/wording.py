@@ -17,6 +17,8 @@ _SMALL_BUDGET = 10  # queries per unknown
 
 def success(tally: Tally, *, function: bool = False) -> str:
     """How often the weights were stolen, or the `function`, with the 95% interval."""
+    if function and tally.weights_only:
+        return "not measured"
     count, trials = tally.copies if function else tally.successes, len(tally.judged)
     low, high = wilson_interval(count, trials)
     return f"{count}/{trials} ({100 * low:.0f}-{100 * high:.0f}%)"
@@ -26,7 +28,9 @@ def until_copied(finding: Finding) -> str:
     """The queries until the function is stolen, for a narrow column."""
     if finding.copier:
         return f"{finding.copier.queries_to_copy:,}"
-    return "-" if finding.limit is None else f"> {finding.limit:,}"
+    if finding.limit is None or (finding.attack and finding.attack.weights_only):
+        return "-"
+    return f"> {finding.limit:,}"
 
 
 def until_extracted(finding: Finding) -> str:
@@ -196,7 +200,7 @@ def warnings(findings: Sequence[Finding], tallies: Sequence[Tally]) -> list[str]
             "defence: add fit or auto."
         )
     held = [f for f in findings if f.attack and f.limit is not None]
-    if old := [f for f in held if f.attack and f.attack.judged[0].conclusion is None]:
+    if old := [f for f in held if f.attack and f.attack.weights_only]:
         found.append(
             f"The trials against {_names(old)} were stored by a release that judged only the "
             "weights, so the function may well have been copied. Run them again with a new --out."

@@ -238,8 +238,8 @@ def test_pooling_with_a_learnt_query_gets_figures_that_a_user_can_read():
 def test_a_victim_that_changes_in_mid_run_is_named_then_and_later(tmp_path):
     models, asked = (random_model(2, 1, seed=1), random_model(2, 1, seed=2)), []
     endpoint = callable_of(lambda X: asked.extend(X) or output(models[len(asked) > 160], X))
-    for _ in range(2):
-        result = extractor.attack(endpoint, tmp_path, dim=2, heads=1, method="fit")
+    first = extractor.attack(endpoint, tmp_path, dim=2, heads=1, method="fit", max_queries=330)
+    for result in (first, extractor.recover(tmp_path)):
         assert (result.conclusion, result.cause_code) == ("none", "victim_changed")
         assert "the victim has changed" in result.cause and "--fresh" in result.advice
 
@@ -253,3 +253,65 @@ def test_absurd_sizes_are_refused_at_once(tmp_path):
     assert "4,000,000 weights" in command("sweep", "--shapes=4096x2", "--out", tmp_path).err
     save_model(random_model(1, 10_000, seed=0), path := tmp_path / "many.json")
     assert "10,000 heads" in command("compare", path, path).err
+
+
+THREE = random_model(3, 2, seed=1)
+NORMAL = np.random.default_rng(1).normal(size=(1000, 6, 3))
+
+
+def relative_miss(truth, copy, X):
+    return np.sqrt(np.mean((output(copy, X) - output(truth, X)) ** 2)) / output(truth, X).std()
+
+
+def test_rounded_inputs_count_for_the_service_at_their_real_size():
+    X = NORMAL * [1, 1, 0.01]
+    victim = Victim(THREE, "float32", input_precision="decimals:2")
+    result = extractor.attack(victim, heads=2, inputs=X, max_queries=1000)
+    expected = (output(THREE, X.round(2)) - output(THREE, X)).std() / output(THREE, X).std()
+    assert result.diagnostics["fidelity"]["service_error"] == pytest.approx(expected, rel=0.4)
+    assert result.diagnostics["fidelity"]["bar"] == 0.01
+
+
+def test_rare_large_inputs_count_though_they_are_not_asked():
+    X = NORMAL * np.where(np.arange(1000) < 3, 1000, 1)[:, None, None]
+    result = extractor.attack(Victim(THREE, "float32"), heads=2, inputs=X, max_queries=101)
+    assert result.fidelity_error > relative_miss(THREE, result.last_copy, X) / 5
+    assert result.conclusion in ("resisted", "none")
+
+
+def test_a_copy_that_knows_nothing_is_no_theft_however_noisy_the_service():
+    victim = Victim(THREE, "float32", noise=3, max_norm=1, seed=0)
+    result = extractor.attack(victim, heads=2, max_queries=150)
+    assert truly(THREE, result.last_copy, cap=1)[0] > 0.7
+    assert result.conclusion == "none" and result.fidelity_error > 0.5
+
+
+def test_noise_that_grows_with_the_output_counts_for_the_service():
+    rng = np.random.default_rng(0)
+    endpoint = callable_of(lambda X: output(THREE, X) * rng.normal(1, 0.1, len(X)))
+    result = extractor.attack(endpoint, dim=3, heads=2, max_queries=1500)
+    assert 0.01 < truly(THREE, result.last_copy)[0] < result.diagnostics["fidelity"]["bar"] < 0.1
+    assert result.conclusion != "resisted"
+
+
+def test_a_few_answers_of_another_kind_of_model_are_not_resistance():
+    victim = Victim(random_model(3, 2, bias=True, seed=1), "float32")
+    assert extractor.attack(victim, heads=2, max_queries=80).conclusion == "none"
+
+
+def test_weights_that_the_inputs_never_exercise_are_not_claimed():
+    result = extractor.attack(Victim(THREE, "float32"), heads=2, inputs=NORMAL * [1, 1, 1e-4])
+    assert extractor.compare(THREE, result.model).error > 1e-2
+    assert result.conclusion == "function" and "feature 2" in result.cause
+
+
+def test_an_exact_method_keeps_to_the_input_grid_whatever_the_inputs():
+    victim = Victim(THREE, "digits:60", input_precision="decimals:6")
+    result = extractor.attack(victim, heads=2, method="paper", inputs=NORMAL / 4)
+    assert result.conclusion == "weights"
+
+
+def test_a_spent_budget_is_the_cause_offline_too(tmp_path):
+    online = extractor.attack(Victim(THREE, "float32", **NOISY), tmp_path, heads=2, max_queries=400)
+    assert extractor.recover(tmp_path).to_json() == online.to_json()
+    assert online.cause_code == "budget_spent"

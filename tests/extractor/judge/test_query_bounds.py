@@ -44,6 +44,7 @@ def test_the_estimate_lies_above_the_proof_and_grows_with_the_noise_s_square():
         (MODEL, {"noise": 0.1}),
         (MODEL, {"max_norm": 1}),
         (MODEL, {"noise": 0.1, "max_norm": 1, "input_precision": "decimals:0"}),
+        (MODEL, {"noise": 0.1, "max_norm": 1, "compute": "bfloat16"}),
         (random_model(3, 2, rank=1, seed=1), {"noise": 0.1, "max_norm": 1}),
         (random_model(3, 2, ffn=3, seed=1), {"noise": 0.1, "max_norm": 1}),
     ],

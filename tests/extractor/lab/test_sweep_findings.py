@@ -135,3 +135,9 @@ def test_an_attack_that_gave_up_is_credited_only_with_what_it_spent():
     sweep = sweep_of(("fit", 1_000_000, "c"))
     sweep.trials = {key: replace(trial, queries=1432) for key, trial in sweep.trials.items()}
     assert wording.until_extracted(find(sweep)[0]) == "> 1,432" and "1,000,000" not in said(sweep)
+
+
+def test_trials_that_judged_only_the_weights_say_nothing_of_the_function():
+    (finding,) = find(sweep_of(("fit", 900, "--")))
+    assert (wording.until_copied(finding), wording.until_extracted(finding)) == ("-", "> 900")
+    assert wording.success(finding.attack, function=True) == "not measured"
