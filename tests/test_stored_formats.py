@@ -1,4 +1,4 @@
-"""Runs and model files of format 1, as the first release wrote them. Never make them again.
+"""Runs and model files of format 1, as releases wrote them. Never make them again.
 
 Each run was made with the settings in its run.json; `paper`, `lean` and `fit` against `truth.json`.
 """
@@ -49,6 +49,25 @@ def test_every_method_still_reads_its_stored_rounds(name, tmp_path):
     before = json.loads((STORED / name / "result.json").read_text())
     assert (result.status, result.queries) == ("recovered", before["queries"]), result.reason
     assert compare(STORED / name / "model.json", result.model).output_error < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "conclusion"),
+    [("fit-v2-inputs", "weights"), ("fit-v2-noise", "function"), ("transformer-v2", "weights")],
+)
+def test_second_versions_of_the_methods_keep_their_conclusions(name, conclusion, tmp_path):
+    result = recover(stored_run(name, tmp_path, seed=12345))
+    before = json.loads((STORED / name / "result.json").read_text())
+    assert (result.conclusion, result.queries) == (conclusion, before["queries"]), result.reason
+    assert result.fidelity_error == pytest.approx(float(before["fidelity_error"]), rel=0.5)
+
+
+def test_a_stored_sweep_keeps_both_kinds_of_theft(tmp_path):
+    folder = shutil.copytree(STORED.with_name("sweep1-copies"), tmp_path / "sweep")
+    trials = (folder / "trials.jsonl").read_text()
+    said = " ".join(extractor("sweep", folder / "sweep.toml", "--out", folder).out.split())
+    assert "its weights through 1, and a working copy of its function through 1 more" in said
+    assert "a median of 428 queries" in said and (folder / "trials.jsonl").read_text() == trials
 
 
 def test_a_stored_class_keeps_its_keys_models_and_charges(tmp_path):
