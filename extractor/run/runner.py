@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -68,6 +67,7 @@ class Runner:
         self._target = build_target(settings, info, progress)
         self._choice: methods.Choice = (settings.method, "as asked")
         self._first_reply: Reply | None = None
+        self._changes: dict[str, AttackFailure | None] = {}  # by method: each checks once
         self._inputs = self._kept(inputs)
 
     def _kept(self, inputs: Queries | None) -> Queries | None:
@@ -119,7 +119,6 @@ class Runner:
             earlier: list[str] = []
             for choice in choices:
                 self._choice = choice
-                vars(self).pop("_victim_change", None)  # each method checks anew
                 # One thread keeps float results the same on any number of cores.
                 with threadpool_limits(1), np.errstate(all="ignore"):
                     result = self._attempt(collect_only and len(choices) == 1)
@@ -253,8 +252,8 @@ class Runner:
         out_of_queries |= spent >= _NEARLY_ALL * limit
         examiner = self._examiner
         if recovery.doubt and recovery.doubt.code in WRONG_ASSUMPTIONS:
-            if self._victim_change:
-                return self._result("failed", self._victim_change)
+            if change := self._victim_change():
+                return self._result("failed", change)
             # That check is paid for by verification, which has little left to show.
             examiner = replace(
                 examiner, size=(examiner.size[0] - 2 * identity.CHECKS, examiner.size[1])
@@ -288,8 +287,8 @@ class Runner:
     def _unless_the_victim_changed(self, result: Result) -> Result:
         if result.cause_code not in WRONG_ASSUMPTIONS:
             return result
-        if self._victim_change:
-            return self._result("failed", self._victim_change)
+        if change := self._victim_change():
+            return self._result("failed", change)
         counts = self._result(result.status, None)
         return replace(
             result,
@@ -298,14 +297,15 @@ class Runner:
             queries_sent=counts.queries_sent,
         )
 
-    @cached_property
     def _victim_change(self) -> AttackFailure | None:
         """Answers from two models look like those of a model that the attack does not know."""
-        if self._first_reply:
+        method = self._choice[0]
+        if self._first_reply and method not in self._changes:
+            self._changes[method] = None
             with suppress(NoMoreQueries, Stopped):
                 again = self._ask_to_verify(identity.recheck_round(self._first_reply))
-                return identity.change_within_run(again, self._target.noise)
-        return None
+                self._changes[method] = identity.change_within_run(again, self._target.noise)
+        return self._changes.get(method)
 
     def _counts(self) -> tuple[int, int]:
         """The answers used so far: by the attack, and to verify."""
