@@ -200,5 +200,5 @@ def test_a_tight_budget_is_spread_over_all_tiles():
 
 
 def test_too_few_answers_to_find_the_heads_still_give_a_copy():
-    _, recovery, _ = recorded(tiled, random_model(20, 2, seed=3), max_queries=180)
+    _, recovery, _ = recorded(tiled, random_model(20, 2, seed=3), max_queries=200)
     assert recovery.doubt.code == CauseCode.NOT_CONVERGED and recovery.error > 0.1
