@@ -70,7 +70,8 @@ def _panel(axes: Axes, tally: Tally, bar: float) -> None:
             tally.service_error, color=BLUE, linestyle="--", label="the endpoint's own answers"
         )
     axes.axhline(bar, color=GREY, linestyle=":", label=share(bar))
-    axes.set(xscale="log", yscale="log", xlim=(np.exp(start) / 1.5, np.exp(end) * 1.5))
+    margin = max(1.5, (8 / np.exp(end - start)) ** 0.5)  # narrower, and the ticks collide
+    axes.set(xscale="log", yscale="log", xlim=(np.exp(start) / margin, np.exp(end) * margin))
     wide = end - start > np.log(30)
     axes.xaxis.set_major_locator(LogLocator(subs=(1,) if wide else (1, 2, 5)))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda n, _: f"{n:,.0f}"))

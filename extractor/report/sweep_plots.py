@@ -158,7 +158,7 @@ def _tradeoff_figure(findings: list[Finding]) -> Figure:
         axes.plot(x, y, markersize=8, markeredgecolor="white", **style)
         keys.append(Line2D([], [], linestyle="", label=f"{number}  {finding.defence}", **style))
         # Markers that nearly coincide share one label.
-        near = (p for p in labels if 1 / 3 < p[0] / x < 3 and 0.75 < p[1] / y < 1.33)
+        near = (p for p in labels if 1 / 3 < p[0] / x < 3 and 0.87 < p[1] / y < 1.15)
         labels.setdefault(next(near, (x, y)), []).append((x, number))
         heights.append(y)
     for place, numbers in labels.items():

@@ -93,6 +93,15 @@ class Tally:
         return _median(t.queries_to_copy or t.spent for t in self.judged if t.stolen)
 
     @property
+    def queries_before_copy(self) -> int | None:
+        """Those behind the last copy that was too poor. Nothing is known between the two."""
+        return _median(
+            max(earlier)
+            for t in self.judged
+            if (earlier := [n for n, _ in t.curve if n < (t.queries_to_copy or 0)])
+        )
+
+    @property
     def fidelity_error(self) -> float:
         return _median_or_infinite(t.fidelity_error for t in self.judged)
 

@@ -12,6 +12,7 @@ from extractor.run.wording import counted, figure, share
 
 _NEAR_MISS = 10 * WEIGHT_BAR
 _FEW_TRIALS = 20
+_LEAP = 3  # an attack usually shows its copy each time that its queries double
 _SMALL_BUDGET = 10  # queries per unknown
 
 
@@ -199,6 +200,15 @@ def warnings(findings: Sequence[Finding], tallies: Sequence[Tally]) -> list[str]
             f"Only weak methods ran against {_names(weak)}. Their failure says little about a "
             "defence: add fit or auto."
         )
+    for finding in findings:
+        if not (copier := finding.copier):
+            continue
+        before, after = copier.queries_before_copy, copier.queries_to_copy
+        if before and after and after > _LEAP * before:
+            found.append(
+                f"Against {finding.name}, the attack showed no copy between {before:,} and "
+                f"{after:,} queries. Add a budget in that range: it may get one sooner."
+            )
     held = [f for f in findings if f.attack and f.limit is not None]
     if old := [f for f in held if f.attack and f.attack.weights_only]:
         found.append(

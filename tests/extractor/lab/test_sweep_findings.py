@@ -141,3 +141,11 @@ def test_trials_that_judged_only_the_weights_say_nothing_of_the_function():
     (finding,) = find(sweep_of(("fit", 900, "--")))
     assert (wording.until_copied(finding), wording.until_extracted(finding)) == ("-", "> 900")
     assert wording.success(finding.attack, function=True) == "not measured"
+
+
+@pytest.mark.parametrize(("before", "warned"), [(40, True), (150, False)])
+def test_a_wide_gap_before_the_first_copy_is_not_credited_to_the_defence(before, warned):
+    sweep = sweep_of(("fit", 900, "c"))
+    curve = ((20, 0.9), (before, 0.5), (300, 0.02))
+    sweep.trials = {key: replace(trial, curve=curve) for key, trial in sweep.trials.items()}
+    assert (f"no copy between {before} and 300 queries" in said(sweep)) == warned
