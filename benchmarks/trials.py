@@ -16,7 +16,7 @@ from attention_core import AttentionModel, Numbers, random_model
 from attention_core.endpoint_info import EndpointInfo
 from attention_core.models.protocol import Model
 from attention_core.models.random import random_stream
-from extractor.judge.conclusion import fidelity_bar
+from extractor.judge.conclusion import fidelity_bar, is_working_copy
 from extractor.judge.honest_inputs import standard_inputs, within_caps
 from extractor.judge.truth import score, true_fidelity, true_service_error
 from victim_server import Victim
@@ -40,7 +40,7 @@ class Trial:
 
     @property
     def copied(self) -> bool:
-        return self.fidelity_error <= fidelity_bar(self.service_error)
+        return is_working_copy(self.fidelity_error, fidelity_bar(self.service_error))
 
     @property
     def false_conclusion(self) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -80,7 +81,7 @@ class Examiner:
         verdict, positions = verify(recovery, inner, fresh), np.arange(len(fresh.queries))
         count = fresh.notes.get("honest")
         positions = positions[-count:] if count else positions[::_STANDARD_EVERY]
-        sent = self._pool()
+        sent = self._pool
         sent, seen = (converted(q, 1 / units, self.target) for q in (sent, self._as_seen(sent)))
         pool = Pool(sent, seen, own=self.inputs is not None)
         honest = fresh.take(positions)
@@ -111,13 +112,14 @@ class Examiner:
             {"verification": verdict.diagnostics, "fidelity": vars(fidelity) | figures},
         )
 
+    @cached_property
     def _pool(self) -> Queries:
         target = self.target
         inputs = self.inputs or standard_inputs(target.dim, target.random("honest inputs"))
         return within_caps(inputs, target.max_norm, target.max_length)
 
     def _honest(self, start: int, count: int) -> Queries:
-        pool = self._pool()
+        pool = self._pool
         if start >= len(pool):
             raise NoMoreQueries
         return self._as_seen(pool.take(np.arange(start, min(len(pool), start + count))))
