@@ -12,6 +12,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from attacks.causes import CauseCode
+from attention_core.answers import Answers
+from attention_core.models.architecture import Architecture
+from attention_core.models.kinds import AnyModel
+from attention_core.models.module import ModuleModel
+from attention_core.models.network import Network, Tensors
 from attention_core.models.protocol import Model
 from attention_core.models.random import random_stream
 from attention_core.numbers import Floats, Integers, Numbers
@@ -24,6 +29,16 @@ OPEN_ENDED_LIMIT = 100_000  # without a budget, an adaptive attack stops asking 
 
 def _ignore_progress(stage: str, done: int, total: int) -> None:
     return None
+
+
+class Notebook:
+    """Where a long computation keeps its state, so that it resumes. This one keeps nothing."""
+
+    def read(self, name: str) -> Tensors | None:
+        return None
+
+    def write(self, name: str, state: Tensors) -> None:
+        return None
 
 
 @dataclass(frozen=True)
@@ -51,9 +66,18 @@ class Target:
     progress: Callable[[str, int, int], None] = field(default=_ignore_progress, compare=False)
     version: int = 1  # of the method, as the run stored it; see `attacks.methods`
     # Call it with the best copy so far, so that the lab can plot its error against the queries.
-    checkpoint: Callable[[Model], None] = field(default=lambda model: None, compare=False)
+    checkpoint: Callable[[AnyModel], None] = field(default=lambda model: None, compare=False)
     # In units of their own (see `attacks.units`), features count unequally towards the norm cap.
     norm_weights: Floats | None = field(default=None, compare=False)
+    # The rest is for the method `layer`. A module's weights have been wiped.
+    architecture: Architecture | ModuleModel | None = None
+    link: str | None = None  # for a module; None if the answers must show it
+    top_k: int | None = None
+    length: int | None = None  # the only one that the endpoint takes
+    input_range: tuple[float, float] | None = None  # of every entry of a token
+    honest_lengths: tuple[int, ...] = ()  # a sample of those that real inputs have
+    units: Floats | None = field(default=None, compare=False)  # the size of each of their features
+    notebook: Notebook = field(default=Notebook(), compare=False)
 
     def random(self, purpose: str) -> np.random.Generator:
         """A stream per purpose, so that the size of one round never shifts a later draw."""
@@ -71,6 +95,8 @@ class Target:
 
     @property
     def unknowns(self) -> int:
+        if self.architecture:
+            return self.architecture.size
         d, r = self.dim, min(self.rank or self.dim, self.dim)
         return self.heads * (2 * r * d - r * r + d + d * self.bias) + self.bias
 
@@ -79,8 +105,9 @@ class Target:
         return capped(tokens, self.max_norm, self.norm_weights)
 
     def admissible(self, tokens: Floats) -> Floats:
-        """Tokens near these that are within the norm cap, and that the model sees unchanged."""
-        tokens = self.capped(np.asarray(tokens, dtype=np.float64))
+        """Tokens near these that the endpoint takes, and that the model sees unchanged."""
+        low, high = self.input_range or UNCLIPPED
+        tokens = self.capped(np.asarray(tokens, dtype=np.float64).clip(low, high))
         rounding = self.input_precision or self.compute
         if rounding is None:
             return tokens
@@ -88,7 +115,7 @@ class Target:
         pending = np.arange(len(tokens))
         for shrink in (1.0, 1 - 1e-6, *(1 - 1e-3 * 1.4 ** np.arange(21))):
             trial = rounding.round_numbers(Numbers(tokens[pending] * shrink), binary=True).values
-            inside = (self.capped(trial) == trial).all(axis=1)
+            inside = (self.capped(trial.clip(low, high)) == trial).all(axis=1)
             snapped[pending[inside]] = trial[inside]
             pending = pending[~inside]
             if not len(pending):
@@ -119,6 +146,16 @@ class Reply:
     answers: Numbers
     notes: Mapping[str, Any]
     rounding: Floats
+    # For the method `layer`, `answers` is flat, and query n has `offsets[n]:offsets[n + 1]` of it.
+    offsets: Integers | None = None
+
+    @property
+    def arrays(self) -> Answers:
+        return (
+            Answers.of(self.answers)
+            if self.offsets is None
+            else Answers(self.answers, self.offsets)
+        )
 
     def take(self, positions: Integers) -> "Reply":
         answers, rounding = self.answers[positions], self.rounding[positions]
@@ -177,6 +214,20 @@ class Recovery:
     error_draws: Sequence[Mapping[str, Floats]] = ()
     clip: tuple[float, float] = UNCLIPPED  # the range to which the endpoint limits its answers
     units: Floats | None = None  # if set, all of the above is about tokens divided by these
+
+
+@dataclass(frozen=True)
+class NetworkRecovery:
+    """The same for a layer or a module, whose weights are judged by `attention_core.insides`."""
+
+    model: Network
+    error: float | None  # the likely largest error inside; None if nothing can be said of it
+    doubt: AttackFailure | None
+    noise: float  # measured standard deviation of the answers, beyond their rounding
+    top_k: int | None  # as the answers showed it
+    remarks: tuple[str, ...] = ()
+    diagnostics: Mapping[str, Any] = field(default_factory=dict)
+    margin: float = 3.0
 
 
 T = TypeVar("T")

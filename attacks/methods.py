@@ -13,6 +13,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from attention_core.errors import InputError, excerpt
+from attention_core.pytorch import require_torch
 
 if TYPE_CHECKING:
     from attacks.conversation import Attack, Conversation, Target
@@ -37,12 +38,17 @@ class Method:
     adapts: bool = False  # it works round defences, so its failure says something about them
     queries_per_unknown: float | None = None  # the usual least, if the count is not fixed
     finds_units_from: int | None = None  # the version from which it looks for `attacks.units`
+    reads_arrays: bool = False  # whole answers of any precision; it is told the inputs' units
     options: tuple[str, ...] = ()  # switches that no other method takes
 
 
 def digits_for_paper(heads: int) -> int:
     """Each head costs about 7 digits to separate from the others."""
     return 7 * heads + 6
+
+
+def _layer_suits(target: "Target", transformer: bool) -> str | None:
+    return "an architecture was given" if target.architecture else None
 
 
 def _lean_suits(target: "Target", transformer: bool) -> str | None:
@@ -84,6 +90,13 @@ def _answers(target: "Target") -> str:
 
 # In the order in which `auto` prefers them.
 METHODS = {
+    "layer": Method(
+        "attacks.layer",
+        suits=_layer_suits,
+        adapts=True,
+        reads_arrays=True,
+        options=("architecture", "length", "input_range"),
+    ),
     "lean": Method("attacks.lean", suits=_lean_suits),
     "paper": Method("attacks.paper", suits=_paper_suits, options=("direct",)),
     "single": Method("attacks.single", suits=_single_suits),
@@ -118,6 +131,10 @@ def check_name(name: str) -> None:
 def adapts(name: str) -> bool:
     """`auto` always ends with a method that does."""
     return name == AUTO or (name in METHODS and METHODS[name].adapts)
+
+
+def reads_arrays(name: str) -> bool:
+    return name in METHODS and METHODS[name].reads_arrays
 
 
 def choose(asked: str, target: "Target", transformer: bool) -> list[Choice]:
@@ -173,6 +190,8 @@ def start(
         return attack_transformer(at_version(TRANSFORMER, target), head_attack)
 
     row = None if callable(method) else METHODS.get(method)
+    if row and row.reads_arrays:
+        return (yield from attack(replace(target, units=units)))
     if row and not row.adapts and target.input_precision:
         units = None  # its tokens must stay on the endpoint's own grid
     if (
@@ -201,9 +220,11 @@ def _load(name: str, target: "Target", transformer: bool) -> "Attack":
             f"the fixed queries of `{name}` would not fit in memory at dimension {target.dim:,}: "
             "use --rank if W has a low rank, or --method fit"
         )
+    if METHODS[name].reads_arrays:
+        require_torch(f"the method {name}")
     attack: Attack = import_module(METHODS[name].module).attack
     return attack
 
 
 def _can_read(method: Method, target: "Target") -> bool:
-    return method.reads_labels == (target.precision.kind == "label")
+    return method.reads_arrays or method.reads_labels == (target.precision.kind == "label")

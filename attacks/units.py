@@ -15,6 +15,7 @@ import numpy as np
 
 from attacks.conversation import Asking, Attack, Conversation, NoMoreQueries, Round, Target
 from attacks.relay import relay
+from attention_core.models.kinds import one_number_model
 from attention_core.models.rescaling import rescaled
 from attention_core.numbers import Floats, Numbers
 from attention_core.precision import Precision
@@ -47,7 +48,9 @@ def target_in_units(target: Target, units: Floats) -> Target:
         max_norm=target.max_norm and target.max_norm / widest,
         norm_weights=units / widest,
         weight_bound=target.weight_bound and target.weight_bound * widest**2,
-        checkpoint=lambda model: target.checkpoint(rescaled(model, 1 / units)),
+        checkpoint=lambda model: target.checkpoint(
+            rescaled(one_number_model(model, "a unit"), 1 / units)
+        ),
     )
 
 

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING
 from attention_core.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from attention_core.answers import Answers
     from attention_core.errors import InputError, Refusal
     from attention_core.evaluation.rounded import evaluate
     from attention_core.models.attention import AttentionModel
     from attention_core.models.files import load_model, save_model
+    from attention_core.models.layer import LayerModel
     from attention_core.models.random import random_model
     from attention_core.models.transformer import TransformerModel
     from attention_core.numbers import Numbers
@@ -16,8 +18,10 @@ if TYPE_CHECKING:
     from attention_core.queries import Queries
 
 __all__ = [
+    "Answers",
     "AttentionModel",
     "InputError",
+    "LayerModel",
     "Numbers",
     "Precision",
     "Queries",
@@ -32,8 +36,10 @@ __all__ = [
 __getattr__, __dir__ = lazy_exports(
     __name__,
     {
+        "Answers": "answers",
         "AttentionModel": "models.attention",
         "InputError": "errors",
+        "LayerModel": "models.layer",
         "Numbers": "numbers",
         "Precision": "precision",
         "Queries": "queries",

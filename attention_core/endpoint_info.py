@@ -29,6 +29,7 @@ class EndpointInfo:
     quota: int | None = None
     quota_remaining: int | None = None
     rate: float | None = None  # queries per second
+    top_k: int | None = None  # of a vector, only so many entries are shown
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "EndpointInfo":

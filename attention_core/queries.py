@@ -4,7 +4,7 @@ Sequence n is `indices[offsets[n]:offsets[n + 1]]`. None is empty, and its last 
 attention query.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -37,8 +37,7 @@ class Queries:
 
     @classmethod
     def from_lengths(cls, tokens: Numbers, indices: ArrayLike, lengths: ArrayLike) -> "Queries":
-        offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
-        return cls(tokens, np.asarray(indices, dtype=np.int64), offsets)
+        return cls(tokens, np.asarray(indices, dtype=np.int64), offsets_of(lengths))
 
     @classmethod
     def two_token(
@@ -86,15 +85,17 @@ class Queries:
         """Each sequence as a (length, dim) array of doubles."""
         return np.split(self.tokens.values[self.indices], self.offsets[1:-1])
 
+    def by_length(self) -> Iterator[tuple[Integers, Floats]]:
+        """For each length, the positions of its sequences, and those as (count, length, dim)."""
+        for length in np.unique(self.lengths):
+            positions = np.flatnonzero(self.lengths == length)
+            entries = self.offsets[positions, None] + np.arange(length)
+            yield positions, self.tokens.values[self.indices[entries]]
+
     def take(self, positions: ArrayLike) -> "Queries":
         """The chosen sequences, with a table of only the tokens that they use."""
-        chosen = np.asarray(positions, dtype=np.int64)
-        starts = self.offsets[chosen]
-        lengths = self.offsets[chosen + 1] - starts
-        shifts = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
-        used, indices = np.unique(
-            self.indices[np.arange(len(shifts)) + shifts], return_inverse=True
-        )
+        entries, lengths = gathered(self.offsets, positions)
+        used, indices = np.unique(self.indices[entries], return_inverse=True)
         return Queries.from_lengths(self.tokens[used], indices, lengths)
 
     def spans(self, max_tokens: int, max_sequences: int | None = None) -> list[range]:
@@ -106,6 +107,19 @@ class Queries:
             spans.append(range(start, end))
             start = end
         return spans
+
+
+def offsets_of(lengths: ArrayLike) -> Integers:
+    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
+
+
+def gathered(offsets: Integers, positions: ArrayLike) -> tuple[Integers, Integers]:
+    """Where the chosen rows of a ragged array have their entries, and how many each has."""
+    chosen = np.asarray(positions, dtype=np.int64)
+    starts = offsets[chosen]
+    lengths = offsets[chosen + 1] - starts
+    shifts = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+    return np.arange(len(shifts)) + shifts, lengths
 
 
 def capped(tokens: Floats, max_norm: float | None, weights: Floats | None = None) -> Floats:

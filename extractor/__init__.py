@@ -6,6 +6,7 @@ from attention_core.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from extractor.api import attack, collect, plan, recover
+    from extractor.copies import to_torch
     from extractor.endpoints.http import HttpEndpoint
     from extractor.endpoints.in_process import CallableEndpoint
     from extractor.errors import Stopped
@@ -24,6 +25,7 @@ __all__ = [
     "compare",
     "plan",
     "recover",
+    "to_torch",
 ]
 
 __getattr__, __dir__ = lazy_exports(
@@ -40,5 +42,6 @@ __getattr__, __dir__ = lazy_exports(
         "compare": "judge.comparison",
         "plan": "api",
         "recover": "api",
+        "to_torch": "copies",
     },
 )

@@ -1,20 +1,24 @@
 """`attack`, `plan`, `collect` and `recover`: the commands of the same names, as functions."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, Never, Protocol
+from typing import Any, NamedTuple, Never, Protocol
 
 from numpy.typing import ArrayLike
 
 from attacks import methods
 from attacks.causes import CauseCode
 from attacks.conversation import Attack
+from attention_core.answers import Answers
 from attention_core.endpoint_info import EndpointInfo
 from attention_core.errors import InputError
+from attention_core.models.architecture import Architecture
+from attention_core.models.module import ModuleModel
 from attention_core.numbers import Numbers
+from attention_core.own_module import fingerprint_of, names_a_module
 from attention_core.queries import Queries
 from extractor.endpoints.in_process import CallableEndpoint, VictimEndpoint
 from extractor.endpoints.interface import Endpoint
@@ -27,6 +31,7 @@ from extractor.run.progress import Progress
 from extractor.run.results import Cost, Result
 from extractor.run.runner import Runner
 from extractor.run.settings import Settings
+from extractor.run.store import Store
 
 _PLUGIN = "plugin:"
 _SILENT = Progress()
@@ -37,9 +42,18 @@ class LikeVictim(Protocol):
 
     def describe(self) -> EndpointInfo: ...
 
-    def answer(self, sequences: Queries) -> Numbers: ...
+    def answer(self, sequences: Queries) -> Numbers | Answers: ...
 
 
+class _Own(NamedTuple):
+    """What the user gives a run besides its settings."""
+
+    plugin: Attack | None
+    inputs: Queries | None
+    module: ModuleModel | None
+
+
+Blueprint = Architecture | Mapping[str, Any] | str | Path | Callable[[], Any]
 Inputs = str | Path | Queries | ArrayLike | Sequence[ArrayLike]
 Source = str | Endpoint | LikeVictim | Callable[[Any], Any]
 
@@ -62,6 +76,10 @@ def attack(
     probe_scale: float | None = None,
     inputs: Inputs | None = None,
     fidelity: float | None = None,
+    architecture: Blueprint | None = None,
+    link: str | None = None,
+    length: int | None = None,
+    input_range: tuple[float, float] | str | None = None,
     dim: int | None = None,
     precision: str | None = None,
     max_length: int | None = None,
@@ -69,6 +87,7 @@ def attack(
     input_precision: str | None = None,
     compute: str | None = None,
     noise: float | None = None,
+    top_k: int | None = None,
     fresh: bool = False,
     progress: Progress = _SILENT,
     **unknown: Never,
@@ -78,16 +97,14 @@ def attack(
     The keywords are the command's flags, and None means the default. With `run`, answers are
     stored in that directory and the call resumes. `method` may be an attack of your own.
     """
-    chosen, plugin, own = _settings(locals())
+    chosen, own = _settings(locals())
     with closing(_endpoint(endpoint)) as source:
         try:
             if run is None:
                 info = _described(source, chosen)
-                collector = Collector(
-                    source, None, progress, chosen.max_queries, info.quota_remaining
-                )
-                return Runner(chosen, info, collector, None, progress, plugin, own).run()
-            with _online(run, source, chosen, progress, plugin, own, fresh=fresh) as (
+                collector = _collector(source, None, progress, chosen, info)
+                return Runner(chosen, info, collector, None, progress, *own).run()
+            with _online(run, source, chosen, progress, own, fresh=fresh) as (
                 folder,
                 runner,
             ):
@@ -114,6 +131,10 @@ def plan(
     probe_scale: float | None = None,
     inputs: Inputs | None = None,
     fidelity: float | None = None,
+    architecture: Blueprint | None = None,
+    link: str | None = None,
+    length: int | None = None,
+    input_range: tuple[float, float] | str | None = None,
     dim: int | None = None,
     precision: str | None = None,
     max_length: int | None = None,
@@ -121,6 +142,7 @@ def plan(
     input_precision: str | None = None,
     compute: str | None = None,
     noise: float | None = None,
+    top_k: int | None = None,
     fresh: bool = False,
     progress: Progress = _SILENT,
     **unknown: Never,
@@ -129,10 +151,10 @@ def plan(
 
     It takes the keywords of `attack`, and raises `Stopped` if the endpoint cannot be reached.
     """
-    chosen, plugin, own = _settings(locals())
+    chosen, own = _settings(locals())
     with (
         closing(_endpoint(endpoint)) as source,
-        _online(run, source, chosen, progress, plugin, own, fresh=fresh, asks=False) as (_, runner),
+        _online(run, source, chosen, progress, own, fresh=fresh, asks=False) as (_, runner),
     ):
         return runner.plan()
 
@@ -143,6 +165,7 @@ def collect(
     *,
     max_queries: int | None = None,
     method: Attack | None = None,
+    architecture: Blueprint | None = None,
     progress: Progress = _SILENT,
 ) -> Result | None:
     """Get the answers that `run` lacks, from its stored URL or from `endpoint`.
@@ -156,11 +179,11 @@ def collect(
         chosen = Settings.checked(**chosen.to_json() | {"max_queries": max_queries})
     if endpoint is None:
         endpoint = stored_endpoint(run)
-    plugin = _required_plugin(chosen, method)
+    own = _given_again(chosen, method, architecture)
     try:
         with (
             closing(_endpoint(endpoint)) as source,
-            _online(run, source, chosen, progress, plugin) as (folder, runner),
+            _online(run, source, chosen, progress, own) as (folder, runner),
         ):
             result = runner.collect()
             if result and result.status == "incomplete":
@@ -172,17 +195,21 @@ def collect(
 
 
 def recover(
-    run: str | Path, *, method: Attack | None = None, progress: Progress = _SILENT
+    run: str | Path,
+    *,
+    method: Attack | None = None,
+    architecture: Blueprint | None = None,
+    progress: Progress = _SILENT,
 ) -> Result:
     """Recover and verify the model from the answers stored in `run`. It needs no network."""
     with RunDirectory(run).held() as folder:
         record = folder.read()
-        plugin = _required_plugin(record.settings, method)
+        own = _given_again(record.settings, method, architecture)
         try:
             collector = Collector(None, folder.store, progress, record.settings.max_queries)
         except Stopped as stop:
             return unreachable(record.settings.method, stop)
-        runner = Runner(record.settings, record.info, collector, folder.store, progress, plugin)
+        runner = Runner(record.settings, record.info, collector, folder.store, progress, *own)
         return _saved(folder, runner.run())
 
 
@@ -213,8 +240,7 @@ def _online(
     source: Endpoint,
     settings: Settings,
     progress: Progress,
-    plugin: Attack | None,
-    own: Queries | None = None,
+    own: _Own,
     *,
     fresh: bool = False,
     asks: bool = True,
@@ -222,7 +248,7 @@ def _online(
     """Open or create the run, having made sure that it is about this victim."""
     info = _described(source, settings)
     # Built once without the run, so that bad settings are refused before anything is touched.
-    Runner(settings, info, Collector(None, None, progress), None, progress, plugin, own)
+    Runner(settings, info, Collector(None, None, progress), None, progress, *own)
     with RunDirectory(run).held(create=True) as folder:
         if fresh and folder.files() not in ([], ["model.json"]):  # that alone is the user's own
             progress.note(f"The old run is kept in {folder.set_aside()}.")
@@ -242,7 +268,7 @@ def _online(
                 f"({', '.join(folder.files())}): choose another directory"
             )
         store = folder.store
-        collector = Collector(source, store, progress, settings.max_queries, info.quota_remaining)
+        collector = _collector(source, store, progress, settings, info)
         if asks and store.answered_rounds():
             try:
                 identity.check_same_victim(store, collector, info, _copy_miss(folder))
@@ -252,7 +278,18 @@ def _online(
                     stop.advice += "; or `extractor recover`, since this run is already complete"
                 raise
         folder.write(RunRecord(settings, info, source.record()))
-        yield folder, Runner(settings, info, collector, store, progress, plugin, own)
+        yield folder, Runner(settings, info, collector, store, progress, *own)
+
+
+def _collector(
+    source: Endpoint,
+    store: Store | None,
+    progress: Progress,
+    settings: Settings,
+    info: EndpointInfo,
+) -> Collector:
+    limits = settings.max_queries, info.quota_remaining
+    return Collector(source, store, progress, *limits, arrays=settings.reads_arrays)
 
 
 def _copy_miss(folder: RunDirectory) -> float:
@@ -292,28 +329,48 @@ def unreachable(method: str, stop: Stopped) -> Result:
     )
 
 
-def _settings(arguments: dict[str, Any]) -> tuple[Settings, Attack | None, Queries | None]:
+def _settings(arguments: dict[str, Any]) -> tuple[Settings, _Own]:
     """From the arguments of `attack` or `plan`, which have the names of the fields."""
     given = {f.name: arguments[f.name] for f in fields(Settings)} | arguments["unknown"]
     method, own = given["method"], None
     if given["inputs"] is not None:
         own = own_inputs(given["inputs"])
         given["inputs"] = fingerprint(own)
+    module = None
+    if names_a_module(given["architecture"]):
+        module = ModuleModel.of(given["architecture"], given["dim"])
+        given["architecture"] = {"module": fingerprint_of(module.code), **vars(module.intake)}
+    elif given["architecture"] is not None:
+        given["architecture"] = Architecture.of(given["architecture"]).to_json()
     if callable(method):
         given["method"] = _PLUGIN + getattr(method, "__name__", "attack")
     else:
         given["method"] = str(method).strip().lower()
         methods.check_name(given["method"])
-    return Settings.checked(**given), method if callable(method) else None, own
+    return Settings.checked(**given), _Own(method if callable(method) else None, own, module)
 
 
-def _required_plugin(settings: Settings, plugin: Attack | None) -> Attack | None:
+def _given_again(settings: Settings, plugin: Attack | None, architecture: Any) -> _Own:
+    """The user's own code, which a run never stores."""
     if settings.method.startswith(_PLUGIN) != (plugin is not None):
         raise InputError(
             f"this run uses {settings.method}: "
             + ("drop `method`" if plugin else "pass that function as `method`, from Python")
         )
-    return plugin
+    stored = settings.architecture or {}
+    if not settings.own_module:
+        if architecture is not None and Architecture.of(architecture).to_json() != stored:
+            raise InputError("this run has another architecture, or none: drop --architecture")
+        return _Own(plugin, None, None)
+    if not names_a_module(architecture):
+        raise InputError(
+            f"this run fits {stored['module']}, whose code it does not hold: "
+            "give --architecture FILE.py:FUNCTION again"
+        )
+    module = ModuleModel.of(architecture, stored["dim"])
+    if (found := fingerprint_of(module.code)) != stored["module"]:
+        raise InputError(f"this run fits {stored['module']}, but --architecture gives {found}")
+    return _Own(plugin, None, module)
 
 
 def _endpoint(source: Source) -> Endpoint:

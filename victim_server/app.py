@@ -42,7 +42,7 @@ def build_app(choose_victim: Callable[..., Awaitable[Victim]], settings: Endpoin
     """`choose_victim` is a FastAPI dependency. All its victims have the same `settings`."""
     app = FastAPI(
         title="Attention victim",
-        description="One attention block that answers queries and keeps its weights secret.",
+        description="A model that answers queries and keeps its weights secret.",
         version="1",
         redoc_url=None,
         redirect_slashes=False,

@@ -1,5 +1,6 @@
 """The `victim-server` command. Commands import what they need, so that `--help` is quick."""
 
+import json
 import os
 import signal
 import sys
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from socket import socket
 
     from attention_core.endpoint_info import EndpointInfo
+    from attention_core.models.kinds import AnyModel
     from attention_core.models.protocol import Model
 
 DEFAULT_DIM = 8
@@ -52,10 +54,31 @@ def new(
     rank: options.Rank = None,
     ffn: options.Ffn = None,
     bias: options.Bias = False,
+    architecture: options.Architecture = None,
     seed: options.Seed = None,
 ) -> None:
     """Write a random model file."""
-    _save(_random_model(dim, heads, rank=rank, ffn=ffn, bias=bias, seed=seed), output)
+    from attention_core.models.architecture import Architecture
+    from attention_core.models.random import random_layer
+
+    if architecture is None:
+        _save(_random_model(dim, heads, rank=rank, ffn=ffn, bias=bias, seed=seed), output)
+    elif (dim, heads, rank, ffn, bias) != (DEFAULT_DIM, DEFAULT_HEADS, None, None, False):
+        raise InputError("--architecture gives the whole shape: drop the other flags for it")
+    else:
+        _save(random_layer(Architecture.of(architecture), seed), output)
+
+
+@app.command("architecture")
+def architecture_(model_file: Annotated[Path, typer.Argument(help="A layer's file.")]) -> None:
+    """Print a layer's architecture, which holds no weights."""
+    from attention_core.models.files import load_model
+    from attention_core.models.layer import LayerModel
+
+    model = load_model(model_file)
+    if not isinstance(model, LayerModel):
+        raise InputError(f"{model_file} is of the kind {model.kind}; only a layer has this file")
+    print(json.dumps(model.described(), indent=2))
 
 
 @app.command("import")
@@ -79,13 +102,22 @@ def import_(
             "Default: the one named readout, or else coordinate 0.",
         ),
     ] = None,
+    part: Annotated[
+        str,
+        typer.Option(
+            metavar="P",
+            help="readout: one number from the attention block. attention: all its outputs. "
+            "layer: with its norms and feed-forward part.",
+        ),
+    ] = "readout",
+    architecture: options.Architecture = None,
 ) -> None:
-    """Turn a PyTorch, BERT or GPT-2 attention block into a model file."""
+    """Turn a PyTorch, BERT, GPT-2 or Llama layer, or a part of one, into a model file."""
     from victim_server.importing import import_block
 
     if output.resolve() == Path(source).expanduser().resolve():
         raise InputError(f"{output} is the file being imported: choose another name for -o")
-    imported = import_block(source, heads, layer, readout)
+    imported = import_block(source, heads, layer, readout, part, architecture)
     print(printable(imported.summary))
     _save(imported.model, output)
 
@@ -93,7 +125,8 @@ def import_(
 @app.command()
 def serve(
     model_file: Annotated[
-        Path | None, typer.Argument(help="Default: a secret random model, d = 8 and H = 4.")
+        Path | None,
+        typer.Argument(help="A model file, or FILE.py:FUNCTION. Default: a secret random model."),
     ] = None,
     precision: options.Precision = "digits:180",
     compute: options.Compute = None,
@@ -106,13 +139,13 @@ def serve(
     input_precision: options.InputPrecision = None,
     quota: options.Quota = None,
     rate: options.Rate = None,
+    top_k: options.TopK = None,
     dim: options.Dim = None,
     heads: options.Heads = None,
     seed: options.Seed = None,
     stop_with_stdin: options.StopWithStdin = False,
 ) -> None:
     """Answer queries about a model over HTTP."""
-    from attention_core.models.files import load_model
     from victim_server.app import create_app
     from victim_server.serving import listen
     from victim_server.victim import Victim
@@ -120,7 +153,7 @@ def serve(
     if model_file and (dim, heads, seed) != (None, None, None):
         raise InputError("--dim, --heads and --seed make a random model: drop them or the file")
     victim = Victim(
-        load_model(model_file) if model_file else _random_model(dim, heads, seed=seed),
+        model_file or _random_model(dim, heads, seed=seed),
         precision,
         compute=compute,
         noise=noise,
@@ -130,6 +163,7 @@ def serve(
         input_precision=input_precision,
         quota=quota,
         rate=rate,
+        top_k=top_k,
     )
     with listen(host, port) as listener:
         _run(create_app(victim), victim.describe(), listener, stop_with_stdin)
@@ -198,11 +232,11 @@ def _random_model(dim: int | None, heads: int | None, **shape: Any) -> "Model":
     )
 
 
-def _save(model: "Model", output: Path) -> None:
+def _save(model: "AnyModel", output: Path) -> None:
     from attention_core.models.files import save_model
 
     save_model(model, output)
-    kind = f"{model.kind} with biases" if model.has_bias else model.kind
+    kind = f"{model.kind} with biases" if getattr(model, "has_bias", False) else model.kind
     print(printable(f"Wrote {output}: {kind}, d = {model.dim}, H = {model.heads}"))
 
 

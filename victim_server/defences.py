@@ -17,7 +17,8 @@ import numpy as np
 from scipy.special import ndtri
 
 from attention_core.errors import Refusal
-from attention_core.numbers import EXACT, Floats, Numbers
+from attention_core.links import top_k
+from attention_core.numbers import EXACT, Floats, Integers, Numbers
 from attention_core.precision import Precision
 from attention_core.queries import Queries
 
@@ -42,9 +43,13 @@ class Defence:
     def charge(self, count: int) -> None:
         """Record that `count` queries were accepted."""
 
-    def noise(self, queries: Queries) -> Floats | None:
-        """What to add to the true outputs before they are rounded."""
+    def noise(self, queries: Queries, sizes: Integers | None = None) -> Floats | None:
+        """What to add to the true outputs. An array answer has `sizes[n]` numbers."""
         return None
+
+    def reveal(self, rows: Floats) -> Floats:
+        """What to show of a network's vectors, after the noise and before the rounding."""
+        return rows
 
 
 @dataclass
@@ -104,8 +109,8 @@ class FreshNoise(Defence):
     def describe(self) -> dict[str, Any]:
         return {"noise": self.sd, "noise_mode": "fresh"}
 
-    def noise(self, queries: Queries) -> Floats:
-        return self.rng.normal(0, self.sd, len(queries))
+    def noise(self, queries: Queries, sizes: Integers | None = None) -> Floats:
+        return self.rng.normal(0, self.sd, len(queries) if sizes is None else int(sizes.sum()))
 
 
 @dataclass
@@ -119,7 +124,7 @@ class FixedNoise(Defence):
     def describe(self) -> dict[str, Any]:
         return {"noise": self.sd, "noise_mode": "fixed"}
 
-    def noise(self, queries: Queries) -> Floats:
+    def noise(self, queries: Queries, sizes: Integers | None = None) -> Floats:
         # Adding 0.0 turns -0.0 into 0.0.
         rows = [row.tobytes() for row in queries.tokens.values + 0.0]
         if self.exact_inputs and queries.tokens.text is not None:
@@ -127,11 +132,14 @@ class FixedNoise(Defence):
             # or subtracting two answers would remove it.
             rows = [row + _beyond_doubles(queries.tokens[i]) for i, row in enumerate(rows)]
         tokens = [self._hash(row, 16) for row in rows]
-        hashes = b"".join(
-            self._hash(b"".join([tokens[i] for i in sequence]), 8)
+        hashes = [
+            self._hash(b"".join([tokens[i] for i in sequence]), 8 if sizes is None else 32)
             for sequence in queries.index_lists()
-        )
-        uniform = ((np.frombuffer(hashes, dtype="<u8") >> 12) + 0.5) / 2.0**52
+        ]
+        if sizes is not None:  # each number of an array gets noise of its own
+            pairs = zip(hashes, sizes.tolist(), strict=True)
+            hashes = [hashlib.shake_128(seed).digest(8 * size) for seed, size in pairs]
+        uniform = ((np.frombuffer(b"".join(hashes), dtype="<u8") >> 12) + 0.5) / 2.0**52
         return np.asarray(self.sd * ndtri(uniform))
 
     def _hash(self, data: bytes, size: int) -> bytes:
@@ -146,6 +154,19 @@ def _beyond_doubles(token: Numbers) -> bytes:
         for i, (text, double) in enumerate(entries)
         if text != double and Decimal(text) != Decimal(double)
     ).encode()
+
+
+@dataclass
+class TopK(Defence):
+    """Shows the k largest entries of each vector, and 0 for the others."""
+
+    k: int
+
+    def describe(self) -> dict[str, Any]:
+        return {"top_k": self.k}
+
+    def reveal(self, rows: Floats) -> Floats:
+        return top_k(rows, self.k)
 
 
 @dataclass

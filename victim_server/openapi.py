@@ -9,9 +9,9 @@ from attention_core.endpoint_info import EndpointInfo
 
 
 class Outputs(BaseModel):
-    """One decimal string per sequence, in order."""
+    """One answer per sequence, in order: a decimal string, or from a layer nested lists of them."""
 
-    outputs: list[str]
+    outputs: list[str | list[Any]]
 
 
 class Cause(BaseModel):

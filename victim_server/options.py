@@ -51,6 +51,13 @@ ClassQuota = Annotated[
 ]
 Rate = Annotated[float | None, _defence("N", "Answer at most this many queries a second.")]
 
+TopK = Annotated[
+    int | None, _defence("K", "Of a layer's outputs, show the K largest. 1 gives the label alone.")
+]
+Architecture = Annotated[
+    str | None, typer.Option(metavar="A", help="The architecture of a layer: a JSON or TOML file.")
+]
+
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")]
 # A parent that holds our stdin can be killed outright without leaving a server behind.

@@ -1,25 +1,23 @@
 """A model behind its defences. The HTTP app is a thin shell around this."""
 
-import hashlib
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
+from attention_core.answers import Answers
 from attention_core.endpoint_info import EndpointInfo
 from attention_core.errors import InputError, Refusal
-from attention_core.evaluation.rounded import Evaluator
-from attention_core.models.files import as_model
-from attention_core.models.protocol import Model
+from attention_core.models.files import ModelSource, as_model
 from attention_core.models.random import random_stream
 from attention_core.numbers import Numbers
 from attention_core.precision import Precision
 from attention_core.queries import Queries
 from victim_server import defences, limits
+from victim_server.engines import Engine, engine_for
 from victim_server.steps import Steps, build_in_steps
-from victim_server.work import NearTieWatch, SliceTooSlow, WorkModel, out_of_time
+from victim_server.work import NearTieWatch, SliceTooSlow, out_of_time
 
 DEFAULT_PRECISION = "digits:180"
 
@@ -32,7 +30,7 @@ class Victim:
 
     def __init__(
         self,
-        model: Model | str | Path,
+        model: ModelSource,
         precision: str = DEFAULT_PRECISION,
         *,
         compute: str | None = None,
@@ -43,6 +41,7 @@ class Victim:
         input_precision: str | None = None,
         quota: int | None = None,
         rate: float | None = None,
+        top_k: int | None = None,
         seed: int | None = None,
         _extra_defences: Sequence[defences.Defence] = (),
     ) -> None:
@@ -56,16 +55,14 @@ class Victim:
                 "input_precision": input_precision,
                 "quota": quota,
                 "rate": rate,
+                "top_k": top_k,
             }
         )
         if asked.compute not in (None, "float32", "float64"):
             raise InputError(f"compute must be float32 or float64, not {asked.compute}")
-        self._model = model = as_model(model)
-        self._precision = Precision.parse(precision)
-        self._compute = asked.compute
-        self._evaluator = Evaluator(model, asked.compute)
-        self._defences = [*_build_defences(asked, model, seed), *_extra_defences]
-        self._work = WorkModel(model, self._precision, asked.compute, _screened_digits(asked))
+        self._model = as_model(model)
+        self._engine = engine_for(self._model, Precision.parse(precision), asked)
+        self._defences = [*_build_defences(asked, self._engine, seed), *_extra_defences]
         self._accounts = threading.Lock()
 
     @property
@@ -74,24 +71,29 @@ class Victim:
 
     def describe(self) -> EndpointInfo:
         """What `/v1/info` says."""
-        stated: dict[str, Any] = {"precision": str(self._precision), "compute": self._compute}
+        engine = self._engine
+        stated: dict[str, Any] = {"precision": str(engine.precision), "compute": engine.compute}
         for defence in self._defences:
             stated |= defence.describe()
         stated["max_batch"] = min(limits.MAX_BATCH, stated.get("max_batch", limits.MAX_BATCH))
         return EndpointInfo(dim=self._model.dim, **stated)
 
-    def answer(self, sequences: Queries | Iterable[Any]) -> Numbers:
-        """One rounded answer per sequence. Raises `Refusal` where the server would send a 4xx."""
+    def answer(self, sequences: Queries | Iterable[Any]) -> Numbers | Answers:
+        """One rounded answer per sequence: a number, or from a layer an array.
+
+        Raises `Refusal` where the server would send a 4xx.
+        """
         queries = sequences if isinstance(sequences, Queries) else Queries.of(sequences)
         self._check(queries)
         queries = replace(queries, tokens=self._admit(queries.tokens))
         self._charge(len(queries))
-        return self._evaluate(queries)
+        answers = self._engine.answers(queries, self._defences, None)
+        return answers if answers.shape else answers.numbers
 
-    def answer_in_steps(self, queries: Queries) -> Steps[list[str]]:
+    def answer_in_steps(self, queries: Queries) -> Steps[list[Any]]:
         """`answer` for the server: within the limit on work, and as text for the wire."""
         self._check(queries)
-        schedule = self._work.schedule(queries)
+        schedule = self._engine.work.schedule(queries)
         sent = queries.tokens
         seen = yield from build_in_steps(
             lambda rows: self._admit(sent[rows]), len(sent), schedule.tokens_per_step
@@ -100,14 +102,15 @@ class Victim:
         self._charge(len(queries))
         return (yield from self._evaluate_slices(queries, schedule.slices))
 
-    def _evaluate_slices(self, queries: Queries, slices: list[range]) -> Steps[list[str]]:
-        outputs: list[str] = []
+    def _evaluate_slices(self, queries: Queries, slices: list[range]) -> Steps[list[Any]]:
+        outputs: list[Any] = []
         pending, spent = slices[::-1], 0.0
         while True:
             span, start = pending.pop(), time.thread_time()
             watch = NearTieWatch()
             try:
-                outputs += self._precision.render(self._evaluate(queries.take(span), watch))
+                answers = self._engine.answers(queries.take(span), self._defences, watch)
+                outputs += answers.nested(self._engine.precision.render(answers.numbers))
             except SliceTooSlow:
                 size = max(1, watch.settled // 2)
                 pending += [span[i : i + size] for i in range(0, len(span), size)][::-1]
@@ -140,16 +143,13 @@ class Victim:
             for defence in self._defences:
                 defence.charge(count)
 
-    def _evaluate(self, queries: Queries, on_near_tie: Callable[[], None] | None = None) -> Numbers:
-        """Answer an accepted request, or any part of one."""
-        draws = [defence.noise(queries) for defence in self._defences]
-        noise = next((draw for draw in draws if draw is not None), None)
-        return self._evaluator.answers(queries, self._precision, noise, on_near_tie)
 
-
-def _build_defences(asked: EndpointInfo, model: Model, seed: int | None) -> list[defences.Defence]:
+def _build_defences(
+    asked: EndpointInfo, engine: Engine, seed: int | None
+) -> list[defences.Defence]:
+    longest = asked.max_length or limits.DEFAULT_MAX_LENGTH
     chosen: list[defences.Defence] = [
-        defences.LengthCap(asked.max_length or limits.DEFAULT_MAX_LENGTH)
+        defences.LengthCap(min(longest, engine.max_length or longest))
     ]
     if asked.max_norm:
         chosen.append(defences.NormCap(float(asked.max_norm)))
@@ -160,24 +160,14 @@ def _build_defences(asked: EndpointInfo, model: Model, seed: int | None) -> list
         chosen.append(defences.InputRounding(rounding))
     rng = random_stream("noise", seed)
     if asked.noise and asked.noise_mode == "fixed":
-        key = _key_from_weights(model) if seed is None else rng.bytes(32)
-        chosen.append(defences.FixedNoise(asked.noise, key, exact_inputs=not asked.compute))
+        key = engine.secret() if seed is None else rng.bytes(32)
+        chosen.append(defences.FixedNoise(asked.noise, key, exact_inputs=not engine.compute))
     elif asked.noise:
         chosen.append(defences.FreshNoise(asked.noise, rng))
+    if asked.top_k:
+        chosen.append(defences.TopK(asked.top_k))
     if asked.quota is not None:
         chosen.append(defences.Quota(asked.quota))
     if asked.rate:
         chosen.append(defences.RateLimit(asked.rate))
     return chosen
-
-
-def _key_from_weights(model: Model) -> bytes:
-    """A secret that outlives a restart, which would otherwise give new noise to average."""
-    weights = model.W.values.tobytes() + model.value_maps.values.tobytes()
-    return hashlib.blake2b(weights, digest_size=32).digest()
-
-
-def _screened_digits(asked: EndpointInfo) -> float | None:
-    if asked.input_precision:
-        return Precision.parse(asked.input_precision).digits
-    return 0 if asked.max_norm else None

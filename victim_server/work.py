@@ -101,9 +101,7 @@ class WorkModel:
     def schedule(self, queries: Queries) -> Schedule:
         """Refuses with 413 if a smaller batch would do, and with 422 if not."""
         span = self._span(queries)
-        per_token = self._screening(span) * queries.dim
-        work = per_token * len(queries.tokens)
-        step = max(1, int(STEP_WORK / (per_token + _LEAST_TOKEN_PRICE)))
+        work, step = screening(queries, self._screened_digits, span)
         prices = self._prices(span)
         unshared = len(queries) * (prices.sequence + prices.last)
         unshared += len(queries.indices) * (prices.entry + prices.distinct + prices.pair)
@@ -113,7 +111,7 @@ class WorkModel:
         heaviest = int(bill.alone.argmax())
         if bill.alone[heaviest] > MAX_SEQUENCE_WORK:
             self._refuse_if_hopeless(queries, heaviest)
-            raise _too_much(queries)
+            raise too_much(queries)
         budget = max(STEP_WORK, 2 * bill.alone[heaviest])  # so that a slice can share its W q
         slices, start = [], 0
         while start < len(queries):
@@ -121,7 +119,7 @@ class WorkModel:
             slices.append(range(start, end))
             start, work = end, work + cost
             if work > MAX_WORK:
-                raise _too_much(queries)
+                raise too_much(queries)
         return Schedule(step, slices, work)
 
     def _refuse_if_hopeless(self, queries: Queries, n: int) -> None:
@@ -137,11 +135,6 @@ class WorkModel:
 
     def _span(self, queries: Queries) -> float:
         return max(_digit_span(queries.tokens), self._screened_digits or 0)
-
-    def _screening(self, span: float) -> float:
-        if self._screened_digits is None:
-            return 0.0
-        return _SCREENING + _SCREENING_LONG * _long(span)
 
     def _prices(self, span: float) -> _Prices:
         H, d, M = self._shape
@@ -171,6 +164,18 @@ class WorkModel:
             pair=d * (to_integer + H * (M + 1) * product + _SCORE_TERM_LONG * H * _long(span))
             + H * (exp + M * ball),
         )
+
+
+def screening(
+    queries: Queries, digits: float | None, span: float | None = None
+) -> tuple[float, int]:
+    """The work of the defences that look at every number, and how many tokens fit in a step."""
+    per_token = 0.0
+    if digits is not None:
+        span = span or max(_digit_span(queries.tokens), digits)
+        per_token = (_SCREENING + _SCREENING_LONG * _long(span)) * queries.dim
+    step = max(1, int(STEP_WORK / (per_token + _LEAST_TOKEN_PRICE)))
+    return per_token * len(queries.tokens), step
 
 
 class SliceTooSlow(Exception):
@@ -256,7 +261,7 @@ def _long(digits: float) -> float:
     return float((digits / _LONG_DIGITS) ** _LONG_GROWTH)
 
 
-def _too_much(queries: Queries) -> Refusal:
+def too_much(queries: Queries) -> Refusal:
     message = f"the request needs more than the limit of {MAX_WORK:,} units of work"
     if len(queries) == 1:
         return Refusal(

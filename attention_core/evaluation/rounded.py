@@ -1,14 +1,17 @@
 """Correctly rounded answers, by the cheapest arithmetic that can vouch for them."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
+from attention_core.answers import Answers
 from attention_core.errors import InputError, Refusal
 from attention_core.evaluation.exact import ExactModel
-from attention_core.models.kinds import checked_model
+from attention_core.models.kinds import AnyModel, checked_model, one_number_model
+from attention_core.models.network import Network
 from attention_core.models.protocol import Model
 from attention_core.numbers import Floats, Numbers
 from attention_core.precision import EPSILON, Precision
@@ -17,12 +20,14 @@ from attention_core.queries import Queries
 _DIGITS_THAT_FLOATS_CAN_SETTLE = 12
 _EXACT_CHUNK_TOKENS = 50_000
 
+Sequences = Queries | Iterable[Any]
+
 
 class Evaluator:
     """Answers queries about one model. With `compute`, all arithmetic is in that float type."""
 
     def __init__(self, model: Model, compute: str | None = None) -> None:
-        self._model = checked_model(model)
+        self._model = one_number_model(checked_model(model), "exact evaluation")
         self._compute = compute
         self._floats = model.in_floats(compute or "float64")
 
@@ -60,12 +65,37 @@ class Evaluator:
         return precision.patch(rounded, doubtful, texts)
 
 
+def rounded_outputs(outputs: Answers, precision: Precision) -> Answers:
+    """A network's outputs, which were computed in floats."""
+    if not np.isfinite(outputs.numbers.values).all():
+        raise Refusal("overflow", "the arithmetic overflows on these tokens")
+    return replace(outputs, numbers=precision.round_numbers(outputs.numbers, binary=True))
+
+
+def within_float64(precision: Precision) -> Precision:
+    """A network has no more digits than a double, and must not seem to."""
+    return min(precision, Precision.parse("float64"), key=lambda format: format.digits)
+
+
+@overload
+def evaluate(model: Model, sequences: Sequences, precision: str | Precision = ...) -> Numbers: ...
+@overload
+def evaluate(model: Network, sequences: Sequences, precision: str | Precision = ...) -> Answers: ...
+@overload
 def evaluate(
-    model: Model, sequences: Queries | Iterable[Any], precision: str | Precision = "float64"
-) -> Numbers:
-    """The model's correctly rounded output for each sequence of vectors."""
+    model: AnyModel, sequences: Sequences, precision: str | Precision = ...
+) -> Numbers | Answers: ...
+def evaluate(
+    model: AnyModel, sequences: Sequences, precision: str | Precision = "float64"
+) -> Numbers | Answers:
+    """The model's correctly rounded output for each sequence of vectors.
+
+    A layer is computed in float64, and gives an array for each.
+    """
     queries = sequences if isinstance(sequences, Queries) else Queries.of(sequences)
-    evaluator = Evaluator(model)
+    model, precision = checked_model(model), Precision.parse(precision)
     if queries.dim != model.dim:
         raise InputError(f"the tokens have {queries.dim} entries, but the model needs {model.dim}")
-    return evaluator.answers(queries, Precision.parse(precision))
+    if isinstance(model, Network):
+        return rounded_outputs(model.outputs(queries), within_float64(precision))
+    return Evaluator(model).answers(queries, precision)

@@ -1,6 +1,7 @@
 """Model files, format 1: JSON, or safetensors for large models. Loading never runs code."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +9,21 @@ import numpy as np
 
 from attention_core.errors import InputError, excerpt
 from attention_core.files import PICKLE_SUFFIXES, read_text, write_atomically
-from attention_core.models.kinds import checked_model, kind_named
+from attention_core.models import network_files
+from attention_core.models.kinds import AnyModel, checked_model, kind_named
+from attention_core.models.module import ModuleModel
+from attention_core.models.network import Network
 from attention_core.models.protocol import Layout, Model
 from attention_core.numbers import Numbers
+from attention_core.own_module import names_a_module
 
 FORMAT = 1
 _MAX_DIM = 100_000
 
+ModelSource = AnyModel | str | Path | Callable[[], Any]
 
-def load_model(path: str | Path) -> Model:
+
+def load_model(path: str | Path) -> AnyModel:
     """Read a model file. An error names the file, the place in it and the cause."""
     path = Path(path)
     if (path / "model.json").is_file():
@@ -33,12 +40,14 @@ def load_model(path: str | Path) -> Model:
         raise InputError(f"{path}: {error}") from None
 
 
-def as_model(source: Model | str | Path) -> Model:
-    """A model, from either itself or its file."""
-    return load_model(source) if isinstance(source, str | Path) else checked_model(source)
+def as_model(source: ModelSource) -> AnyModel:
+    """A model, from itself, its file, or the function that builds a PyTorch module."""
+    if isinstance(source, str | Path) or callable(source):
+        return ModuleModel.of(source) if names_a_module(source) else load_model(str(source))
+    return checked_model(source)
 
 
-def save_model(model: Model, path: str | Path) -> None:
+def save_model(model: AnyModel, path: str | Path) -> None:
     """Write JSON with every digit, or doubles if the name ends in `.safetensors`."""
     path, model = Path(path), checked_model(model)
     write_atomically(path, _to_safetensors(model) if _is_safetensors(path) else _to_json(model))
@@ -48,7 +57,9 @@ def _is_safetensors(path: Path) -> bool:
     return path.suffix.lower() == ".safetensors"
 
 
-def _to_json(model: Model) -> str:
+def _to_json(model: AnyModel) -> str:
+    if isinstance(model, Network):
+        return network_files.to_json(model, {"format": FORMAT, "kind": model.kind})
     shared = model.weights()
     per_head = {name: shared.pop(name) for name in model.layout.per_head if name in shared}
     heads = [
@@ -63,7 +74,7 @@ def _to_json(model: Model) -> str:
     return "{\n  " + ",\n  ".join(fields) + "\n}\n"
 
 
-def _from_json(text: str) -> Model:
+def _from_json(text: str) -> AnyModel:
     try:
         # Numbers stay text, or they would pass through a double.
         data = json.loads(
@@ -77,6 +88,8 @@ def _from_json(text: str) -> Model:
     if not isinstance(data, dict):
         raise InputError("a model file is a JSON object with format, kind, dim and heads")
     kind = _check_header({key.strip().lower(): value for key, value in data.items()})
+    if issubclass(kind, Network):
+        return network_files.from_json(kind, text)
     layout = kind.layout
     top = _fields(data, ["format", "kind", "dim", "heads", *layout.shared], "the model", layout)
     dim = _whole(top["dim"], "dim")
@@ -112,7 +125,7 @@ def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def _check_header(header: dict[str, Any]) -> type[Model]:
+def _check_header(header: dict[str, Any]) -> type[Model] | type[Network]:
     for name in ("format", "kind"):
         if name not in header:
             raise InputError(f"the field '{name}' is missing, so this is not a model file")
@@ -160,14 +173,18 @@ def _array(data: Any, shape: tuple[int, ...], place: str) -> Numbers:
     return Numbers.parse(items, at).reshape(*shape)
 
 
-def _to_safetensors(model: Model) -> bytes:
+def _to_safetensors(model: AnyModel) -> bytes:
     from safetensors.numpy import save
 
-    arrays = {name: array.values.copy(order="C") for name, array in model.weights().items()}
-    return bytes(save(arrays, metadata={"format": str(FORMAT), "kind": model.kind}))
+    header = {"format": str(FORMAT), "kind": model.kind}
+    if isinstance(model, Network):
+        arrays, header["architecture"] = model.tensors, json.dumps(model.described())
+    else:
+        arrays = {name: array.values for name, array in model.weights().items()}
+    return bytes(save({name: x.copy(order="C") for name, x in arrays.items()}, metadata=header))
 
 
-def _from_safetensors(path: Path) -> Model:
+def _from_safetensors(path: Path) -> AnyModel:
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -179,6 +196,8 @@ def _from_safetensors(path: Path) -> Model:
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (SafetensorError, OSError, TypeError) as error:
         raise InputError(f"cannot read it as safetensors: {error}") from None
+    if issubclass(kind, Network):
+        return network_files.from_safetensors(kind, header, arrays)
     names = {*kind.layout.per_head, *kind.layout.shared}
     if not names - set(kind.layout.optional) <= set(arrays) <= names:
         raise InputError(

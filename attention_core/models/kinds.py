@@ -2,25 +2,38 @@
 
 from attention_core.errors import InputError, excerpt
 from attention_core.models.attention import AttentionModel
+from attention_core.models.layer import LayerModel
+from attention_core.models.module import ModuleModel
+from attention_core.models.network import Network
 from attention_core.models.protocol import Model
 from attention_core.models.transformer import TransformerModel
 
-KINDS: dict[str, type[Model]] = {
+AnyModel = Model | Network
+
+KINDS: dict[str, type[Model] | type[Network]] = {
     "attention": AttentionModel,
     "transformer": TransformerModel,
+    "layer": LayerModel,
+    "module": ModuleModel,
 }
 
 
-def kind_named(name: object) -> type[Model]:
+def kind_named(name: object) -> type[Model] | type[Network]:
     spelled = str(name).strip().lower()
     if spelled not in KINDS:
         raise InputError(f"kind must be {' or '.join(KINDS)}, not {excerpt(name)}")
     return KINDS[spelled]
 
 
-def checked_model(source: object) -> Model:
+def checked_model(source: object) -> AnyModel:
     """Refuse what is not a model of a kind in the table, so that it is never taken for one."""
     kind = kind_named(source.kind) if hasattr(source, "kind") else None
     if kind is None or not isinstance(source, kind):
         raise InputError(f"expected a model or the path of one, not {excerpt(source)}")
     return source
+
+
+def one_number_model(model: AnyModel, purpose: str) -> Model:
+    if isinstance(model, Network):
+        raise InputError(f"{purpose} needs an attention model or a Transformer, not a {model.kind}")
+    return model

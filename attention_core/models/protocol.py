@@ -1,4 +1,4 @@
-"""What the rest of the project may ask of a model. No other code looks at a model's class."""
+"""What the rest of the project may ask of the papers' models, which answer with one number."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -5,12 +5,13 @@ import zlib
 import numpy as np
 
 from attention_core.errors import InputError
+from attention_core.models.architecture import MAX_WEIGHTS, Architecture
 from attention_core.models.attention import AttentionModel
+from attention_core.models.layer import LayerModel
 from attention_core.models.protocol import Model
 from attention_core.models.transformer import TransformerModel
 from attention_core.numbers import Floats, Numbers
 
-MAX_WEIGHTS = 50_000_000
 _FACTOR_PLACES = 7  # a product of two such factors still fits a double, so the rank is exact
 
 
@@ -61,3 +62,14 @@ def random_model(
         return TransformerModel(W, normal(heads, dim, ffn), normal(ffn, variance=1 / ffn))
     v = normal(heads, dim)
     return AttentionModel(W, v, normal(heads, dim), normal()) if bias else AttentionModel(W, v)
+
+
+def random_layer(architecture: Architecture, seed: int | None = None) -> LayerModel:
+    """Each matrix keeps the size of its inputs. Gains are near 1, and biases near 0."""
+    rng, tensors = random_stream("model", seed), {}
+    for name, shape in architecture.shapes().items():
+        if len(shape) == 2:
+            tensors[name] = rng.normal(0, shape[1] ** -0.5, shape)
+        else:
+            tensors[name] = rng.normal(name.endswith("weight"), 0.1, shape)
+    return LayerModel(architecture, tensors)

@@ -68,6 +68,8 @@ def attack_or_plan(
     bias: options.Bias = False,
     transformer: options.Transformer = False,
     weight_bound: options.WeightBound = None,
+    architecture: options.Architecture = None,
+    link: options.Link = None,
     method: options.Method = "auto",
     seed: options.Seed = None,
     max_queries: options.MaxQueries = None,
@@ -83,6 +85,9 @@ def attack_or_plan(
     input_precision: options.InputPrecision = None,
     compute: options.Compute = None,
     noise: options.Noise = None,
+    top_k: options.TopK = None,
+    length: options.Length = None,
+    input_range: options.InputRange = None,
     headers: options.Headers = None,
     allow_remote: options.AllowRemote = False,
     concurrency: options.Concurrency = None,
@@ -107,6 +112,8 @@ def attack_or_plan(
     # Each flag has the name of a field of `Settings` or of an argument of `HttpEndpoint`.
     connection = _given(context, but=("run", "fresh", "json"))
     settings: dict[str, Any] = {f.name: connection.pop(f.name, None) for f in fields(Settings)}
+    if output_index is not None and str(link).endswith("softmax"):  # a ratio needs two entries
+        settings["link"] = f"{link}:{connection.pop('output_index')},{int(output_index == 0)}"
     endpoint = HttpEndpoint(**connection)
     if context.command.name == "attack":
         with _working(run) as progress:
@@ -128,6 +135,7 @@ def collect(
     context: typer.Context,
     run: options.StoredRun,
     max_queries: options.MaxQueries = None,
+    architecture: options.Code = None,
     url: options.NewUrl = None,
     headers: options.Headers = None,
     allow_remote: options.AllowRemote = False,
@@ -142,9 +150,13 @@ def collect(
     from extractor import api
     from extractor.cli import terminal
 
-    endpoint = api.stored_endpoint(run, **_given(context, but=("run", "max_queries", "json")))
+    endpoint = api.stored_endpoint(
+        run, **_given(context, but=("run", "max_queries", "architecture", "json"))
+    )
     with _working(run) as progress:
-        result = api.collect(run, endpoint, max_queries=max_queries, progress=progress)
+        result = api.collect(
+            run, endpoint, max_queries=max_queries, architecture=architecture, progress=progress
+        )
     if result is not None:
         raise _shown(result, run, json)
     if json:
@@ -154,18 +166,22 @@ def collect(
 
 
 @app.command()
-def recover(run: options.StoredRun, json: options.Json = False) -> None:
+def recover(
+    run: options.StoredRun, architecture: options.Code = None, json: options.Json = False
+) -> None:
     """Recover and verify the model from a run's stored answers, offline."""
     from extractor import api
 
     with _working(run) as progress:
-        result = api.recover(run, progress=progress)
+        result = api.recover(run, architecture=architecture, progress=progress)
     raise _shown(result, run, json)
 
 
 @app.command()
 def compare(
-    truth: Annotated[Path, typer.Argument(metavar="A.json", help="The true model.")],
+    truth: Annotated[
+        Path, typer.Argument(metavar="A.json", help="The true model, or FILE.py:FUNCTION.")
+    ],
     copy: Annotated[Path, typer.Argument(metavar="B.json", help="The copy.")],
     json: options.Json = False,
 ) -> None:
@@ -178,6 +194,21 @@ def compare(
         terminal.print_json(figures.to_json())
     else:
         terminal.print_comparison(figures)
+
+
+@app.command()
+def export(
+    source: Annotated[Path, typer.Argument(metavar="RUN|MODEL", help="A run, or a model file.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .safetensors file to write.")],
+    like: Annotated[
+        str | None,
+        typer.Option(metavar="FILE.py:FUNCTION", help="Name the tensors as this module does."),
+    ] = None,
+) -> None:
+    """Write a copy as a state dict that PyTorch loads."""
+    from extractor.copies import export
+
+    print(printable(f"Wrote {output}: a state dict of {export(source, output, like)} tensors"))
 
 
 for _lab_command in (demo, sweep, report, grade):

@@ -62,15 +62,19 @@ def sweep(
     compute: Annotated[Values, _defence("T", "Arithmetic in float32 or float64.")] = None,
     quota: Annotated[Values, _defence("N", "Query quotas.")] = None,
     rate: Annotated[Values, _defence("N", "Rate limits, in queries a second.")] = None,
+    top_k: Annotated[
+        Values, _defence("K", "Entries shown of a layer's outputs; none for all.")
+    ] = None,
     methods: Annotated[
-        Values, _values("Attacks", "M", "Default: paper, lean and fit.", "--methods", "--method")
+        Values,
+        _values("Attacks", "M", "Default: paper, lean and fit; or layer.", "--methods", "--method"),
     ] = None,
     budgets: Annotated[
         Values,
         _values("Attacks", "N", "Queries per trial, verification too.", "--budgets", "--budget"),
     ] = None,
     model: Annotated[
-        Path | None, _values("Models", "FILE", "Your own model file, in place of random ones.")
+        Path | None, _values("Models", "FILE", "Your own model file, or FILE.py:FUNCTION.")
     ] = None,
     models: Annotated[
         int | None,
@@ -115,6 +119,7 @@ def sweep(
         "compute": compute,
         "quota": quota,
         "rate": rate,
+        "top_k": top_k,
         "methods": methods,
         "budgets": budgets,
         "model": model and str(model),

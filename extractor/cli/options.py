@@ -46,6 +46,28 @@ WeightBound = Annotated[
     float | None, _value(_MODEL, "B", "A bound on |W|, for single and sensing.")
 ]
 
+Architecture = Annotated[
+    str | None,
+    _value(
+        _MODEL,
+        "A",
+        "A whole layer's shape, as JSON or TOML; or FILE.py:FUNCTION, for any PyTorch module.",
+    ),
+]
+Code = Annotated[
+    str | None,
+    _value(
+        _MODEL,
+        "FILE.py:FUNCTION",
+        "For a module of your own: its code, which is never stored.",
+        "--architecture",
+    ),
+]
+Link = Annotated[
+    str | None,
+    _value(_MODEL, "L", "The answers are probabilities: sigmoid, softmax or log_softmax."),
+]
+
 Method = Annotated[str, _value(_ATTACK, "M", f"One of {', '.join(methods.names())}.")]
 Seed = Annotated[int | None, _value(_ATTACK, "S", "Fixes the attack's random choices. Default: 0.")]
 MaxQueries = Annotated[
@@ -83,6 +105,10 @@ MaxNorm = Annotated[float | None, _value(_ENDPOINT, "R", "The largest token norm
 InputPrecision = Annotated[str | None, _value(_ENDPOINT, "P", "What it rounds tokens to.")]
 Compute = Annotated[str | None, _value(_ENDPOINT, "T", "The float type of its arithmetic.")]
 Noise = Annotated[float | None, _value(_ENDPOINT, "SD", "The noise that it adds.")]
+
+TopK = Annotated[int | None, _value(_ENDPOINT, "K", "How many entries of a vector it shows.")]
+Length = Annotated[int | None, _value(_ENDPOINT, "N", "The only length that it takes.")]
+InputRange = Annotated[str | None, _value(_ENDPOINT, "LO,HI", "The range of a token's entries.")]
 
 NewUrl = Annotated[str | None, _value(_CONNECTION, "URL", "In place of the stored URL.", "--url")]
 Headers = Annotated[

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from attacks.causes import WRONG_ASSUMPTIONS
+from attacks.methods import reads_arrays
 from attention_core.console import printable
 from extractor.judge.figures import short
 from extractor.run.progress import Progress
@@ -69,7 +70,9 @@ def print_json(record: dict[str, Any]) -> None:
 def print_result(result: Result, run: Path | None = None) -> None:
     """With `run`, it also says where the model was saved."""
     model = result.model
-    shape = f": {model.kind}, d = {model.dim}, H = {model.heads}" if model else ""
+    shape = f": {model.kind}, d = {model.dim}" if model else ""
+    if model and model.heads is not None:
+        shape += f", H = {model.heads}"
     _print_headline(result.status + shape, _COLOURS[result.status])
     said = conclusion_in_words(result.conclusion, result.queries, result.diagnostics)
     method = result.method
@@ -95,6 +98,17 @@ def print_result(result: Result, run: Path | None = None) -> None:
 
 
 def print_comparison(comparison: "Comparison") -> None:
+    if comparison.fidelity_error is not None:
+        _print_rows(
+            [
+                ("attention error", _figure(comparison.score_error)),
+                ("neuron error", _figure(comparison.value_error)),
+                ("fidelity error", short(comparison.fidelity_error)),
+                ("output error", _figure(comparison.output_error)),
+                ("note", comparison.reason),
+            ]
+        )
+        return
     _print_rows(
         [
             ("heads", "{} and {}, in canonical form".format(*comparison.heads)),
@@ -113,7 +127,10 @@ def _error_rows(result: Result) -> Iterator[tuple[str, str]]:
     estimate, relative = result.error_estimate, result.relative_error_estimate
     # An estimate that rests on wrong assumptions must not read as a fact.
     if estimate is not None and relative is not None and result.cause_code not in WRONG_ASSUMPTIONS:
-        yield "weight error", f"about {short(estimate)} ({short(relative)} relative)"
+        if reads_arrays(result.method):
+            yield "error inside", f"about {short(estimate)}, relative, in the worst head or neuron"
+        else:
+            yield "weight error", f"about {short(estimate)} ({short(relative)} relative)"
 
 
 def _figure(value: Decimal | None) -> str | None:

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from attention_core.answers import Answers
 from attention_core.endpoint_info import EndpointInfo
 from attention_core.errors import InputError, Refusal, excerpt
+from attention_core.links import why_not_one_number
 from attention_core.numbers import Numbers
 from attention_core.queries import Queries
 from extractor.endpoints.interface import Account, Endpoint
@@ -19,7 +21,7 @@ class VictimEndpoint(Endpoint):
 
     def __init__(self, victim: Any) -> None:
         self._describe: Callable[[], EndpointInfo] = victim.describe
-        self._answer: Callable[[Queries], Numbers] = victim.answer
+        self._answer: Callable[[Queries], Numbers | Answers] = victim.answer
 
     def describe(self) -> EndpointInfo:
         return self._describe()
@@ -27,12 +29,12 @@ class VictimEndpoint(Endpoint):
     def ask(self, queries: Queries, account: Account) -> None:
         for span in queries.spans(1_000_000, self._describe().max_batch):
             account.spend(len(span))
-            account.keep(np.array(span), self._patiently(queries.take(span)))
+            account.keep(np.array(span), _welcome(self._patiently(queries.take(span)), account))
 
-    def _patiently(self, batch: Queries) -> Numbers:
+    def _patiently(self, batch: Queries) -> Answers:
         for _ in range(100):
             try:
-                return self._answer(batch)
+                return Answers.of(self._answer(batch))
             except Refusal as refusal:
                 if refusal.code == "wrong_dimension":
                     raise InputError(str(refusal)) from None
@@ -43,9 +45,9 @@ class VictimEndpoint(Endpoint):
 
 
 class CallableEndpoint(Endpoint):
-    """A function from a (length, dim) float64 array to one number.
+    """A function from a (length, dim) float64 array to a number or an array.
 
-    With `batched`, it takes (count, length, dim) and returns `count` numbers.
+    With `batched`, it takes (count, length, dim) and returns `count` answers.
     """
 
     def __init__(self, function: Callable[[Any], Any], *, batched: bool = False) -> None:
@@ -62,20 +64,28 @@ class CallableEndpoint(Endpoint):
             for start in range(0, len(positions), 256):
                 batch = positions[start : start + 256]
                 account.spend(len(batch))
-                account.keep(batch, self._call(np.stack(queries.take(batch).arrays())))
+                answers = self._call(np.stack(queries.take(batch).arrays()))
+                account.keep(batch, _welcome(answers, account))
 
-    def _call(self, batch: Any) -> Numbers:
+    def _call(self, batch: Any) -> Answers:
         try:
             replies = [self._function(x) for x in ([batch] if self._batched else batch)]
         except Exception as error:
             raise Stopped(f"the function raised {type(error).__name__}: {error}") from error
         plain = [reply.tolist() if hasattr(reply, "tolist") else reply for reply in replies]
         try:
-            answers = Numbers.of(plain).reshape(-1)
+            numbers = Numbers.of(plain[0] if self._batched else plain)
         except InputError as error:
             raise Stopped(f"the function returned something unusable: {error}") from None
-        if len(answers) != len(batch):
+        size = numbers.values.size
+        if size != len(batch) and not (size and numbers.shape[:1] == (len(batch),)):
             raise InputError(
-                f"the function must return one number per sequence, not {excerpt(plain[0], 60)}"
+                f"the function must return one answer per sequence, not {excerpt(plain[0], 60)}"
             )
-        return answers
+        return Answers.of(numbers.reshape(len(batch), -1))
+
+
+def _welcome(answers: Answers, account: Account) -> Answers:
+    if not (account.arrays or answers.are_single):
+        raise InputError(f"the endpoint gives {why_not_one_number(answers.rows())}")
+    return answers

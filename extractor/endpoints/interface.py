@@ -5,8 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from attention_core.answers import Answers
 from attention_core.endpoint_info import EndpointInfo
-from attention_core.numbers import Integers, Numbers
+from attention_core.numbers import Integers
 from attention_core.queries import Queries
 
 
@@ -17,7 +18,8 @@ class Account:
     # Call before each request, retries too. It raises `Stopped` if the budget forbids it.
     spend: Callable[[int], None]
     # Call with the positions and answers of each checked reply, as soon as it arrives.
-    keep: Callable[[Integers, Numbers], None]
+    keep: Callable[[Integers, Answers], None]
+    arrays: bool = False  # whether an answer may be more than one number
 
 
 class Endpoint(ABC):

@@ -1,8 +1,7 @@
 """How far a copy is from the true model. Only someone who has the true weights can run this."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,13 +9,19 @@ from scipy.optimize import linear_sum_assignment
 
 from attention_core.errors import InputError
 from attention_core.evaluation.rounded import Evaluator
-from attention_core.models.files import as_model
+from attention_core.insides import inside_errors, sequences_for_insides
+from attention_core.models.files import ModelSource, as_model
+from attention_core.models.layer import LayerModel
+from attention_core.models.module import ModuleModel
+from attention_core.models.network import Network
 from attention_core.models.protocol import Model
 from attention_core.models.random import random_stream
-from attention_core.numbers import Numbers
+from attention_core.numbers import Floats, Numbers, rms
 from attention_core.precision import MAX_DIGITS, Precision
 from attention_core.queries import Queries
+from extractor.judge.fidelity import as_share
 from extractor.judge.figures import short
+from extractor.judge.networks import spread_of
 
 _LENGTHS = (1, 2, 3, 4, 6, 8, 16, 32)
 _MOST_HEADS = 512  # matching tries every pair
@@ -35,6 +40,9 @@ class Comparison:
     order: tuple[int, ...] | None = None  # for each head of the first, its match in the second
     reason: str | None = None
     value_error: Decimal | None = None  # as `error`, for v and the offset alone
+    # For layers and modules only. A layer's errors above are relative ones, of what it computes
+    # inside: `score_error` of its attention weights, and `value_error` of its neurons' inputs.
+    fidelity_error: float | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -43,14 +51,20 @@ class Comparison:
         }
 
 
-def compare(truth: Model | str | Path, copy: Model | str | Path) -> Comparison:
+def compare(truth: ModelSource, copy: ModelSource) -> Comparison:
     """Compare two models or model files in canonical form. Ratios are relative to the first."""
     a, b = as_model(truth), as_model(copy)
+    if a.dim != b.dim:
+        raise InputError(f"the models have different dimensions: {a.dim} and {b.dim}")
+    if isinstance(a, Network) and isinstance(b, Network):
+        return compare_networks(a, b)
+    if isinstance(a, Network) or isinstance(b, Network):
+        raise InputError(
+            f"a model of the kind {a.kind} cannot be compared with one of the kind {b.kind}"
+        )
     if (most := max(a.heads, b.heads)) > _MOST_HEADS:
         raise InputError(f"a model has {most:,} heads; at most {_MOST_HEADS} can be matched")
     a, b = a.canonical(), b.canonical()
-    if a.dim != b.dim:
-        raise InputError(f"the models have different dimensions: {a.dim} and {b.dim}")
     outputs, heads = _output_error(a, b), (a.heads, b.heads)
     if a.heads != b.heads:
         reason = f"the head counts differ: {a.heads} and {b.heads}"
@@ -74,6 +88,43 @@ def compare(truth: Model | str | Path, copy: Model | str | Path) -> Comparison:
         tuple(order),
         None if relative.is_finite() else "the first model's weights are zero, so no ratio exists",
         values,
+    )
+
+
+def compare_networks(a: Network, b: Network, units: Floats | None = None) -> Comparison:
+    """On standard normal tokens, times `units`."""
+    length = longest = None
+    if isinstance(a, ModuleModel):
+        length, longest = a.intake.length, a.intake.max_length
+        b = b.with_code(a.code) if isinstance(b, ModuleModel) and not b.has_code else b
+    size, rng = 1.0 if units is None else units, random_stream("compare", 0)
+    lengths = np.resize(length or _LENGTHS, 64).clip(1, longest)
+    queries = Queries.of(size * rng.normal(size=(n, a.dim)) for n in lengths)
+    wanted, given = a.outputs(queries).rows(), b.outputs(queries).rows()
+    if wanted.shape != given.shape:
+        raise InputError("the models' outputs have different shapes")
+    misses = np.nan_to_num(given - wanted, nan=1e300)
+    found = Comparison(
+        None,
+        None,
+        Decimal(float(np.abs(misses).max())),
+        (a.heads or 0, b.heads or 0),
+        fidelity_error=as_share(rms(misses), spread_of(wanted)),
+    )
+    if not (isinstance(a, LayerModel) and isinstance(b, LayerModel)):
+        return replace(found, reason="a module of your own is compared by its outputs alone")
+    ours, theirs = (model.insides(size * sequences_for_insides(a.dim)) for model in (a, b))
+    if a.heads != b.heads or ours.neurons.shape != theirs.neurons.shape:
+        return replace(found, reason="the numbers of heads or of neurons differ")
+    errors = inside_errors(ours, theirs)
+    largest = Decimal(max(errors.largest, found.fidelity_error or 0.0))
+    return replace(
+        found,
+        error=largest,
+        relative_error=largest,
+        score_error=Decimal(float(errors.heads.max())),
+        value_error=Decimal(float(errors.neurons.max())) if len(errors.neurons) else None,
+        order=errors.order,
     )
 
 

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from attacks.causes import CauseCode
-from attacks.conversation import AttackFailure, Recovery
+from attacks.conversation import AttackFailure, NetworkRecovery, Recovery
 from attention_core.closeness import relative, shortfall
 from attention_core.numbers import Floats, rms
 from extractor.judge.fidelity import Fidelity
@@ -69,7 +69,7 @@ def unless_open_at_scale(verdict: Verdict, recovery: Recovery, units: Floats) ->
     return replace(verdict, status="approximate", failure=failure)
 
 
-def did_its_best(recovery: Recovery, fidelity: Fidelity) -> bool:
+def did_its_best(recovery: Recovery | NetworkRecovery, fidelity: Fidelity) -> bool:
     """Whether the attack's model explains the answers, and only more of them are lacking."""
     lacks_answers = recovery.doubt is not None and recovery.doubt.code == CauseCode.UNDETERMINED
     understood = fidelity.as_predicted and fidelity.error < _KNOWS_SOMETHING

@@ -23,7 +23,7 @@ from attention_core.precision import Precision
 from attention_core.queries import Queries
 from extractor.judge.verification import outputs_of
 
-_TAIL = 0.003  # the chance that the true error lies beyond each of `low` and `high`
+TAIL = 0.003  # the chance that the true error lies beyond each of `low` and `high`
 _PREDICTION_SPREAD = 0.2  # the standard deviation of log(error / prediction), when it is right
 _PREDICTION_WRONG = 0.02
 _DECADES = 12  # over which a wrong prediction leaves the error open
@@ -144,7 +144,7 @@ def _posterior(
     fit = -count / _HEAVY_TAILS / 2 * ((miss / unit) ** 2 / variances + np.log(variances))
     weights = np.logaddexp.reduce(fit, axis=0) + prior
     shares = np.cumsum(np.exp(weights - weights.max()))
-    chosen = np.searchsorted(shares, shares[-1] * np.array([_TAIL, 0.5, 1 - _TAIL]))
+    chosen = np.searchsorted(shares, shares[-1] * np.array([TAIL, 0.5, 1 - TAIL]))
     low, error, high = unit * np.exp(logs[chosen])
     return float(low), float(error), float(high)
 
@@ -155,7 +155,7 @@ def _of_labels(margins: Floats, target: Target, asked: Reply) -> Fidelity:
     turned = 0.0
     if target.noise and target.precision.threshold and not target.bias:  # else v's size is unknown
         turned = sum(map(NormalDist(0, target.noise).cdf, -np.abs(margins)))
-    ends = wilson_interval(wrong, n, 1 - 2 * _TAIL)
+    ends = wilson_interval(wrong, n, 1 - 2 * TAIL)
     low, error, high = (max(0.0, share - turned / n) for share in (ends[0], wrong / n, ends[1]))
     if target.noise and not turned:
         low = 0.0

@@ -38,8 +38,9 @@ def own_inputs(source: Any) -> Queries:
     )
 
 
-def standard_inputs(dim: int, rng: np.random.Generator) -> Queries:
-    lengths = np.resize(USUAL_LENGTHS, _pool_size(np.mean(USUAL_LENGTHS) * dim))
+def standard_inputs(dim: int, rng: np.random.Generator, length: int | None = None) -> Queries:
+    usual = (length,) if length else USUAL_LENGTHS
+    lengths = np.resize(usual, _pool_size(np.mean(usual) * dim))
     tokens = rng.normal(size=(lengths.sum(), dim)).round(_PLACES)
     return Queries.from_lengths(Numbers(tokens), np.arange(len(tokens)), lengths)
 
@@ -53,6 +54,11 @@ def check_dimension(inputs: Queries, dim: int) -> None:
         raise InputError(
             f"the tokens of --inputs have {inputs.dim} entries, but the model has {dim}"
         )
+
+
+def check_length(inputs: Queries, length: int | None) -> None:
+    if length and (inputs.lengths != length).any():
+        raise InputError(f"the model takes {length} tokens, but --inputs has other lengths")
 
 
 def fingerprint(inputs: Queries) -> str:

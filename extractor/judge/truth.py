@@ -7,13 +7,16 @@ import numpy as np
 
 from attention_core.closeness import WEIGHT_BAR, shortfall, size_of_scores, unit_free
 from attention_core.models.attention import AttentionModel
+from attention_core.models.kinds import AnyModel
+from attention_core.models.network import Network
 from attention_core.models.protocol import Model
 from attention_core.models.rescaling import rescaled
 from attention_core.numbers import Floats, rms, row_norm
 from attention_core.precision import Precision
 from attention_core.queries import Queries
-from extractor.judge.comparison import Comparison, compare
+from extractor.judge.comparison import Comparison, compare, compare_networks
 from extractor.judge.fidelity import as_share, served_error
+from extractor.judge.networks import labels_of, served, spread_of
 
 
 @dataclass(frozen=True)
@@ -28,9 +31,13 @@ class Score:
 
 
 def score(
-    truth: Model, copy: Model, precision: str = "float64", units: Floats | None = None
+    truth: AnyModel, copy: AnyModel, precision: str = "float64", units: Floats | None = None
 ) -> Score:
     """Judge the weights, in the inputs' `units`, as far as such answers can show them."""
+    if isinstance(truth, Network) or isinstance(copy, Network):
+        assert isinstance(truth, Network) and isinstance(copy, Network)
+        inside = compare_networks(truth, copy, units)
+        return Score(inside, inside.error, inside.error)
     answers = Precision.parse(precision)
     truth, copy = (_knowable(model, answers).canonical() for model in (truth, copy))
     if units is not None:
@@ -47,27 +54,44 @@ def score(
     return Score(found, max(scores, values), max(map(unit_free, (scores, values), sizes)))
 
 
-def true_fidelity(truth: Model, copy: Model, inputs: Queries, precision: str) -> float:
+def true_fidelity(
+    truth: AnyModel, copy: AnyModel, inputs: Queries, precision: str, top_k: int | None = None
+) -> float:
     """The copy's RMS error over the outputs' spread. For labels, the share that differ."""
-    answers = Precision.parse(precision)
-    wanted, given = (model.in_floats().outputs(inputs) for model in (truth, copy))
-    if answers.kind == "label":
-        return float(np.mean((wanted > answers.threshold) != (given > answers.threshold)))
-    return as_share(rms(np.nan_to_num(given - wanted, nan=np.inf)), rms(wanted - wanted.mean()))
+    answers, wanted, given = Precision.parse(precision), _rows(truth, inputs), _rows(copy, inputs)
+    if (labels := labels_of(wanted, answers, top_k)) is not None:
+        wrong = labels != labels_of(given, answers, top_k)
+        return float(np.mean(wrong if answers.kind == "label" else wrong.any(axis=1)))
+    return as_share(rms(np.nan_to_num(given - wanted, nan=np.inf)), spread_of(wanted))
 
 
 def true_service_error(
-    truth: Model, inputs: Queries, precision: str, noise: float | None, input_precision: str | None
+    truth: AnyModel,
+    inputs: Queries,
+    precision: str,
+    noise: float | None,
+    input_precision: str | None,
+    top_k: int | None = None,
 ) -> float | None:
     """The same for the endpoint's own answers. Labels have none."""
-    answers, floats = Precision.parse(precision), truth.in_floats()
-    if answers.kind == "label":
+    answers = Precision.parse(precision)
+    if answers.kind == "label" or top_k == 1:
         return None
-    wanted = seen = floats.outputs(inputs)
+    wanted = seen = _rows(truth, inputs)
     if input_precision:
         tokens = Precision.parse(input_precision).round_numbers(inputs.tokens)
-        seen = floats.outputs(Queries(tokens, inputs.indices, inputs.offsets))
-    return as_share(served_error(wanted, seen, answers, noise or 0.0), rms(wanted - wanted.mean()))
+        seen = _rows(truth, Queries(tokens, inputs.indices, inputs.offsets))
+    if isinstance(truth, Network):
+        error = rms(served(seen, answers, noise or 0.0, top_k) - wanted)
+    else:
+        error = served_error(wanted[:, 0], seen[:, 0], answers, noise or 0.0)
+    return as_share(error, spread_of(wanted))
+
+
+def _rows(model: AnyModel, inputs: Queries) -> Floats:
+    if isinstance(model, Network):
+        return model.outputs(inputs).rows()
+    return model.in_floats().outputs(inputs)[:, None]
 
 
 def _knowable(model: Model, precision: Precision) -> Model:

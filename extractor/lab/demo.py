@@ -15,6 +15,7 @@ from attention_core.console import EXIT_INCOMPLETE, EXIT_NOT_RECOVERED, printabl
 from attention_core.errors import InputError, Refusal
 from attention_core.evaluation.rounded import evaluate
 from attention_core.models.files import save_model
+from attention_core.models.kinds import one_number_model
 from attention_core.models.protocol import Model
 from attention_core.models.random import random_model, random_stream
 from attention_core.numbers import Numbers
@@ -100,13 +101,18 @@ def run_demo(
     if url is None:
         return demo.play(random_model(_DIM, _HEADS, seed=seed), ACTS)
     result = demo.attack_running(HttpEndpoint(url, allow_remote=allow_remote), max_heads)
-    if result.status != "recovered" or result.model is None or not result.model.heads:
+    copy = _copy_in(result)
+    if result.status != "recovered" or copy is None or not copy.heads:
         return result.exit_status
     _say(
         "\nA running victim has one precision and one set of defences. So the other acts serve "
         'the copy from local servers, and "true" there means that copy.'
     )
-    return demo.play(result.model, ACTS[1:])
+    return demo.play(copy, ACTS[1:])
+
+
+def _copy_in(result: Result) -> Model | None:
+    return None if result.model is None else one_number_model(result.model, "the demo")
 
 
 class _Demo:
@@ -131,9 +137,9 @@ class _Demo:
         print_result(replace(result, advice=None), run)
         if result.advice:  # its flags are those of `attack`, which the demo lacks
             _say("`extractor attack` has flags to go further, and says which of them would help.")
-        if result.model is not None:
+        if copy := _copy_in(result):
             with closing(endpoint), suppress(Stopped):  # a spent quota only costs the table
-                _show_outputs(endpoint, result.model)
+                _show_outputs(endpoint, copy)
         if (run / "run.json").exists():
             _say(f"Report on this run: {build_report(run)}")
         return result
@@ -191,13 +197,14 @@ class _Demo:
             if was_cut_off(result):
                 return None
             trial = judged(cell, 0, model, result, earlier=progress.copies)
-            if trial.outcome == "extracted" and result.model is not None:
-                _show_weights(model, result.model)
+            copy = _copy_in(result)
+            if trial.outcome == "extracted" and copy:
+                _show_weights(model, copy)
                 with closing(HttpEndpoint(url)) as endpoint:
-                    _show_outputs(endpoint, result.model)
-            elif trial.outcome == "copied" and result.model is not None:
+                    _show_outputs(endpoint, copy)
+            elif trial.outcome == "copied" and copy:
                 with closing(HttpEndpoint(url)) as endpoint:
-                    _show_misses(endpoint, result.model, model)
+                    _show_misses(endpoint, copy, model)
         _say(_conclusion(trial), "bold")
         return trial
 
@@ -267,7 +274,7 @@ def _ask_anew(endpoint: HttpEndpoint, lengths: tuple[int, ...]) -> tuple[Queries
     info, rng = endpoint.describe(), random_stream("demo", 0)
     queries = Queries.of(rng.normal(size=(n, info.dim or 1)) for n in lengths)
     queries = within_caps(queries, info.max_norm, info.max_length)
-    return queries, Collector(endpoint, None, Progress()).ask_unstored(queries)
+    return queries, Collector(endpoint, None, Progress()).ask_unstored(queries).numbers
 
 
 def _side_by_side(headers: tuple[str, str, str], rows: list[tuple[str, Numbers, Numbers]]) -> None:

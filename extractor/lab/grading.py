@@ -13,6 +13,7 @@ from attention_core.console import printable
 from attention_core.errors import InputError
 from attention_core.files import read_text
 from attention_core.models.files import load_model
+from attention_core.models.kinds import one_number_model
 from attention_core.models.protocol import Model
 from attention_core.tables import write_csv
 from extractor.judge.figures import short
@@ -98,7 +99,8 @@ def _model_files(path: Path) -> list[Path]:
 
 
 def _mark(truth_file: Path, handed_in: list[Path], folder: Path, tolerance: float) -> _Mark:
-    truth = load_model(truth_file)  # a fault here is the instructor's, and must not become a mark
+    # A fault here is the instructor's, and must not become a mark.
+    truth = one_number_model(load_model(truth_file), "grading")
     name = None
     try:
         files = [file for path in handed_in for file in _model_files(path)]
@@ -121,7 +123,7 @@ def _load_submission(path: Path, truth: Model) -> Model:
         raise InputError("it is a link or a special file, which is not followed")
     if path.stat().st_size > _MAX_BYTES:
         raise InputError(f"it is larger than {_MAX_BYTES // 2**20} MB")
-    copy = load_model(path)
+    copy = one_number_model(load_model(path), "grading")
     if copy.value_maps.values.size > _MAX_SIZE_RATIO * truth.value_maps.values.size:
         raise InputError(f"it is over {_MAX_SIZE_RATIO} times the size of the true model")
     return copy

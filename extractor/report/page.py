@@ -30,7 +30,8 @@ BLUE, RED, GREEN, ORANGE, PURPLE, SKY = (
 GREY = "#66707a"
 
 _OUR_FILES = re.compile(
-    r"(curves|precision|tradeoff|digits|weights|poles|residuals|verification)(-\d+)?\.(png|svg)"
+    r"(curves|precision|tradeoff|digits|weights|attention|poles|residuals|verification)"
+    r"(-\d+)?\.(png|svg)"
 )
 _STYLE: Any = {
     "axes.axisbelow": True,

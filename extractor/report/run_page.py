@@ -1,6 +1,6 @@
 """The report on one run. It reads run.json, result.json and model.json, and never the victim."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +12,10 @@ from pydantic import TypeAdapter, ValidationError
 from attacks.causes import WRONG_ASSUMPTIONS
 from attention_core.closeness import WEIGHT_BAR
 from attention_core.errors import InputError
-from attention_core.models.files import load_model
+from attention_core.models.files import as_model, load_model
+from attention_core.models.kinds import AnyModel
+from attention_core.models.layer import LayerModel
+from attention_core.models.network import Network
 from attention_core.numbers import Floats
 from extractor.judge.comparison import compare
 from extractor.judge.conclusion import Conclusion
@@ -20,7 +23,8 @@ from extractor.judge.query_bounds import query_bounds
 from extractor.judge.truth import score
 from extractor.judge.verification import Status
 from extractor.report import run_plots
-from extractor.report.page import plot_style, write_page
+from extractor.report.attention_maps import attention_plot
+from extractor.report.page import Plot, plot_style, write_page
 from extractor.run.directory import RunDirectory
 
 
@@ -62,22 +66,22 @@ def write_run_page(directory: Path, out: Path, truth_file: Path | None) -> Path:
     record, result = folder.read(), _stored_result(folder)
     described = result is not None and result.heads is not None and result.status != "failed"
     has_copy = described and (directory / "model.json").exists()
-    copy = load_model(directory / "model.json").canonical() if has_copy else None
-    truth = load_model(truth_file).canonical() if truth_file else None
+    copy = _canonical(load_model(directory / "model.json")) if has_copy else None
+    truth = _canonical(as_model(truth_file)) if truth_file else None
     if truth and truth.dim != record.info.dim:
         raise InputError(f"{truth_file} has d = {truth.dim}, but the run has d = {record.info.dim}")
     comparison = compare(truth, copy) if truth and copy else None
     contradicted = False
+    units = _units(result, record.info.dim or 0) if result else None
     if truth and copy and result and result.status == "recovered":
-        contradicted = not score(
-            truth, copy, result.precision or "float64", _units(result, truth.dim)
-        ).passes()
+        found = score(truth, copy, result.precision or "float64", units)
+        contradicted = not found.passes() and truth.kind != "module"
     diagnostics = result.diagnostics if result else {}
     wrong_assumptions = result is not None and result.cause_code in WRONG_ASSUMPTIONS
     subject = truth if comparison else None if wrong_assumptions or record.settings.rank else copy
     with plot_style():
         plots = [
-            run_plots.weights_plot(copy, truth, comparison.order if comparison else None),
+            _model_plot(copy, truth, comparison.order if comparison else None, units),
             run_plots.poles_plot(diagnostics),
             run_plots.residuals_plot(diagnostics),
             run_plots.verification_plot(
@@ -99,9 +103,25 @@ def write_run_page(directory: Path, out: Path, truth_file: Path | None) -> Path:
             comparison=comparison and comparison.to_json(),
             contradicted=contradicted,
             wrong_assumptions=wrong_assumptions,
-            bounds=subject and query_bounds(subject, record.info),
+            bounds=None
+            if subject is None or isinstance(subject, Network)
+            else query_bounds(subject, record.info),
+            of_network=bool(record.settings.architecture),
             threshold=WEIGHT_BAR,
         )
+
+
+def _canonical(model: AnyModel) -> AnyModel:
+    return model if isinstance(model, Network) else model.canonical()
+
+
+def _model_plot(
+    copy: AnyModel | None, truth: AnyModel | None, order: Sequence[int] | None, units: Floats | None
+) -> Plot | None:
+    if isinstance(copy, Network) or isinstance(truth, Network):
+        ours, true = (x if isinstance(x, LayerModel) else None for x in (copy, truth))
+        return attention_plot(ours, true, order, units)
+    return run_plots.weights_plot(copy, truth, order)
 
 
 def stages_of(rounds: Mapping[str, int]) -> list[Stage]:

@@ -11,7 +11,8 @@ import numpy as np
 
 from attacks.causes import CauseCode
 from attacks.conversation import NoMoreQueries, Round
-from attention_core.numbers import Integers, Numbers
+from attention_core.answers import Answers
+from attention_core.numbers import Integers
 from attention_core.queries import Queries
 from extractor.endpoints.interface import Account, Endpoint
 from extractor.errors import Stopped
@@ -31,9 +32,11 @@ class Collector:
         progress: Progress,
         max_queries: int | None = None,
         quota: int | None = None,
+        arrays: bool = False,
     ) -> None:
         self._endpoint = endpoint
         self._store = store
+        self._arrays = arrays
         self._progress = progress
         self._max_queries = math.inf if max_queries is None else max_queries
         self._quota = math.inf if quota is None else quota
@@ -84,21 +87,21 @@ class Collector:
             self._store.add_round(proposed.name, queries, proposed.notes)
         return Round(proposed.name, queries, proposed.notes, final=proposed.final)
 
-    def answers(self, prepared: Round) -> Numbers:
+    def answers(self, prepared: Round) -> Answers:
         """All answers to a prepared round, asking only for those that are missing."""
         name, size = prepared.name, len(prepared.queries)
-        parts: list[tuple[Integers, Numbers]] = []
+        parts: list[tuple[Integers, Answers]] = []
         missing = np.arange(size)
         if self._store:
             known, texts = self._store.answers(name)
-            parts.append((known, Numbers.from_text(texts)))
+            parts.append((known, Answers.from_texts(texts)))
             missing = np.setdiff1d(missing, known, assume_unique=True)
         self.used[name] = size - len(missing)
         wanted = missing[: int(min(len(missing), self.room))] if self._endpoint else missing[:0]
 
-        def keep(positions: Integers, answers: Numbers) -> None:
+        def keep(positions: Integers, answers: Answers) -> None:
             if self._store:
-                self._store.add_answers(name, wanted[positions], answers.strings().tolist())
+                self._store.add_answers(name, wanted[positions], answers.texts())
             parts.append((wanted[positions], answers))
             self.used[name] += len(positions)
             self._progress.update(f"asking {name}", self.used[name], size)
@@ -109,23 +112,23 @@ class Collector:
             self._send(prepared.queries if whole else prepared.queries.take(wanted), keep)
         if self.used[name] < size:
             raise self.shortage(size - self.used[name])
-        return _in_order(parts)
+        return Answers.in_order(parts)
 
-    def ask_unstored(self, queries: Queries) -> Numbers:
+    def ask_unstored(self, queries: Queries) -> Answers:
         """Ask within the budget, and keep nothing."""
         if len(queries) > self.room:
             raise self.shortage()
-        parts: list[tuple[Integers, Numbers]] = []
+        parts: list[tuple[Integers, Answers]] = []
         self._send(queries, lambda positions, answers: parts.append((positions, answers)))
-        return _in_order(parts)
+        return Answers.in_order(parts)
 
-    def _send(self, queries: Queries, keep: Callable[[Integers, Numbers], None]) -> None:
-        def kept(positions: Integers, answers: Numbers) -> None:
+    def _send(self, queries: Queries, keep: Callable[[Integers, Answers], None]) -> None:
+        def kept(positions: Integers, answers: Answers) -> None:
             self._quota -= len(positions)
             keep(positions, answers)
 
         assert self._endpoint is not None
-        self._endpoint.ask(queries, Account(self._spend, kept))
+        self._endpoint.ask(queries, Account(self._spend, kept, self._arrays))
 
     def _spend(self, count: int) -> None:
         if self.sent + count > self._max_queries:
@@ -133,8 +136,3 @@ class Collector:
         if self._store:
             self._store.remember("queries_sent", self.sent + count)
         self.sent += count
-
-
-def _in_order(parts: list[tuple[Integers, Numbers]]) -> Numbers:
-    order = np.argsort(np.concatenate([positions for positions, _ in parts]))
-    return Numbers.concatenate([answers for _, answers in parts])[order]

@@ -4,6 +4,7 @@ import numpy as np
 
 from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, Reply, Round
+from attention_core.answers import Answers
 from attention_core.endpoint_info import EndpointInfo
 from attention_core.errors import InputError
 from attention_core.numbers import Numbers, rms
@@ -25,6 +26,7 @@ _BINDING = (
     "input_precision",
     "max_norm",
     "max_length",
+    "top_k",
 )
 
 
@@ -52,21 +54,29 @@ def check_same_victim(
     `copy_miss` is the most by which an earlier copy missed a fresh query. It bounds the old noise.
     """
     # One label is one bit, so it takes many to tell two models apart.
-    labels = (info.precision or "").startswith("label")
+    labels = (info.precision or "").startswith("label") or info.top_k == 1
     queries, before = _stored_sample(store, 8 * CHECKS if labels else CHECKS)
-    now = collector.ask_unstored(queries)
+
+    def ask(queries: Queries) -> Numbers:
+        return collector.ask_unstored(queries).numbers
+
+    now = ask(queries)
+    if len(now) != len(before):
+        raise another_run(["the victim has changed: its answers have another shape"])
     if (now - before).is_zero():
         return
     misses = np.abs((now - before).values)  # exact first: doubles would hide lost digits
     if labels:
         same = bool(info.noise or info.compute) and misses.mean() <= 0.25
     else:
+        if info.top_k and info.noise:  # which entries are shown may differ
+            misses *= (now.values != 0) & (before.values != 0)
         slack = _slack(info, store.fact("precision"), before)
         if misses.max() > slack and info.noise is None:
             # Undeclared noise shows as answers that differ from one request to the next,
             # and float kernels that depend on the batch as answers that differ when asked alone.
-            alone = [collector.ask_unstored(queries.take([n])) for n in range(len(queries))]
-            repeats = [now, collector.ask_unstored(queries), Numbers.concatenate(alone)]
+            alone = [ask(queries.take([n])) for n in range(len(queries))]
+            repeats = [now, ask(queries), Numbers.concatenate(alone)]
             variance = np.var([(x - now).values for x in repeats], axis=0, ddof=1).mean()
             slack += min(10 * float(np.sqrt(variance)), 4 * copy_miss)
         same = slack > 0 and misses.max() <= slack
@@ -82,7 +92,7 @@ def check_same_victim(
 def recheck_round(first: Reply) -> Round:
     """A few of a run's first queries, each twice: the two answers show any undeclared noise."""
     positions = np.linspace(0, len(first.queries) - 1, CHECKS).round().astype(np.int64)
-    notes = {"before": first.answers.values[positions].tolist()}
+    notes = {"before": first.arrays.take(positions).numbers.values.tolist()}
     return Round(RECHECK, first.queries.take(np.tile(positions, 2)), notes, optional=True)
 
 
@@ -113,7 +123,7 @@ def _stored_sample(store: Store, count: int) -> tuple[Queries, Numbers]:
     assert stored is not None
     positions, texts = store.answers(name)
     chosen = np.unique(np.linspace(0, len(positions) - 1, count + 1)[1:].round().astype(int))
-    return stored[0].take(positions[chosen]), Numbers.from_text([texts[n] for n in chosen])
+    return stored[0].take(positions[chosen]), Answers.from_texts([texts[n] for n in chosen]).numbers
 
 
 def _slack(info: EndpointInfo, inferred: str | None, before: Numbers) -> float:

@@ -12,15 +12,24 @@ from typing import Any
 
 import numpy as np
 
-from attacks.conversation import OPEN_ENDED_LIMIT, NoMoreQueries, Recovery, Reply, Round, Target
+from attacks.conversation import (
+    OPEN_ENDED_LIMIT,
+    NetworkRecovery,
+    NoMoreQueries,
+    Recovery,
+    Reply,
+    Round,
+    Target,
+)
 from attacks.units import converted, sendable, target_in_units
-from attention_core.models.protocol import Model
+from attention_core.models.kinds import AnyModel
 from attention_core.models.rescaling import rescaled
 from attention_core.numbers import Floats, Numbers
 from attention_core.queries import Queries
 from extractor.judge import conclusion
 from extractor.judge.fidelity import Fidelity, Pool, estimate_fidelity
 from extractor.judge.honest_inputs import standard_inputs, within_caps
+from extractor.judge.networks import NetworkTrial, network_stress
 from extractor.judge.verification import Verdict, stress_queries, verify
 
 VERIFY, VERIFY_MORE = "verify", "verify/more"
@@ -28,24 +37,28 @@ VERIFY, VERIFY_MORE = "verify", "verify/more"
 _USUAL_HALF = 32
 _LARGE_HALF = 128  # a label tells little, and a neuron may rarely fire
 _NOISY_SHARE, _MOST_NOISY = 16, 192  # under noise, one query in so many of the budget is added
+_NETWORK_SHARE, _NETWORK_HONEST = 20, (96, 968)  # likewise, and the fewest and the most
 _MORE = 768  # honest inputs, if the first cannot tell whether the copy is good enough
 _STANDARD_EVERY = 5  # in a round without notes, every fifth query is of standard normal tokens
 
 
 @dataclass(frozen=True)
 class Judgement:
-    model: Model  # in the endpoint's units
+    model: AnyModel  # in the endpoint's units
     verdict: Verdict
     fidelity: Fidelity
     bar: float
     did_its_best: bool
-    error: Decimal  # the estimate, in the endpoint's units
+    error: Decimal | None  # the estimate, in the endpoint's units
     miss: Decimal  # the largest, on the honest inputs
     diagnostics: dict[str, Any]
 
 
 def verification_size(target: Target, transformer: bool, limit: int | None) -> tuple[int, int]:
     """How many queries strain the copy, and how many are honest inputs."""
+    if target.architecture:
+        share = (limit or OPEN_ENDED_LIMIT) // _NETWORK_SHARE
+        return _USUAL_HALF, int(np.clip(share, *_NETWORK_HONEST))
     if transformer or target.precision.kind == "label":
         return _LARGE_HALF, _LARGE_HALF
     noisy = min(_MOST_NOISY, (limit or OPEN_ENDED_LIMIT) // _NOISY_SHARE) if target.noise else 0
@@ -66,11 +79,17 @@ class Examiner:
         """Queries that strain the copy, and then honest inputs."""
         honest = self._honest(0, self.size[1])
         count = sum(self.size) - len(honest)
-        inner = stress_queries(target_in_units(self.target, units), count, scale)
-        queries = Queries.concatenate([sendable(inner, units, self.target), honest])
+        if self.target.architecture:
+            stress = self._as_seen(network_stress(self.target, count, units))
+        else:
+            inner = stress_queries(target_in_units(self.target, units), count, scale)
+            stress = sendable(inner, units, self.target)
+        queries = Queries.concatenate([stress, honest])
         return self.ask(Round(VERIFY, queries, {"honest": len(honest)}))
 
-    def examine(self, recovery: Recovery) -> Judgement:
+    def examine(self, recovery: Recovery | NetworkRecovery) -> Judgement:
+        if isinstance(recovery, NetworkRecovery):
+            return self._examine_network(recovery)
         units = np.ones(self.target.dim) if recovery.units is None else recovery.units
         recovery, inner = _canonical(recovery), target_in_units(self.target, units)
 
@@ -95,12 +114,6 @@ class Examiner:
         verdict = conclusion.unless_unfaithful(verdict, fidelity, bar)
         verdict = conclusion.unless_open_at_scale(verdict, recovery, units)
         finest = Decimal(float(units.min()))
-        figures = {
-            "bar": bar,
-            "undecided": conclusion.is_undecided(fidelity, bar),
-            "own_inputs": self.inputs is not None,
-            "units": units.tolist(),
-        }
         return Judgement(
             rescaled(recovery.model, 1 / units),
             verdict,
@@ -109,13 +122,48 @@ class Examiner:
             conclusion.did_its_best(recovery, fidelity),
             verdict.error / min(finest, finest**2),
             max(verdict.misses[n] for n in positions),
-            {"verification": verdict.diagnostics, "fidelity": vars(fidelity) | figures},
+            self._diagnostics(verdict, fidelity, bar, units),
         )
+
+    def _examine_network(self, recovery: NetworkRecovery) -> Judgement:
+        fresh = self.fresh_reply(
+            None, np.ones(self.target.dim) if self.target.units is None else self.target.units
+        )
+        honest = np.arange(len(fresh.queries))[-fresh.notes["honest"] :]
+        pool = self._pool
+        if self.target.input_range:
+            pool = replace(pool, tokens=Numbers(pool.tokens.values.clip(*self.target.input_range)))
+        trial = NetworkTrial(recovery, self.target, fresh)
+        fidelity = trial.fidelity(honest, Pool(pool, self._as_seen(pool), own=bool(self.inputs)))
+        bar = conclusion.fidelity_bar(fidelity.service_error, self.asked_bar)
+        verdict = conclusion.unless_unfaithful(trial.verdict(fidelity), fidelity, bar)
+        return Judgement(
+            recovery.model,
+            verdict,
+            fidelity,
+            bar,
+            conclusion.did_its_best(recovery, fidelity),
+            None if recovery.error is None else verdict.error,
+            max(verdict.misses[n] for n in honest),
+            self._diagnostics(verdict, fidelity, bar, self.target.units),
+        )
+
+    def _diagnostics(
+        self, verdict: Verdict, fidelity: Fidelity, bar: float, units: Floats | None
+    ) -> dict[str, Any]:
+        figures = {
+            "bar": bar,
+            "undecided": conclusion.is_undecided(fidelity, bar),
+            "own_inputs": self.inputs is not None,
+            "units": None if units is None else units.tolist(),
+        }
+        return {"verification": verdict.diagnostics, "fidelity": vars(fidelity) | figures}
 
     @cached_property
     def _pool(self) -> Queries:
         target = self.target
-        inputs = self.inputs or standard_inputs(target.dim, target.random("honest inputs"))
+        rng = target.random("honest inputs")
+        inputs = self.inputs or standard_inputs(target.dim, rng, target.length)
         return within_caps(inputs, target.max_norm, target.max_length)
 
     def _honest(self, start: int, count: int) -> Queries:

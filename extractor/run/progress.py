@@ -1,6 +1,6 @@
 """How the runner tells its caller what it is doing. This base class stays silent."""
 
-from attention_core.models.protocol import Model
+from attention_core.models.kinds import AnyModel
 
 
 class Progress:
@@ -10,5 +10,5 @@ class Progress:
     def update(self, stage: str, done: int, total: int) -> None:
         """How far a stage has come. It may be called often, and from any thread."""
 
-    def checkpoint(self, queries: int, copy: Model) -> None:
+    def checkpoint(self, queries: int, copy: AnyModel) -> None:
         """The attack's best copy after so many of its own queries."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from attacks.methods import METHODS
 from attention_core.console import EXIT_INCOMPLETE, EXIT_NOT_RECOVERED
-from attention_core.models.protocol import Model
+from attention_core.models.kinds import AnyModel
 from extractor.judge.conclusion import Conclusion
 from extractor.judge.figures import short
 from extractor.judge.verification import Status
@@ -63,14 +63,14 @@ class Result:
     remarks: tuple[str, ...] = ()
     rounds: Mapping[str, int] = field(default_factory=dict)  # answers used, by round, in order
     diagnostics: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    model: Model | None = None
-    _rejected: Model | None = field(default=None, repr=False)  # the model of a `failed` run
+    model: AnyModel | None = None
+    _rejected: AnyModel | None = field(default=None, repr=False)  # the model of a `failed` run
     cause_code: str | None = None  # a stable name for `cause`, from `attacks.causes`
     conclusion: Conclusion = "none"  # what the run shows about the endpoint
     fidelity_error: float | None = None  # of the copy's outputs on honest inputs, relative
 
     @property
-    def last_copy(self) -> Model | None:
+    def last_copy(self) -> AnyModel | None:
         """The attack's model whatever the verdict: noise can hide that a copy is right."""
         return self.model or self._rejected
 

@@ -15,23 +15,27 @@ from attacks.conversation import (
     Attack,
     AttackFailure,
     Conversation,
+    NetworkRecovery,
     NoMoreQueries,
+    Notebook,
     Recovery,
     Reply,
     Round,
 )
 from attention_core.endpoint_info import EndpointInfo
 from attention_core.errors import InputError, Refusal
-from attention_core.numbers import Floats, Numbers
+from attention_core.models.module import ModuleModel
+from attention_core.numbers import Floats
 from attention_core.precision import Precision
 from attention_core.queries import Queries
 from extractor.errors import Stopped
 from extractor.judge.conclusion import conclude
-from extractor.judge.honest_inputs import check_dimension, units_of
+from extractor.judge.honest_inputs import USUAL_LENGTHS, check_dimension, check_length, units_of
 from extractor.judge.verification import Status
 from extractor.run import identity
 from extractor.run.collector import Collector
 from extractor.run.judging import VERIFY, VERIFY_MORE, Examiner, verification_size
+from extractor.run.linking import Link, probability_hint
 from extractor.run.progress import Progress
 from extractor.run.results import Cost, Result
 from extractor.run.settings import Settings
@@ -56,6 +60,7 @@ class Runner:
         progress: Progress,
         plugin: Attack | None = None,
         inputs: Queries | None = None,
+        module: ModuleModel | None = None,
     ) -> None:
         self._settings = settings
         self._collector = collector
@@ -64,11 +69,34 @@ class Runner:
         self._plugin = plugin
         self._quota = info.quota
         self._needs_survey = info.precision is None
-        self._target = build_target(settings, info, progress)
+        self._link = Link.parse(settings.link or "none")
+        self._target = build_target(settings, info, progress, module)
+        self._serve_at(self._target.precision, self._target.noise)
         self._choice: methods.Choice = (settings.method, "as asked")
         self._first_reply: Reply | None = None
         self._changes: dict[str, AttackFailure | None] = {}  # by method: each checks once
         self._inputs = self._kept(inputs)
+        self._hint: str | None = None
+        if settings.architecture:
+            lengths = tuple(self._inputs.lengths.tolist()) if self._inputs else USUAL_LENGTHS
+            self._target = replace(
+                self._target,
+                honest_lengths=lengths,
+                units=self._units,
+                notebook=store or Notebook(),
+            )
+
+    def _serve_at(self, precision: Precision, noise: float) -> None:
+        """Through a link, the attack sees numbers with other errors than the endpoint's."""
+        self._served = precision, noise
+        self._target = replace(self._target, precision=precision)
+        if self._is_linked and precision is not UNKNOWN_PRECISION:
+            linked = self._link.precision_of(precision)
+            self._target = replace(self._target, precision=linked, noise=0.0, combined=True)
+
+    @property
+    def _is_linked(self) -> bool:
+        return self._link.bends and not self._settings.architecture
 
     def _kept(self, inputs: Queries | None) -> Queries | None:
         """The user's inputs, which a stored run keeps for `collect` and `recover`."""
@@ -77,6 +105,7 @@ class Runner:
             return stored[0]
         if inputs:
             check_dimension(inputs, self._target.dim)
+            check_length(inputs, self._target.length)
             if self._store:
                 self._store.add_round(_INPUTS, inputs, {})
         elif self._store and self._settings.inputs:
@@ -129,6 +158,8 @@ class Runner:
                     break
                 earlier.append(f"`{result.method}` was tried first. {result.reason}")
             assert result is not None
+            if self._hint and result.conclusion == "none":
+                result = replace(result, remarks=(*result.remarks, self._hint))
             return self._unless_the_victim_changed(result)
         except Stopped as stop:
             return self.stopped(stop)
@@ -137,8 +168,11 @@ class Runner:
 
     def _survey(self) -> None:
         answers = self._collector.answers(self._collector.prepare(survey_round(self._target)))
-        precision = self._settled("precision", lambda: str(infer_precision(answers)))
-        self._target = replace(self._target, precision=Precision.parse(precision))
+        classes = self._target.top_k == 1 or not answers.are_single
+        precision = self._settled(
+            "precision", lambda: str(infer_precision(answers.numbers, classes=classes))
+        )
+        self._serve_at(Precision.parse(precision), self._served[1])
         self._progress.note(f"The answers look like {precision}; --precision overrides this.")
 
     def _choices(self) -> list[methods.Choice]:
@@ -195,6 +229,7 @@ class Runner:
                     continue
                 reply = self._reply(prepared)
                 self._first_reply = self._first_reply or reply
+                self._watch_for_probabilities(reply)
                 if prepared.final and stop_after_final:
                     self._examiner.fresh_reply(
                         None, np.ones(self._target.dim) if self._units is None else self._units
@@ -225,6 +260,12 @@ class Runner:
             )
         return result
 
+    def _watch_for_probabilities(self, reply: Reply) -> None:
+        if self._hint is None and (hint := probability_hint(reply, self._target)) is not None:
+            self._hint = "" if self._link.bends else hint
+            if self._hint:
+                self._progress.note(self._hint)
+
     def _named(self, proposed: Round) -> Round:
         if not isinstance(proposed, Round) or proposed.queries.dim != self._target.dim:
             raise InputError(f"an attack must yield Rounds of {self._target.dim}-entry tokens")
@@ -234,18 +275,24 @@ class Runner:
         return replace(proposed, name=name)
 
     def _reply(self, prepared: Round) -> Reply:
-        answers: Numbers = self._collector.answers(prepared)
-        if self._target.precision.kind == "label" and not np.isin(answers.values, (0, 1)).all():
-            raise InputError(f"the answers are not 0 or 1, so {self._target.precision} is wrong")
-        rounding = self._target.precision.step(answers.values) / 12**0.5
-        return Reply(prepared.queries, answers, prepared.notes, rounding)
+        answers, (precision, noise) = self._collector.answers(prepared), self._served
+        values = answers.numbers.values
+        if precision.kind == "label" and not np.isin(values, (0, 1)).all():
+            raise InputError(f"the answers are not 0 or 1, so {precision} is wrong")
+        if self._settings.architecture:
+            rounding = precision.step(values) / 12**0.5
+            return Reply(
+                prepared.queries, answers.numbers, prepared.notes, rounding, answers.offsets
+            )
+        numbers, rounding = self._link.read(answers, precision, noise)
+        return Reply(prepared.queries, numbers, prepared.notes, rounding)
 
     def _ask_to_verify(self, asked: Round) -> Reply:
         named = replace(asked, name=f"{self._choice[0]}/{asked.name}")
         return self._reply(self._collector.prepare(named))
 
-    def _judged(self, recovery: Recovery, *, out_of_queries: bool) -> Result:
-        if not isinstance(recovery, Recovery):
+    def _judged(self, recovery: Recovery | NetworkRecovery, *, out_of_queries: bool) -> Result:
+        if not isinstance(recovery, Recovery | NetworkRecovery):
             raise InputError("an attack must return a Recovery")
         # An attack that plans within its budget, or its own limit, ends without being refused.
         limit, spent = self._limit or OPEN_ENDED_LIMIT, self._counts()[0] + self._verification_size
@@ -265,6 +312,7 @@ class Runner:
             failure = AttackFailure("verify", cause, "another --seed", CauseCode.OVERFLOW)
             return self._result("failed", recovery.doubt or failure)
         fair_trial = found.did_its_best and out_of_queries and methods.adapts(self._choice[0])
+        fair_trial &= not self._is_linked  # it has read only a part of each answer
         status = found.verdict.status
         conclusion = conclude(status == "recovered", found.fidelity, found.bar, fair_trial)
         if status == "failed" and conclusion == "function":  # a working copy is worth keeping
@@ -278,7 +326,7 @@ class Runner:
             model=None if status == "failed" else found.model,
             _rejected=found.model,
             error_estimate=found.error,
-            relative_error_estimate=found.verdict.relative_error,
+            relative_error_estimate=None if found.error is None else found.verdict.relative_error,
             verification_error=found.miss,
             remarks=recovery.remarks,
             diagnostics={**recovery.diagnostics, **found.diagnostics},
@@ -328,7 +376,7 @@ class Runner:
             advice=failure.advice if failure else None,
             why_method=self._choice[1],
             dim=self._target.dim,
-            precision=None if unread else str(self._target.precision),
+            precision=None if unread else str(self._served[0]),
             rounds=dict(self._collector.used),
         )
 

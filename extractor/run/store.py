@@ -1,7 +1,8 @@
 """The answer store, format 1: each round as it was sent, and each answer as it arrived.
 
 Answers are TEXT, because SQLite turns digit strings in other columns into doubles. Every row
-carries a checksum, so that damage is reported rather than decoded.
+carries a checksum, so that damage is reported rather than decoded. An array is one row, with commas
+between its numbers. The table of checkpoints exists only once a long fit has saved one.
 """
 
 import io
@@ -9,14 +10,16 @@ import json
 import sqlite3
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from attacks.causes import CauseCode
+from attacks.conversation import Notebook
 from attention_core.errors import InputError
+from attention_core.models.network import Tensors
 from attention_core.numbers import Integers, Numbers
 from attention_core.queries import Queries
 from extractor.errors import Stopped
@@ -37,10 +40,11 @@ CREATE TABLE answers (
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
+_CHECKPOINTS = "CREATE TABLE IF NOT EXISTS checkpoints (name TEXT PRIMARY KEY, data BLOB NOT NULL)"
 _ROUND_ID = "(SELECT id FROM rounds WHERE name = ?)"
 
 
-class Store:
+class Store(Notebook):
     """One run's `answers.sqlite`. Every method is one transaction."""
 
     def __init__(self, path: Path) -> None:
@@ -127,6 +131,21 @@ class Store:
                         self._path, f"answer {position} of round {name} fails its checksum"
                     )
         return np.array([row[0] for row in rows], dtype=np.int64), [row[1] for row in rows]
+
+    def read(self, name: str) -> Tensors | None:
+        """A checkpoint. A damaged one is simply computed again."""
+        if self._select("SELECT 1 FROM sqlite_master WHERE name = 'checkpoints'"):
+            for (data,) in self._select("SELECT data FROM checkpoints WHERE name = ?", name):
+                with suppress(Exception), np.load(io.BytesIO(data), allow_pickle=False) as arrays:
+                    return dict(arrays)
+        return None
+
+    def write(self, name: str, state: Tensors) -> None:
+        buffer = io.BytesIO()
+        np.savez(buffer, **dict[str, Any](state))
+        with self._explained(), self._db:
+            self._db.execute(_CHECKPOINTS)
+            self._db.execute("REPLACE INTO checkpoints VALUES (?, ?)", (name, buffer.getbuffer()))
 
     def _prepare(self) -> None:
         ((version,),) = self._select("PRAGMA user_version")

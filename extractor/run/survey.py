@@ -14,14 +14,19 @@ from attention_core.queries import Queries
 def survey_round(target: Target) -> Round:
     """Answers of several sizes, which tell fixed decimals from significant digits."""
     rng = target.random("survey")
-    length = min(2, target.max_length or 2)
+    length = target.length or min(2, target.max_length or 2)
     sequences = [rng.normal(0, size, (length, target.dim)).round(4) for size in (1, 0.1, 20) * 8]
     return Round("survey", Queries.of(map(target.admissible, sequences)))
 
 
-def infer_precision(answers: Numbers) -> Precision:
-    """The coarsest format that holds every answer. `fit` measures any error beyond it."""
+def infer_precision(answers: Numbers, *, classes: bool = False) -> Precision:
+    """The coarsest format that holds every answer. `fit` measures any error beyond it.
+
+    With `classes`, an answer of 0s and 1s names a class, and is no comparison with a threshold.
+    """
     exact = [x.normalize(EXACT) for x in answers.decimals() if x]
+    if classes and all(x == int(x) for x in exact):
+        return Precision.parse("decimals:0")
     if all(x == 1 for x in exact):
         raise AttackFailure(
             "survey",

@@ -1,9 +1,14 @@
 """From the user's settings and the endpoint's description to what an attack is told."""
 
+from dataclasses import replace
+
 from attacks.conversation import Target
 from attention_core.endpoint_info import EndpointInfo
 from attention_core.errors import InputError
+from attention_core.models.architecture import Architecture
+from attention_core.models.module import ModuleModel
 from attention_core.precision import Precision
+from extractor.run.linking import Link
 from extractor.run.progress import Progress
 from extractor.run.settings import Settings
 
@@ -12,7 +17,9 @@ LARGE = 4_000_000  # weights. Merely planning for more takes gigabytes.
 UNKNOWN_PRECISION = Precision.parse("float64")  # stands in until the survey's answers are read
 
 
-def build_target(settings: Settings, info: EndpointInfo, progress: Progress) -> Target:
+def build_target(
+    settings: Settings, info: EndpointInfo, progress: Progress, module: ModuleModel | None = None
+) -> Target:
     if info.dim is None:
         raise InputError("the endpoint does not state its token dimension: give it with --dim")
     if settings.rank and settings.rank > info.dim:
@@ -35,7 +42,10 @@ def build_target(settings: Settings, info: EndpointInfo, progress: Progress) -> 
         weight_bound=settings.weight_bound,
         seed=settings.seed,
         progress=progress.update,
+        top_k=info.top_k,
     )
+    if settings.architecture:
+        return _with_architecture(target, settings, module)
     if target.heads * target.dim**2 > _MOST_WEIGHTS:
         raise InputError(f"a model with more than {_MOST_WEIGHTS:,} weights is out of reach")
     budget = settings.max_queries
@@ -44,3 +54,32 @@ def build_target(settings: Settings, info: EndpointInfo, progress: Progress) -> 
             f"{budget:,} queries cannot determine {target.unknowns:,} weights: raise --max-queries"
         )
     return target
+
+
+def _with_architecture(target: Target, settings: Settings, module: ModuleModel | None) -> Target:
+    stated, link = settings.architecture or {}, settings.link and Link.parse(settings.link)
+    if stated["dim"] != target.dim:
+        raise InputError(f"the architecture has dim {stated['dim']}, but the endpoint {target.dim}")
+    if link and link.entries:
+        raise InputError(f"the method layer reads whole answers: give --link {link.name}")
+    length = settings.length or stated.get("length")
+    longest = min(filter(None, (target.max_length, stated.get("max_length"))), default=None)
+    if length and length > (longest or length):
+        raise InputError(f"--length is {length}, but the longest sequence allowed is {longest}")
+    architecture: Architecture | ModuleModel
+    if settings.own_module:
+        assert module is not None
+        architecture = module.wiped()
+    else:
+        if link and stated["link"] not in ("none", link.name):
+            raise InputError(f"--link is {link}, but the architecture's is {stated['link']}")
+        architecture = Architecture.of(stated | ({"link": link.name} if link else {}))
+    return replace(
+        target,
+        architecture=architecture,
+        heads=architecture.heads or 1,
+        link=settings.link,
+        length=length,
+        max_length=longest,
+        input_range=settings.input_range,
+    )

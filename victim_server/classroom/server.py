@@ -15,6 +15,7 @@ from attention_core.endpoint_info import EndpointInfo
 from attention_core.errors import InputError, Refusal
 from attention_core.locks import locked
 from attention_core.models.files import load_model, save_model
+from attention_core.models.kinds import one_number_model
 from attention_core.models.protocol import Model
 from attention_core.tables import write_csv
 from victim_server.app import build_app
@@ -106,7 +107,7 @@ def _stored_models(
     for entry in roster:
         path = model_path(folder, entry.id)
         if entry.id in known or path.exists():
-            models[entry.id] = model = load_model(path)
+            models[entry.id] = model = one_number_model(load_model(path), "a class")
             if _shape(model) != _shape(sample):
                 raise InputError(
                     f"{path} was made with {_shape(model)}, not {_shape(sample)}. "

@@ -1,20 +1,27 @@
-"""Turning one attention block of a trained network into a model."""
+"""Turning one layer of a trained network, or a part of it, into a model."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from attention_core.errors import InputError
+from attention_core.errors import InputError, excerpt
+from attention_core.models.architecture import Architecture
 from attention_core.models.attention import AttentionModel
-from victim_server.importing.blocks import read_block
+from attention_core.models.layer import LayerModel
+from victim_server.importing.blocks import find_block, read_block
 from victim_server.importing.checkpoint import Checkpoint
 from victim_server.importing.folding import fold
+from victim_server.importing.layers import read_layer
 from victim_server.importing.readout import read_readout
+
+_PARTS = ("readout", "attention", "layer")
 
 
 @dataclass(frozen=True)
 class Imported:
-    model: AttentionModel
-    summary: str  # which block and read-out were taken
+    model: AttentionModel | LayerModel
+    summary: str  # what was taken, what was assumed, and what was left out
 
 
 def import_model(
@@ -23,22 +30,45 @@ def import_model(
     *,
     layer: str | None = None,
     readout: str | None = None,
-) -> AttentionModel:
+    part: str = "readout",
+    architecture: Mapping[str, Any] | str | Path | None = None,
+) -> AttentionModel | LayerModel:
     """One block of a safetensors file, a folder or a Hugging Face model, without PyTorch.
 
     The arguments are those of `victim-server import`.
     """
-    return import_block(source, heads, layer, readout).model
+    return import_block(source, heads, layer, readout, part, architecture).model
 
 
 def import_block(
-    source: str | Path, heads: int | None, layer: str | None, readout: str | None
+    source: str | Path,
+    heads: int | None,
+    layer: str | None,
+    readout: str | None,
+    part: str = "readout",
+    architecture: Mapping[str, Any] | str | Path | None = None,
 ) -> Imported:
+    part = part.strip().lower()
+    if part not in _PARTS:
+        raise InputError(f"--part is one of {', '.join(_PARTS)}, not {excerpt(part)}")
+    if architecture is not None and part == "readout":
+        raise InputError("--architecture needs --part attention or --part layer")
+    given = None if architecture is None else Architecture.of(architecture)
     checkpoint = Checkpoint.open(str(source))
     try:
-        block = read_block(checkpoint, layer, heads)
+        place = find_block(checkpoint, layer)
+        if part != "readout":
+            whole = part == "layer"
+            model, notes = read_layer(
+                checkpoint, place, whole=whole, heads=heads, readout=readout, given=given
+            )
+            return Imported(model, "\n".join([f"Read {place}{' and its layer' * whole}", *notes]))
+        block = read_block(checkpoint, place, heads)
         chosen = read_readout(checkpoint, readout, block.dim)
-        summary = f"Read {block.description}; the output is {chosen.description}"
-        return Imported(fold(block, chosen), summary)
+        stems = (place.prefix + stem for stem in place.family.attention)
+        used = {name for stem in stems for name in checkpoint.under(stem)} | chosen.tensors
+        notes = place.left_out(checkpoint, used, block.dim, whole=False)
+        summary = f"Read {place}; the output is {chosen.description}"
+        return Imported(fold(block, chosen), "\n".join([summary, *notes]))
     except InputError as error:
         raise InputError(f"{source}: {error}") from None

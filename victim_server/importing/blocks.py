@@ -1,4 +1,4 @@
-"""The tensor layouts of attention blocks, each read into one form."""
+"""Finding an attention block among a checkpoint's tensors, and reading it into one form."""
 
 import re
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import numpy as np
 from attention_core.errors import InputError, excerpt
 from attention_core.numbers import Floats
 from victim_server.importing.checkpoint import Checkpoint
+from victim_server.importing.layouts import FAMILIES, Family
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,6 @@ class Block:
     biases: Floats  # (4, d)
     heads: int
     score_scale: float
-    description: str
 
     @property
     def dim(self) -> int:
@@ -26,18 +26,73 @@ class Block:
 
 
 @dataclass(frozen=True)
-class _TensorNames:
-    name: str
-    stems: tuple[str, ...]  # a stem plus "weight" or "bias" names a tensor; q, k, v may be fused
-    transposed: bool = False
+class Place:
+    """Where a block is in a checkpoint."""
+
+    prefix: str
+    family: Family
+
+    def __str__(self) -> str:
+        return f"the {self.family.name} block {self.prefix.rstrip('.')}".strip()
+
+    @property
+    def layer_prefix(self) -> str | None:
+        inside = f".{self.prefix}".endswith(f".{self.family.block}")
+        return self.prefix.removesuffix(self.family.block) if inside else None
+
+    def known(self, checkpoint: Checkpoint) -> set[str]:
+        """The tensors that its family explains, in the block and in the layer around it."""
+        family, outer = self.family, self.layer_prefix
+        stems = [self.prefix + stem for stem in family.attention]
+        stems += [
+            self.prefix + n.removeprefix(family.block)
+            for n in family.norms
+            if n.startswith(family.block)
+        ]
+        if outer is not None:
+            stems += [outer + stem for stem in (*family.norms, *family.up, family.down)]
+        names = {name for stem in stems for name in checkpoint.under(stem)}
+        return names | {self.prefix + name for name in family.harmless}
+
+    def left_out(
+        self, checkpoint: Checkpoint, used: set[str], dim: int, *, whole: bool
+    ) -> list[str]:
+        """What to tell of the tensors that are not `used`. An unexplained one stops the import."""
+        known, prefix = self.known(checkpoint), self.layer_prefix if whole else self.prefix
+        others = sorted(checkpoint.names - known - used)
+        if prefix:
+            strange = [name for name in others if name.startswith(prefix)]
+        elif whole:  # without a prefix, only a head may stand beside the layer
+            heads = [
+                n for n in others if checkpoint.shape(n)[1:] == (dim,) and n.endswith(".weight")
+            ]
+            strange = [
+                n
+                for n in others
+                if n.removesuffix("bias").removesuffix("weight") + "weight" not in heads
+            ]
+        else:
+            parts = tuple(stem.partition(".")[0] + "." for stem in self.family.attention)
+            strange = [name for name in others if name.startswith(parts)]
+        if strange:
+            raise InputError(
+                f"this block cannot be imported: {self.family.name} has no tensor like "
+                f"{listed(strange)}, so it computes something else"
+            )
+        rest = sorted(
+            (known & checkpoint.names) - used - {self.prefix + n for n in self.family.harmless}
+        )
+        notes = []
+        if rest:
+            notes.append(
+                f"Left out: the layer's residual connections, and {listed(rest)}. So these outputs "
+                "are not the layer's; --part layer imports it whole"
+            )
+        if whole and others:
+            notes.append(f"Left out: {listed(others)}. A head needs --architecture, with outputs")
+        return notes
 
 
-_LAYOUTS = (
-    _TensorNames("nn.MultiheadAttention", ("in_proj_", "out_proj.")),
-    _TensorNames("BERT", ("self.query.", "self.key.", "self.value.", "output.dense.")),
-    _TensorNames("DistilBERT", ("q_lin.", "k_lin.", "v_lin.", "out_lin.")),
-    _TensorNames("GPT-2", ("c_attn.", "c_proj."), transposed=True),
-)
 # Blocks that have these tensors compute something else than our model does.
 _UNSUPPORTED = {
     "bias_k": "add_bias_kv adds a key and a value of its own to every sequence",
@@ -49,10 +104,13 @@ _UNSUPPORTED = {
 _HEAD_COUNTS = ("num_attention_heads", "n_head", "n_heads")
 
 
-def read_block(checkpoint: Checkpoint, layer: str | None, heads: int | None) -> Block:
-    prefix, layout = _choose(checkpoint, layer)
-    _check_supported(checkpoint, prefix)
-    stems = [prefix + stem for stem in layout.stems]
+def read_block(checkpoint: Checkpoint, place: Place, heads: int | None) -> Block:
+    prefix, layout = place.prefix, place.family
+    if "rotary" in layout.usual:
+        raise InputError(
+            "this block's scores depend on the tokens' positions: use --part attention"
+        )
+    stems = [prefix + stem for stem in layout.attention]
     dim = max((*checkpoint.shape(stems[-1] + "weight")[:1], 1))
     sizes = [3 * dim, dim] if len(stems) == 2 else [dim] * 4
     weights = [
@@ -62,57 +120,54 @@ def read_block(checkpoint: Checkpoint, layer: str | None, heads: int | None) -> 
         for stem, size in zip(stems, sizes, strict=True)
     ]
     biases = [checkpoint.bias(stem + "bias", size) for stem, size in zip(stems, sizes, strict=True)]
-    heads = _head_count(checkpoint, heads, dim)
+    heads = head_count(checkpoint, heads, dim)
     return Block(
         np.concatenate(weights).reshape(4, dim, dim),
         np.concatenate(biases).reshape(4, dim),
         heads,
-        _score_scale(checkpoint, prefix, dim // heads),
-        f"the {layout.name} block {prefix.rstrip('.')}".strip(),
+        score_scale(checkpoint, prefix, dim // heads),
     )
 
 
-def _choose(checkpoint: Checkpoint, layer: str | None) -> tuple[str, _TensorNames]:
+def find_block(checkpoint: Checkpoint, layer: str | None) -> Place:
     blocks = {
-        name.removesuffix(layout.stems[0] + "weight"): layout
+        name.removesuffix(layout.attention[0] + "weight"): layout
         for name in sorted(checkpoint.names, key=lambda name: (len(name), name))
-        for layout in _LAYOUTS
-        if f".{name}".endswith(f".{layout.stems[0]}weight")
+        for layout in FAMILIES
+        if f".{name}".endswith(f".{layout.attention[0]}weight")
     }
     if not blocks:
         for name in checkpoint.names:
             if name.endswith("q_proj_weight"):
                 _check_supported(checkpoint, name.removesuffix("q_proj_weight"))
-        known = ", ".join(layout.name for layout in _LAYOUTS)
+        known = ", ".join(layout.name for layout in FAMILIES)
         raise InputError(
             f"no attention block in a known layout ({known}); "
-            f"its tensors are {_listed(sorted(checkpoint.names))}"
+            f"its tensors are {listed(sorted(checkpoint.names))}"
         )
     wanted = (layer or "").strip().strip(".")
     matches = [prefix for prefix in blocks if prefix.rstrip(".") == wanted] or [
         prefix
         for prefix, layout in blocks.items()
-        if not wanted or f".{wanted}." in f".{prefix}{layout.stems[0]}"
+        if not wanted or f".{wanted}." in f".{prefix}{layout.attention[0]}"
     ]
     if not matches and list(blocks) == [""]:
         raise InputError("this file holds one block, with no prefix: drop --layer")
     if not matches:
-        raise InputError(f"--layer {excerpt(layer, 100)} matches none of {_listed(list(blocks))}")
+        raise InputError(f"--layer {excerpt(layer, 100)} matches none of {listed(list(blocks))}")
     if len(matches) > 1:
-        raise InputError(f"choose one of {len(matches)} blocks with --layer: {_listed(matches)}")
-    return matches[0], blocks[matches[0]]
+        raise InputError(f"choose one of {len(matches)} blocks with --layer: {listed(matches)}")
+    _check_supported(checkpoint, matches[0])
+    return Place(matches[0], blocks[matches[0]])
 
 
 def _check_supported(checkpoint: Checkpoint, prefix: str) -> None:
     causes = [cause for name, cause in _UNSUPPORTED.items() if prefix + name in checkpoint.names]
-    positions = checkpoint.config.get("position_embedding_type") or "absolute"
-    if positions != "absolute" or checkpoint.config.get("model_type") == "roformer":
-        causes.append("config.json says that its scores depend on the tokens' positions")
     if causes:
         raise InputError(f"this block cannot be imported: {causes[0]}")
 
 
-def _head_count(checkpoint: Checkpoint, given: int | None, dim: int) -> int:
+def head_count(checkpoint: Checkpoint, given: int | None, dim: int) -> int:
     counts = (checkpoint.config.get(name) for name in _HEAD_COUNTS)
     stated = next((count for count in counts if type(count) is int), None)
     heads = stated if given is None else given
@@ -125,7 +180,7 @@ def _head_count(checkpoint: Checkpoint, given: int | None, dim: int) -> int:
     return heads
 
 
-def _score_scale(checkpoint: Checkpoint, prefix: str, head_size: int) -> float:
+def score_scale(checkpoint: Checkpoint, prefix: str, head_size: int) -> float:
     """1 / sqrt(k), unless one of GPT-2's two options changes it."""
     scale = head_size**-0.5 if checkpoint.config.get("scale_attn_weights", True) else 1.0
     depth = re.search(r"\bh\.([0-9]{1,6})\.", prefix)
@@ -134,6 +189,6 @@ def _score_scale(checkpoint: Checkpoint, prefix: str, head_size: int) -> float:
     return float(scale)
 
 
-def _listed(names: list[str], shown: int = 4) -> str:
+def listed(names: list[str], shown: int = 4) -> str:
     text = ", ".join(excerpt(name.rstrip("."), 100) for name in names[:shown]) or "none"
     return text + (f" and {len(names) - shown} more" if len(names) > shown else "")

@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,11 @@ from safetensors import SafetensorError, safe_open
 from attention_core.errors import InputError, excerpt
 from attention_core.files import PICKLE_SUFFIXES, read_text
 from attention_core.numbers import Floats
+from victim_server.importing.layouts import check_config
 
 _WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_SHARD = re.compile(r"\w[\w.-]*\.safetensors")
 _CONFIG = "config.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
@@ -22,13 +27,25 @@ _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 class Checkpoint:
     """Named tensors, read on demand, and the settings saved beside them."""
 
-    def __init__(self, weights: Path, config: Path | None) -> None:
-        try:
-            self._file = safe_open(weights, framework="numpy")
-        except (SafetensorError, OSError) as error:
-            raise InputError(f"cannot read {weights} as safetensors: {error}") from None
-        self.names: set[str] = set(self._file.keys())
-        self.config = _read_config(config) if config else {}
+    def __init__(
+        self, weights: Path, config: Mapping[str, Any], fetch: Callable[[str], Path] | None = None
+    ) -> None:
+        """`weights` may be the index of shards, which `fetch` then gets by name when needed."""
+        self.config, self._open = config, cache(_opened)
+        self._fetch = fetch or weights.with_name
+        if weights.name == _INDEX:
+            shards = _read_config(weights).get("weight_map")
+            if not isinstance(shards, dict) or not all(
+                _SHARD.fullmatch(str(x)) for x in shards.values()
+            ):
+                raise InputError(
+                    f"{weights} needs a weight_map that names safetensors files beside it"
+                )
+        else:
+            shards = dict.fromkeys(self._open(weights).keys(), weights.name)
+            self._fetch = weights.with_name
+        self._places = {_modern(name): (shard, name) for name, shard in shards.items()}
+        self.names = set(self._places)
 
     @classmethod
     def open(cls, source: str) -> "Checkpoint":
@@ -40,32 +57,45 @@ class Checkpoint:
                 "Save the state dict with safetensors.torch.save_file"
             )
         if path.is_dir():
-            path /= _WEIGHTS
+            path /= _INDEX if (path / _INDEX).is_file() else _WEIGHTS
         if path.is_file():
             # A config.json beside a file with any other name may belong to another model.
+            saved = re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", path.name)
+            if saved and saved[1] and path.with_name(_INDEX).is_file():
+                path = path.with_name(_INDEX)
             config = path.with_name(_CONFIG)
-            from_transformers = re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", path.name)
-            return cls(path, config if from_transformers and config.is_file() else None)
+            return cls(path, _checked(config, source) if saved and config.is_file() else {})
         if path.suffix.lower() in (".safetensors", ".json") or not _HUB_NAME.fullmatch(source):
             raise InputError(f"cannot read {path}: there is no such file")
-        config = _download(source, _CONFIG)
-        return cls(_download(source, _WEIGHTS), config)
+        fetch = cache(partial(_download, source))
+        settings = _checked(fetch(_CONFIG), source)
+        try:
+            weights = fetch(_WEIGHTS)
+        except InputError as whole:
+            try:
+                weights = fetch(_INDEX)
+            except InputError:
+                raise whole from None
+        return cls(weights, settings, fetch)
+
+    def under(self, stem: str) -> set[str]:
+        return self.names & {stem + "weight", stem + "bias"}
 
     def shape(self, name: str) -> tuple[int, ...]:
-        if name not in self.names:
-            raise InputError(f"the tensor {excerpt(name, 100)} is missing")
-        return tuple(self._file.get_slice(name).get_shape())
+        file, stored = self._find(name)
+        return tuple(file.get_slice(stored).get_shape())
 
     def tensor(self, name: str, *shape: int) -> Floats:
         """The exact values as doubles. The tensor must have this shape."""
         quoted = excerpt(name, 100)
         if self.shape(name) != shape:
             raise InputError(f"the tensor {quoted} has shape {self.shape(name)}, not {shape}")
-        dtype = self._file.get_slice(name).get_dtype()
+        file, stored = self._find(name)
+        dtype = file.get_slice(stored).get_dtype()
         if dtype not in _FLOAT_TYPES:
             raise InputError(f"the tensor {quoted} is {dtype}; use {', '.join(_FLOAT_TYPES)}")
         with np.errstate(invalid="ignore"):
-            values: Floats = self._file.get_tensor(name).astype(np.float64)
+            values: Floats = file.get_tensor(stored).astype(np.float64)
         if not (np.abs(values) < 1e50).all():
             raise InputError(f"the tensor {quoted} holds NaN, infinity or values above 1e50")
         return values
@@ -73,6 +103,37 @@ class Checkpoint:
     def bias(self, name: str, size: int) -> Floats:
         """Zeros if the layer was built without one."""
         return self.tensor(name, size) if name in self.names else np.zeros(size)
+
+    def _find(self, name: str) -> tuple[Any, str]:
+        if name in self.names:
+            shard, stored = self._places[name]
+            file = self._open(self._fetch(shard))
+            if stored in file.keys():  # noqa: SIM118
+                return file, stored
+        raise InputError(f"the tensor {excerpt(name, 100)} is missing")
+
+
+def _opened(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="numpy")
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"cannot read {path} as safetensors: {error}") from None
+
+
+def _modern(name: str) -> str:
+    """Early BERT checkpoints have other names for a norm's tensors."""
+    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace(
+        "LayerNorm.beta", "LayerNorm.bias"
+    )
+
+
+def _checked(path: Path, source: str) -> dict[str, Any]:
+    config = _read_config(path)
+    try:
+        check_config(config)
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
+    return config
 
 
 def _read_config(path: Path) -> dict[str, Any]:

@@ -17,6 +17,7 @@ class Readout:
     g: Floats
     bias: float
     description: str
+    tensors: frozenset[str] = frozenset()
 
 
 def read_readout(checkpoint: Checkpoint, wanted: str | None, dim: int) -> Readout:
@@ -41,4 +42,5 @@ def read_readout(checkpoint: Checkpoint, wanted: str | None, dim: int) -> Readou
     if row >= len(rows) or (len(rows) > 1 and not with_row):
         raise InputError(f"--readout: {tensor} has {len(rows)} rows; choose one, as in '{name}[0]'")
     bias = 0.0 if tensor == name else checkpoint.bias(f"{name}.bias", len(rows))[row]
-    return Readout(rows[row], float(bias), f"its product with the tensor {wanted!r}")
+    used = frozenset({tensor, f"{name}.bias"})
+    return Readout(rows[row], float(bias), f"its product with the tensor {wanted!r}", used)

@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 
 import tenacity
 
+from attention_core.answers import Answers
 from attention_core.endpoint_info import EndpointInfo
-from attention_core.numbers import Numbers
 from attention_core.queries import Queries
 from extractor.endpoints.http import faults
 from extractor.endpoints.http.batches import Batch, Batches
 from extractor.endpoints.http.connection import Connection
 from extractor.endpoints.http.pacing import Pacer
-from extractor.endpoints.http.protocols.base import Protocol
+from extractor.endpoints.http.protocols.base import MAX_REPLY_BYTES, Protocol
 from extractor.endpoints.http.redaction import Redactor
 from extractor.endpoints.interface import Account
 
@@ -105,7 +105,7 @@ class Session:
     ) -> None:
         batch = batches.take(max_count)
 
-        async def attempt() -> Numbers:
+        async def attempt() -> Answers:
             await self._pacer.turn(len(batch.positions))
             sending.add(asyncio.current_task())
             try:
@@ -124,15 +124,17 @@ class Session:
             self.answered += 1
             account.keep(batch.positions, answers)
 
-    async def _post(self, batch: Batch, account: Account) -> Numbers:
+    async def _post(self, batch: Batch, account: Account) -> Answers:
         protocol, count = self._protocol, len(batch.positions)
         content = await self._connection.exchange(
             protocol.query_path,
             batch.body,
-            protocol.reply_limit(count),
+            MAX_REPLY_BYTES if account.arrays else protocol.reply_limit(count),
             before_sending=lambda: account.spend(count),
         )
-        return self._parsed(content, lambda text: protocol.decode(_json_as_text(text), count))
+        return self._parsed(
+            content, lambda text: protocol.decode(_json_as_text(text), count, account.arrays)
+        )
 
     def _parsed(self, content: bytes, parse: Callable[[bytes], T]) -> T:
         try:

@@ -15,6 +15,8 @@ from extractor.lab.sweep.records import DefenceSettings, Shape, Trial
 
 Row = dict[str, Any]
 
+_LAST_COLUMNS = ("top_k", "network", "weights")  # so that the others keep their positions
+
 
 def write_exports(sweep: Sweep, directory: Path) -> None:
     findings, tallies = find(sweep), tally_cells(sweep)
@@ -29,6 +31,8 @@ def write_exports(sweep: Sweep, directory: Path) -> None:
         for trial in tally.trials
         for queries, error in trial.curve
     ]
+    for row in (row for rows in tables.values() for row in rows):
+        row |= {column: row.pop(column) for column in _LAST_COLUMNS}
     for name, rows in tables.items():
         if rows:
             write_csv(directory / f"{name}.csv", list(rows[0]), [list(r.values()) for r in rows])

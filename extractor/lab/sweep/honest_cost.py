@@ -10,15 +10,17 @@ from decimal import Decimal
 
 import numpy as np
 
+from attention_core.answers import Answers
 from attention_core.errors import Refusal
 from attention_core.evaluation.rounded import evaluate
+from attention_core.models.network import Network
 from attention_core.models.random import random_stream
 from attention_core.numbers import Numbers
 from attention_core.precision import MAX_DIGITS, Precision
-from extractor.judge.honest_inputs import standard_inputs, within_caps
+from extractor.judge.honest_inputs import within_caps
 from extractor.judge.query_bounds import query_bounds
 from extractor.lab.sweep.records import DefenceSettings, HonestCost, Shape
-from extractor.lab.sweep.trials import NOTHING, Supplied, derived_seed, drawn_model
+from extractor.lab.sweep.trials import NOTHING, Supplied, derived_seed, drawn_model, ordinary_inputs
 from victim_server.victim import Victim
 
 _SEQUENCES = 60  # per model; few, since some formats need exact arithmetic
@@ -37,33 +39,45 @@ def measure_cost(
         model = own.model or drawn_model(shape, seed, index)
         rng = random_stream("honest", derived_seed("honest", seed, index))
         victim = Victim(model, **flags, seed=int(rng.integers(2**62)))
-        pool = own.inputs or standard_inputs(shape.dim, rng)
+        pool = ordinary_inputs(model, own, rng)
         ordinary = pool.take((index * _SEQUENCES + np.arange(_SEQUENCES)) % len(pool))
         sent = within_caps(ordinary, defence.max_norm, victim.describe().max_length)
         changed = list(map(np.array_equal, ordinary.arrays(), sent.arrays()))
         try:
-            answers = victim.answer(sent)
-            capped.append(evaluate(model, sent, fine))
-            wanted.append(capped[-1] if all(changed) else evaluate(model, ordinary, fine))
+            answers = Answers.of(victim.answer(sent))
+            within = Answers.of(evaluate(model, sent, fine))
+            whole = within if all(changed) else Answers.of(evaluate(model, ordinary, fine))
         except Refusal as refusal:
             return HonestCost(shape, defence, None, None, 0.0, str(refusal))
-        served.append(_best_guess(answers, capped[-1]) if precision.kind == "label" else answers)
+        capped.append(_as_rows(within, within))
+        wanted.append(_as_rows(whole, within))
+        served.append(_as_rows(answers, within))
+        if precision.kind == "label" or defence.top_k == 1:
+            served[-1] = _best_guess(served[-1], capped[-1])
         altered += [not same for same in changed]
-        if index == 0:
+        if index == 0 and not isinstance(model, Network):
             bounds = query_bounds(model, victim.describe())
     errors = _relative_rms(served, wanted), _relative_rms(served, capped)
     return HonestCost(shape, defence, *errors, float(np.mean(altered)), bounds=bounds)
 
 
+def _as_rows(answers: Answers, like: Answers) -> Numbers:
+    """One vector per row. Of an answer for every token, those for the tokens that were kept."""
+    from_end = np.repeat(answers.offsets[1:], answers.sizes) - np.arange(len(answers.numbers))
+    kept = answers.numbers[from_end <= np.repeat(like.sizes, answers.sizes)]
+    return kept.reshape(-1, like.rows().shape[1])
+
+
 def _best_guess(labels: Numbers, outputs: Numbers) -> Numbers:
     """The most that a label tells about an output: the mean of the outputs with that label."""
-    means = {x: outputs.values[labels.values == x].mean() for x in np.unique(labels.values)}
-    return Numbers(np.array([means[label] for label in labels.values]))
+    classes = np.unique(labels.values, axis=0, return_inverse=True)[1].ravel()
+    means = np.array([outputs.values[classes == c].mean(axis=0) for c in range(classes.max() + 1)])
+    return Numbers(means[classes])
 
 
 def _relative_rms(served: Sequence[Numbers], truth: Sequence[Numbers]) -> float:
     """Over the outputs' spread about each model's mean, as a copy's error is."""
     misses = Numbers.concatenate(served) - Numbers.concatenate(truth)
-    spread = Numbers(np.concatenate([part.values - part.values.mean() for part in truth]))
+    spread = Numbers(np.concatenate([part.values - part.values.mean(axis=0) for part in truth]))
     missed, whole = (sum((x * x for x in n.decimals()), Decimal(0)) for n in (misses, spread))
     return float((missed / whole).sqrt()) if whole else float(bool(missed))

@@ -21,6 +21,7 @@ class DefenceSettings:
     input_precision: str | None = None
     quota: int | None = None
     rate: float | None = None
+    top_k: int | None = None
 
     def flags(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}
@@ -37,6 +38,7 @@ class DefenceSettings:
             (self.max_norm, "norm cap {:g}"),
             (self.max_length, "length cap {}"),
             (self.input_precision, "inputs at {}"),
+            (self.top_k, "the label alone" if self.top_k == 1 else "top {}"),
             (self.quota, "quota {:,}"),
             (self.rate, "{:g} queries/s"),
         ]
@@ -45,21 +47,30 @@ class DefenceSettings:
 
 @dataclass(frozen=True)
 class Shape:
-    """The kind of model. The attacker is told all of it but the width `ffn`."""
+    """The kind of model. The attacker is told all of it but the width `ffn`.
+
+    Of a layer or a module, the attacker is told the whole architecture.
+    """
 
     dim: int
     heads: int
     rank: int | None = None
     bias: bool = False
     ffn: int | None = None
+    network: str | None = None  # layer or module
+    weights: int | None = None  # of a network
 
     @property
     def unknowns(self) -> int:
+        if self.weights:
+            return self.weights
         d, r = self.dim, self.rank or self.dim
         per_head = 2 * r * d - r * r + d * (self.ffn or 1) + d * self.bias
         return self.heads * per_head + self.bias
 
     def __str__(self) -> str:
+        if self.network:
+            return f"d = {self.dim}, a {self.network} of {self.weights:,} weights"
         extras = (
             self.rank and f"rank {self.rank}",
             self.bias and "biases",

@@ -5,7 +5,7 @@ A setting is taken from the flags, else from its [[defence]] table, else from th
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from itertools import product
 from pathlib import Path
@@ -14,8 +14,12 @@ from typing import Any
 import numpy as np
 
 from attention_core.errors import InputError
-from attention_core.models.files import load_model
-from attention_core.models.protocol import Model
+from attention_core.models.files import as_model
+from attention_core.models.kinds import AnyModel
+from attention_core.models.module import ModuleModel
+from attention_core.models.network import Network
+from attention_core.own_module import names_a_module
+from attention_core.queries import Queries
 from extractor.judge.honest_inputs import check_dimension, fingerprint, own_inputs
 from extractor.lab.sweep.records import Cell, DefenceSettings, Entry, Grid, Shape
 from extractor.lab.sweep.sweep_file import checked_table, read_toml
@@ -46,7 +50,7 @@ _TOP = (
 
 _DEFAULT_MODELS = 5
 _DEFAULT_SHAPE = (4, 2)
-_DEFAULT_DEFENCES = [
+_DEFAULT_DEFENCES: list[dict[str, Any]] = [
     {"precision": "digits:180, float64, float32, float16, bfloat16, decimals:2"},
     {"precision": "label:0.5"},
     {"precision": "float32", "noise": 0.1, "methods": "fit"},
@@ -62,6 +66,8 @@ def read_grid(path: Path | None, flags: Mapping[str, Any]) -> tuple[Grid, Suppli
     top = checked_table(read_toml(path), _TOP, _within(path, "")) if path else {}
     for key in top.keys() & {"model", "inputs"} if path else ():
         top[key] = [(path or Path()).parent / Path(name).expanduser() for name in top[key]]
+    if any(map(names_a_module, top.get("model", []))):
+        raise InputError(f"{path}: a file may not name code to run; give it with --model")
     tables = [
         checked_table(table, ("name", *_CELL, *_DEFENCE), _within(path, f"[[defence]] {n}"))
         for n, table in enumerate(top.pop("defence", []), 1)
@@ -76,8 +82,11 @@ def read_grid(path: Path | None, flags: Mapping[str, Any]) -> tuple[Grid, Suppli
         raise InputError(f"{path}: {error}" if path else str(error)) from None
 
 
-def describe_model(model: Model, rank: int | None = None) -> tuple[Shape, str]:
+def describe_model(model: AnyModel, rank: int | None = None) -> tuple[Shape, str]:
     """The shape of a given model, and a digest that changes whenever its weights do."""
+    if isinstance(model, Network):
+        shape = Shape(model.dim, model.heads or 0, network=model.kind, weights=model.size)
+        return shape, model.digest().hex()
     model = model.canonical()
     if not model.heads:
         raise InputError("the model has no heads in canonical form, so there is nothing to extract")
@@ -109,18 +118,18 @@ def _grid(
             f"{stray[0]} stands above the [[defence]] tables, where it could be their default or "
             "a defence of its own: move it into a table"
         )
+    file = Path(_single(shared, "model")) if "model" in shared else None
+    model = None if file is None else as_model(file)
     if not (tables or studies or shared.keys() & _DEFENCE):
-        defaults = (checked_table(table, _TOP, str) for table in _DEFAULT_DEFENCES)
+        defaults = (checked_table(table, _TOP, str) for table in _default_defences(model))
         tables = [table | {k: top[k] for k in table.keys() & top} for table in defaults]
         if not shared.keys() & {"model", "inputs", "methods", "rank", *_RANDOM_MODEL}:
             studies = [{}]
     elif not tables and shared.keys() & _DEFENCE:
         tables = [{}]
 
-    grid, model, shape = Grid(_single(shared, "seed", 0), (), _single(shared, "title")), None, None
-    if "model" in shared:
-        file = Path(_single(shared, "model"))
-        model = load_model(file)
+    grid, shape = Grid(_single(shared, "seed", 0), (), _single(shared, "title")), None
+    if file and model:
         shape, digest = describe_model(model, _single(shared, "rank"))
         grid = replace(grid, model_name=file.name, model_digest=digest)
         if studies:
@@ -145,6 +154,15 @@ def _grid(
     return replace(grid, entries=tuple(entries.values()), fidelity=fidelity), Supplied(
         model, inputs, fidelity
     )
+
+
+def _default_defences(model: AnyModel | None) -> Sequence[Mapping[str, Any]]:
+    if not isinstance(model, Network):
+        return _DEFAULT_DEFENCES
+    length = model.intake.length if isinstance(model, ModuleModel) else None
+    width = model.outputs(Queries.of(np.ones((1, length or 1, model.dim)))).rows().shape[1]
+    label = [{"precision": "float32", "top_k": 1}] if width > 1 else []
+    return [{"precision": "float32, bfloat16, decimals:2"}, *label]
 
 
 def _overlaid(*layers: Table) -> Table:
@@ -175,16 +193,19 @@ def _entries(table: Table, own: Shape | None) -> Iterator[Entry]:
         raise InputError(f"{clash[0]} describes random models: drop it or the model file")
     models, name = _single(table, "models", _DEFAULT_MODELS), _single(table, "name")
     for shape in [own] if own else _shapes(table):
-        for defence in _defences(table):
+        for defence in _defences(table, "float32" if shape.network else DEFAULT_PRECISION):
+            if defence.top_k and not shape.network:
+                raise InputError("top_k needs a layer or a module as the model")
             exact = ["labels"] if defence.precision.startswith("label") else None
-            methods = table.get("methods") or exact or ["paper", "lean", "fit"]
+            usual = ["layer"] if shape.network else exact or ["paper", "lean", "fit"]
+            methods = table.get("methods") or usual
             for method, budget in product(methods, table.get("budgets", [default_budget(shape)])):
                 yield Entry(Cell(shape, defence, method, budget), models, name)
 
 
 def default_budget(shape: Shape) -> int:
     """A round number with room for bisection, and for labels on small models."""
-    needed = max(10_000, 60 * shape.unknowns)
+    needed = max(10_000, (10 if shape.network else 60) * shape.unknowns)
     unit: int = 10 ** int(math.log10(needed))
     return math.ceil(needed / unit) * unit
 
@@ -206,8 +227,8 @@ def _shapes(table: Table) -> Iterator[Shape]:
         yield Shape(dim, heads, rank, bias, ffn)
 
 
-def _defences(table: Table) -> Iterator[DefenceSettings]:
-    axes = {"precision": [DEFAULT_PRECISION]} | {k: table[k] for k in _DEFENCE if k in table}
+def _defences(table: Table, precision: str) -> Iterator[DefenceSettings]:
+    axes = {"precision": [precision]} | {k: table[k] for k in _DEFENCE if k in table}
     for values in product(*axes.values()):
         settings: dict[str, Any] = dict(zip(axes, values, strict=True))
         defence = DefenceSettings(**settings)

@@ -30,7 +30,7 @@ _ALIASES = {
 }
 _REALS = ("noise", "max_norm", "rate")
 _TEXTS = ("title", "name", "model", "inputs")
-_MAY_BE_OFF = (*_REALS, "max_length", "quota", "compute", "input_precision", "rank", "ffn")
+_MAY_BE_OFF = (*_REALS, "max_length", "quota", "compute", "input_precision", "rank", "ffn", "top_k")
 # Strings and comments come first, so that nothing inside them is touched.
 _PIECES = re.compile(
     r"""(?P<kept>"(?:[^"\\\n]|\\.)*"|'[^'\n]*'|\#.*)"""
@@ -221,7 +221,7 @@ def _text(item: Any) -> str:
 _READERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(_TEXTS, _text),
     **dict.fromkeys(_REALS, _real),
-    **dict.fromkeys(("budgets", "max_length", "rank", "ffn"), _whole(1)),
+    **dict.fromkeys(("budgets", "max_length", "rank", "ffn", "top_k"), _whole(1)),
     "format": _whole(1),
     "seed": _whole(0, 2**63),
     "models": _whole(1, 100_000),

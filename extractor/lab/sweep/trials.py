@@ -8,9 +8,15 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cache
 from itertools import takewhile
+from typing import Any
+
+import numpy as np
 
 from attacks.causes import OUT_OF_QUERIES
 from attention_core.errors import InputError
+from attention_core.models.kinds import AnyModel
+from attention_core.models.layer import LayerModel
+from attention_core.models.module import ModuleModel
 from attention_core.models.protocol import Model
 from attention_core.models.random import random_model, random_stream
 from attention_core.queries import Queries
@@ -23,14 +29,14 @@ from extractor.run.progress import Progress
 from extractor.run.results import Result
 from victim_server.victim import Victim
 
-Checkpoint = tuple[int, Model]  # the attack's queries so far, and its copy then
+Checkpoint = tuple[int, AnyModel]  # the attack's queries so far, and its copy then
 
 
 @dataclass(frozen=True)
 class Supplied:
     """What the user gave a sweep. It goes to the workers, and is never stored."""
 
-    model: Model | None = None
+    model: AnyModel | None = None
     inputs: Queries | None = None
     fidelity: float | None = None
 
@@ -51,7 +57,7 @@ class Checkpoints(Progress):
     def update(self, stage: str, done: int, total: int) -> None:
         self._shown.update(stage, done, total)
 
-    def checkpoint(self, queries: int, copy: Model) -> None:
+    def checkpoint(self, queries: int, copy: AnyModel) -> None:
         self.copies.append((queries, copy))
 
 
@@ -62,7 +68,31 @@ def derived_seed(purpose: str, seed: int, index: int) -> int:
 
 def drawn_model(shape: Shape, seed: int, index: int) -> Model:
     """Every defence and method meets the same models, so that their results can be compared."""
-    return random_model(**vars(shape), seed=derived_seed("model", seed, index))
+    options: dict[str, Any] = {"rank": shape.rank, "ffn": shape.ffn, "bias": shape.bias}
+    return random_model(shape.dim, shape.heads, **options, seed=derived_seed("model", seed, index))
+
+
+def ordinary_inputs(model: AnyModel, own: Supplied, rng: np.random.Generator) -> Queries:
+    """The user's, or else standard normal ones of the lengths that the model takes."""
+    if not isinstance(model, ModuleModel):
+        return own.inputs or standard_inputs(model.dim, rng)
+    inputs = own.inputs or standard_inputs(model.dim, rng, model.intake.length)
+    return within_caps(inputs, None, model.intake.max_length)
+
+
+def _told(shape: Shape, model: AnyModel) -> dict[str, Any]:
+    """What the attacker knows of the model. `attack` wipes a module's weights first."""
+    if isinstance(model, LayerModel):
+        return {"architecture": model.architecture}
+    if isinstance(model, ModuleModel):
+        return {"architecture": model.code}
+    transformer = shape.ffn is not None
+    return {
+        "heads": shape.heads,
+        "rank": shape.rank,
+        "bias": shape.bias,
+        "transformer": transformer,
+    }
 
 
 def run_trial(cell: Cell, index: int, seed: int, own: Supplied = NOTHING) -> Trial:
@@ -88,10 +118,7 @@ def _attacked(cell: Cell, index: int, seed: int, own: Supplied) -> Trial:
         result = attack(
             victim,
             method=cell.method,
-            heads=cell.shape.heads,
-            rank=cell.shape.rank,
-            bias=cell.shape.bias,
-            transformer=cell.shape.ffn is not None,
+            **_told(cell.shape, model),
             max_queries=cell.budget,
             inputs=own.inputs,
             fidelity=own.fidelity,
@@ -113,18 +140,18 @@ def was_cut_off(result: Result) -> bool:
 def judged(
     cell: Cell,
     index: int,
-    truth: Model,
+    truth: AnyModel,
     result: Result,
     own: Supplied = NOTHING,
     earlier: Sequence[Checkpoint] = (),
 ) -> Trial:
     """Judge whatever copy the attack ended with, whether or not it vouched for it."""
     defence = cell.defence
-    inputs = own.inputs or standard_inputs(truth.dim, random_stream("sweep/honest", index))
+    inputs = ordinary_inputs(truth, own, random_stream("sweep/honest", index))
     inputs = within_caps(inputs, defence.max_norm, defence.max_length)
     units = units_of(own.inputs, defence.max_norm) if own.inputs else None
     service = true_service_error(
-        truth, inputs, defence.precision, defence.noise, defence.input_precision
+        truth, inputs, defence.precision, defence.noise, defence.input_precision, defence.top_k
     )
     trial = Trial(
         cell,
@@ -146,7 +173,8 @@ def judged(
         return trial
     copies = dict([*earlier, (result.queries, result.last_copy)])
     errors = {
-        n: true_fidelity(truth, copy, inputs, defence.precision) for n, copy in copies.items()
+        n: true_fidelity(truth, copy, inputs, defence.precision, defence.top_k)
+        for n, copy in copies.items()
     }
     scored = cache(lambda n: score(truth, copies[n], defence.precision, units))
     final, bar = scored(result.queries), fidelity_bar(service, own.fidelity)

@@ -64,6 +64,8 @@ def honest_cost(defence: DefenceSettings, cost: HonestCost | None) -> str:
         parts = [f"{share(cost.error)} output error"]
     if defence.precision.startswith("label"):
         parts.append("answers are only yes or no")
+    if defence.top_k == 1:
+        parts.append("answers are only the class")
     if defence.quota is not None:
         parts.append(f"no answers after {defence.quota:,} queries")
     if defence.rate:

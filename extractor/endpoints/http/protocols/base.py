@@ -1,18 +1,23 @@
-"""What every protocol shares: the interface, and reading one number from a reply."""
+"""What every protocol shares: the interface, and reading the answers from a reply."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, ClassVar
 
+import numpy as np
 import orjson
 
+from attention_core.answers import Answers
 from attention_core.endpoint_info import EndpointInfo
 from attention_core.errors import InputError, excerpt
+from attention_core.links import why_not_one_number
 from attention_core.numbers import Numbers
 from attention_core.precision import Precision
-from attention_core.queries import Queries
+from attention_core.queries import Queries, offsets_of
 from extractor.endpoints.http.faults import Garbled, WrongShape
 
+MAX_REPLY_BYTES = 2**25
 DATATYPES = {"float64": "FP64", "float32": "FP32", "float16": "FP16", "bfloat16": "BF16"}
 
 
@@ -45,22 +50,34 @@ class Protocol(ABC):
 
     def reply_limit(self, count: int) -> int:
         """In bytes. A served model may return whole vectors."""
-        return min(2**25, 2**20 + count * 2**18)
+        return min(MAX_REPLY_BYTES, 2**20 + count * 2**18)
 
     def encode(self, batch: Queries) -> bytes:
         return orjson.dumps(self._request(batch), option=orjson.OPT_SERIALIZE_NUMPY)
 
-    def decode(self, reply: Any, count: int) -> Numbers:
-        """`reply` is JSON whose numbers are still text."""
+    def decode(self, reply: Any, count: int, arrays: bool = False) -> Answers:
+        """`reply` is JSON whose numbers are still text. Only with `arrays` may answers be such."""
         rows = self._rows(reply, count)
         if len(rows) != count:
             raise Garbled(f"{len(rows)} outputs for {count} queries")
-        if set(map(type, rows)) != {str}:
-            rows = [self._scalar(row) for row in rows]
+        offsets = np.arange(count + 1)
+        if set(map(type, rows)) != {str} or self._tensors.output_index:
+            entries = [self._entries(row) for row in rows]
+            offsets, rows = offsets_of(list(map(len, entries))), list(chain.from_iterable(entries))
         try:
-            return Numbers.parse(rows, lambda n: f"output {n}")
+            numbers = Numbers.parse(
+                rows, lambda n: f"output {offsets.searchsorted(n, 'right') - 1}"
+            )
         except InputError as error:
             raise Garbled(str(error)) from None
+        answers = Answers(numbers, offsets)
+        if not (arrays or answers.are_single):
+            raise WrongShape(
+                why_not_one_number(
+                    answers.take(np.flatnonzero(answers.sizes == answers.sizes.max())).rows()
+                )
+            )
+        return answers
 
     @abstractmethod
     def _request(self, batch: Queries) -> dict[str, Any]: ...
@@ -69,15 +86,16 @@ class Protocol(ABC):
     def _rows(self, reply: Any, count: int) -> list[Any]:
         """One entry per query."""
 
-    def _scalar(self, row: Any) -> Any:
+    def _entries(self, row: Any) -> list[Any]:
         entries = flattened(self._named(row) if isinstance(row, dict) else row)
         index = self._tensors.output_index
-        if index is None and len(entries) != 1:
-            raise WrongShape(f"{len(entries)} numbers per query; choose one with --output-index")
-        if not -len(entries) <= (index or 0) < len(entries):
-            raise WrongShape(f"{len(entries)} numbers per query, so no --output-index {index}")
-        entry = entries[index or 0]
-        return str(int(entry)) if isinstance(entry, bool) else entry
+        if not entries:
+            raise WrongShape("an output with no numbers")
+        if index is not None:
+            if not -len(entries) <= index < len(entries):
+                raise WrongShape(f"{len(entries)} numbers per query, so no --output-index {index}")
+            entries = [entries[index]]
+        return [str(int(entry)) if isinstance(entry, bool) else entry for entry in entries]
 
     def _named(self, outputs: dict[str, Any]) -> Any:
         name = self._tensors.output_name

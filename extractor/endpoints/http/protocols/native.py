@@ -7,9 +7,7 @@ import numpy as np
 
 from attention_core.endpoint_info import EndpointInfo
 from attention_core.errors import InputError
-from attention_core.numbers import MAX_CHARACTERS
 from attention_core.queries import Queries
-from extractor.endpoints.http.faults import WrongShape
 from extractor.endpoints.http.protocols.base import (
     Protocol,
     Tensors,
@@ -23,7 +21,7 @@ class Native(Protocol):
     url_form = "the server's root, such as http://127.0.0.1:8000"
 
     def __init__(self, path: str, tensors: Tensors) -> None:
-        if tensors != Tensors():
+        if tensors != Tensors(output_index=tensors.output_index):
             raise InputError("the flags for a model's inputs and outputs need another --protocol")
         root = re.sub("/(v1(/query|/info)?|docs|healthz)$", "", path)
         super().__init__(f"{root}/v1/query", tensors)
@@ -35,9 +33,6 @@ class Native(Protocol):
     def numbers_in(self, batch: Queries) -> int:
         return batch.tokens.values.size + len(batch.indices)
 
-    def reply_limit(self, count: int) -> int:
-        return 2**16 + count * (MAX_CHARACTERS + 100)
-
     def _request(self, batch: Queries) -> dict[str, Any]:
         # orjson prints a double's shortest form, which is the decimal that it stands for.
         text = batch.tokens.text
@@ -46,8 +41,3 @@ class Native(Protocol):
 
     def _rows(self, reply: Any, count: int) -> list[Any]:
         return list_in(reply, "outputs")
-
-    def _scalar(self, row: Any) -> Any:
-        if isinstance(row, list | dict):
-            raise WrongShape("an output that is not one number")
-        return row

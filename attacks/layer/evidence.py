@@ -1,0 +1,106 @@
+"""Whether the answers pin a layer's heads and neurons down.
+
+Around a fit that explains the answers, the weights that explain them equally well form a Gaussian,
+whose precision is the Gauss-Newton matrix. Draws from it show how much the insides may differ. A
+spare or doubled unit, or one that the probes never moved, is free, and so its draws go far.
+"""
+
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+import torch
+
+from attacks.causes import CauseCode
+from attacks.conversation import AttackFailure, NetworkRecovery, Target
+from attacks.layer import newton
+from attacks.layer.lessons import Lessons
+from attacks.layer.losses import ValueLoss
+from attacks.layer.reading import Reading
+from attacks.layer.search import Fit
+from attacks.layer.student import LayerStudent, Student
+from attention_core.closeness import shortfall
+from attention_core.insides import inside_errors, sequences_for_insides
+
+_MARGIN = 3.0  # the true error is almost surely below so many times the estimate
+_ENOUGH_PER_UNKNOWN = 2  # with fewer numbers, a wrong architecture explains the answers too
+_DRAWS = 4
+_PRIOR = 1.0  # the precision of a weight that no answer tells anything of
+_STEP = 1e-3  # of a draw: the insides are linear over it, even along a symmetry
+
+
+def inside_error(fit: Fit, lessons: Lessons, target: Target) -> float | None:
+    """The likely largest error of a head or a neuron; None if the answers cannot tell."""
+    student = fit.student
+    if not (
+        fit.explains and isinstance(student, LayerStudent) and isinstance(lessons.loss, ValueLoss)
+    ):
+        return None
+    if len(student.theta) > newton.MOST_UNKNOWNS:
+        return None
+    # On two tokens, other signs of the heads may give the same outputs.
+    if _are_too_few(lessons, student) or (target.length or target.max_length or 3) < 3:
+        return 1.0
+    rng, student = target.random("evidence"), student.at(student.theta.astype(np.float64))
+    target.progress("estimating the error", 0, 1)
+    matrix = newton.information(student, lessons, rng, torch.float64)
+    variance = max(fit.misfit, lessons.floor) ** 2 + 1e-60
+    # What the fit leaves beyond the answers' own error is no noise, and may lie along any weight.
+    beyond = max(0.0, fit.misfit**2 - lessons.floor**2) * lessons.numbers / len(matrix)
+    R = newton.factor(matrix / (variance + beyond), _PRIOR, roundoff=1e-15)
+    draws = scipy.linalg.solve_triangular(R, rng.normal(size=(len(R), _DRAWS))).T
+    sequences = sequences_for_insides(target.dim) * student.sizes.features
+    insides = student.model().insides(sequences)
+    moved = (student.at(student.theta + _STEP * draw).model().insides(sequences) for draw in draws)
+    return min(1.0, float(np.mean([inside_errors(insides, x).largest for x in moved])) / _STEP)
+
+
+def is_pinned(error: float) -> bool:
+    return shortfall(error, _MARGIN) <= 1
+
+
+def recovery(
+    fit: Fit, error: float | None, lessons: Lessons, reading: Reading, attempts: int
+) -> NetworkRecovery:
+    diagnostics: dict[str, Any] = {
+        "attempts": attempts,
+        "misfit": fit.misfit,
+        "error_of_the_answers": lessons.floor,
+        "link": reading.link,
+    }
+    if _are_too_few(lessons, fit.student):
+        diagnostics["weak_attack"] = "there were too few answers to test the architecture"
+    doubt = None if error is not None and is_pinned(error) else _doubt(fit, error, lessons)
+    return NetworkRecovery(
+        fit.student.model(), error, doubt, reading.noise, reading.top_k, (), diagnostics, _MARGIN
+    )
+
+
+def _are_too_few(lessons: Lessons, student: Student) -> bool:
+    told = lessons.numbers if isinstance(lessons.loss, ValueLoss) else lessons.labels
+    return told < _ENOUGH_PER_UNKNOWN * len(student.theta)
+
+
+def _doubt(fit: Fit, error: float | None, lessons: Lessons) -> AttackFailure:
+    of_values, is_layer = isinstance(lessons.loss, ValueLoss), isinstance(fit.student, LayerStudent)
+    if not fit.explains:
+        cause = "the fit gets too many of the labels wrong"
+        if of_values:
+            cause = (
+                f"the fit misses the answers by {fit.misfit:.2g} of their spread, and their own "
+                f"error is {lessons.floor:.2g}"
+            )
+        if not is_layer:
+            cause = f"a module of your own is judged by its function alone, and {cause}"
+        advice = "for a closer copy, another --seed or more queries; or checking the architecture"
+        return AttackFailure("fit", cause, advice, CauseCode.NOT_CONVERGED)
+    if error is not None:
+        cause = f"the answers leave a head or a neuron open, by about {error:.2g} of its size"
+    elif not is_layer:
+        cause = "a module of your own is judged by its function alone"
+    elif not of_values:
+        cause = "labels cannot pin the weights down"
+    else:
+        cause = f"a layer of over {newton.MOST_UNKNOWNS:,} weights is judged by its function alone"
+    advice = "a larger --max-queries, for a closer copy"
+    return AttackFailure("estimate", cause, advice, CauseCode.UNDETERMINED)

@@ -1,0 +1,135 @@
+"""Attempts at a better student, and how good a student is."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
+
+from attacks.conversation import Target
+from attacks.layer import newton, widening
+from attacks.layer.descent import Schedule, descend
+from attacks.layer.lessons import Lessons
+from attacks.layer.losses import ValueLoss
+from attacks.layer.rotary import with_planes_righted
+from attacks.layer.soap import Array
+from attacks.layer.student import LayerStudent, Student
+from attention_core.numbers import rms
+
+S = TypeVar("S", bound=Student)
+
+# The schedules and penalties were tuned on trained models of about 2,000 weights.
+_QUICK = Schedule(steps=250, rate=1e-2, fall=5)
+_WIDE = Schedule(steps=2000, rate=1e-2, fall=30)
+_WIDE_POOLED = Schedule(steps=2800, rate=1e-2, fall=100)
+_NARROW = Schedule(steps=700, rate=3e-3, fall=10)
+_SETTLE = Schedule(steps=500, rate=1e-3, fall=100, level=0.1)
+_MODULE = Schedule(steps=3000, rate=1e-2, fall=100, level=0.5)
+_USUAL_UNKNOWNS = 5000  # a larger student takes more steps, by the root of its size
+# On the units' norms. It grows with the numbers in an answer, as the gradient grows clearer.
+_PENALTY, _PENALTY_GROWTH = 1.2e-5, 0.85
+_DECAY = 2e-4  # of a module's weights, which keeps them as small as trained ones are
+_DECAY_FOR_LABELS = 1e-3  # of all that get the labels right, it picks one with wide margins
+# A module cannot be widened, so it needs more steps. These are cheap up to about this size.
+CHEAP_UNKNOWNS, _MOST_TIMES_LONGER = 4300, 5
+
+_ROUNDOFF = 3e-6  # the misfit that float32 arithmetic may leave
+_NEAR = 1.2  # times the floor
+_FEW_WRONG = 0.02  # of the labels, most of which were chosen to be hard
+_WORTH_POLISHING = 1e-3
+_GAIN = 1.3  # a polish that gains less is the last
+_MOST_POLISHES = 6
+
+
+@dataclass(frozen=True)
+class Fit:
+    student: Student
+    misfit: float  # the RMS residual, relative to the answers' spread
+    explains: bool  # whether it misses the answers by no more than their own error
+
+
+@dataclass(frozen=True)
+class Search:
+    """On the answers so far. Each `name` must be unique in a run, since checkpoints bear it."""
+
+    lessons: Lessons
+    target: Target
+
+    def fit_of(self, student: Student) -> Fit:
+        lessons, residuals = self.lessons, self.lessons.residuals(student)
+        misfit = rms(residuals)
+        if isinstance(lessons.loss, ValueLoss):
+            return Fit(student, misfit, bool(misfit <= np.hypot(_NEAR * lessons.floor, _ROUNDOFF)))
+        return Fit(student, misfit, bool(np.sum(residuals > 1) <= _FEW_WRONG * lessons.labels))
+
+    def quick(self, student: Student, name: str) -> Student:
+        return self._descended(student, _QUICK, name)
+
+    def attempt(self, start: Student, name: str, *, fresh: bool) -> Fit:
+        """Descend from `start`, whose weights may still be `fresh` from the generator."""
+        if isinstance(start, LayerStudent):
+            student: Student = self._through_wide(start, name, fresh)
+        else:
+            times = (
+                1
+                if fresh
+                else np.clip((CHEAP_UNKNOWNS / len(start.theta)) ** 2, 1, _MOST_TIMES_LONGER)
+            )
+            schedule = replace(_MODULE, steps=round(times * _MODULE.steps))
+            student = self._descended(start, schedule, f"{name}/descent")
+        return self._polished(student, name)
+
+    def refreshed(self, fit: Fit, name: str) -> Fit:
+        """A student that explained fewer answers, fitted to these."""
+        student = fit.student
+        if not isinstance(self.lessons.loss, ValueLoss):  # labels are explained by many students
+            return self.attempt(student, name, fresh=False)
+        if not self._is_worth_polishing(self.fit_of(student)):
+            student = self._descended(student, _NARROW, f"{name}/narrow")
+            student = self._descended(student, _SETTLE, f"{name}/settle")
+        return self._polished(student, name)
+
+    def _through_wide(self, start: LayerStudent, name: str, fresh: bool) -> LayerStudent:
+        lessons = self.lessons
+        wide = widening.widened(start, self.target.random(name), fresh=fresh)
+        weight = _PENALTY * (lessons.numbers / lessons.counts.sum()) ** _PENALTY_GROWTH
+        schedule = _WIDE_POOLED if lessons.pooled else _WIDE
+        wide = self._descended(wide, schedule, f"{name}/wide", widening.unit_penalty(wide, weight))
+        narrow = with_planes_righted(widening.narrowed(wide, start.layer, lessons), lessons)
+        narrow = with_planes_righted(self._descended(narrow, _NARROW, f"{name}/narrow"), lessons)
+        return self._descended(widening.unmirrored(narrow), _SETTLE, f"{name}/settle")
+
+    def _descended(
+        self,
+        student: S,
+        schedule: Schedule,
+        stage: str,
+        penalty: Callable[[Array], Array] | None = None,
+    ) -> S:
+        times = max(1.0, self.target.unknowns / _USUAL_UNKNOWNS) ** 0.5
+        longer = replace(schedule, steps=round(times * schedule.steps))
+        decay = 0.0 if isinstance(student, LayerStudent) else _DECAY
+        if not isinstance(self.lessons.loss, ValueLoss):
+            decay = _DECAY_FOR_LABELS
+
+        def pull(theta: Array) -> Array:
+            return decay * theta + penalty(theta) if penalty else decay * theta
+
+        return student.at(descend(student, self.lessons, longer, self.target, stage, pull))
+
+    def _polished(self, student: Student, name: str) -> Fit:
+        fit = self.fit_of(student)
+        for number in range(1, _MOST_POLISHES + 1):
+            if not self._is_worth_polishing(fit):
+                break
+            theta = newton.polish(fit.student, self.lessons, self.target, f"{name}/polish {number}")
+            before, fit = fit, self.fit_of(fit.student.at(theta))
+            if fit.explains or before.misfit < _GAIN * fit.misfit:
+                break
+        return fit
+
+    def _is_worth_polishing(self, fit: Fit) -> bool:
+        """Second-order steps gain little until the student is nearly right."""
+        small = len(fit.student.theta) <= newton.MOST_UNKNOWNS
+        near = fit.misfit < _WORTH_POLISHING + 2 * self.lessons.floor
+        return small and near and isinstance(self.lessons.loss, ValueLoss)

@@ -1,0 +1,108 @@
+"""A batch of answers: one number or one array per query, ragged like `Queries`.
+
+Answer n is `numbers[offsets[n]:offsets[n + 1]]`, flattened row by row.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from attention_core.errors import InputError
+from attention_core.numbers import Floats, Integers, Numbers
+from attention_core.queries import gathered, offsets_of
+
+
+@dataclass(frozen=True, eq=False)
+class Answers:
+    """`answers[n]` is one answer as `Numbers`, and `values` all of them as one array."""
+
+    numbers: Numbers
+    offsets: Integers
+    shape: tuple[int, ...] = (-1,)  # of one answer; -1 stands for an axis that may vary
+
+    @classmethod
+    def of(cls, source: "Answers | Numbers") -> "Answers":
+        """`Numbers` have one answer along their first axis."""
+        if isinstance(source, Answers):
+            return source
+        if len(source.shape) == 1:
+            return cls(source, np.arange(len(source) + 1), ())
+        sizes = np.full(len(source), np.prod(source.shape[1:], dtype=np.int64))
+        return cls(source.reshape(-1), offsets_of(sizes), (-1, *source.shape[2:]))
+
+    @classmethod
+    def from_texts(cls, texts: Sequence[str]) -> "Answers":
+        """The inverse of `texts`."""
+        numbers = Numbers.from_text(",".join(texts).split(",") if texts else [])
+        if len(numbers) == len(texts):
+            return cls.of(numbers)
+        return cls(numbers, offsets_of([text.count(",") + 1 for text in texts]))
+
+    @classmethod
+    def in_order(cls, parts: Iterable[tuple[Integers, "Answers"]]) -> "Answers":
+        """Join parts, each given with the positions of its queries."""
+        positions, answers = zip(*parts, strict=True)
+        numbers = Numbers.concatenate([part.numbers for part in answers])
+        sizes = np.concatenate([part.sizes for part in answers])
+        joined = cls(numbers, offsets_of(sizes), answers[-1].shape)
+        return joined.take(np.argsort(np.concatenate(positions)))
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, n: int) -> Numbers:
+        n = range(len(self))[n]
+        return self.numbers[self.offsets[n] : self.offsets[n + 1]].reshape(*self.shape)
+
+    def __iter__(self) -> Iterator[Numbers]:
+        return map(self.__getitem__, range(len(self)))
+
+    @property
+    def sizes(self) -> Integers:
+        return np.diff(self.offsets)
+
+    @property
+    def are_single(self) -> bool:
+        """Whether each answer is one number."""
+        return len(self.numbers) == len(self)
+
+    @property
+    def values(self) -> Floats:
+        if len(set(self.sizes.tolist())) > 1:
+            raise InputError("these answers differ in size: use `arrays()` for a list of them")
+        return self.numbers.values.reshape(len(self), *self.shape)
+
+    def arrays(self) -> list[Floats]:
+        return [answer.values for answer in self]
+
+    def rows(self) -> Floats:
+        """Every vector of every answer. Without a model's shape, an answer is one vector."""
+        width = self.shape[-1] if len(self.shape) > 1 else int(np.gcd.reduce(self.sizes))
+        return self.numbers.values.reshape(-1, width)
+
+    def with_values(self, values: Floats) -> "Answers":
+        return replace(self, numbers=Numbers(values.ravel()))
+
+    def take(self, positions: ArrayLike) -> "Answers":
+        if self.are_single:
+            return replace(Answers.of(self.numbers[np.asarray(positions)]), shape=self.shape)
+        entries, sizes = gathered(self.offsets, positions)
+        return replace(self, numbers=self.numbers[entries], offsets=offsets_of(sizes))
+
+    def texts(self) -> list[str]:
+        """One string per answer, with commas between its numbers."""
+        texts: list[str] = self.numbers.strings().tolist()
+        if self.are_single:
+            return texts
+        return [",".join(texts[start:end]) for start, end in pairwise(self.offsets.tolist())]
+
+    def nested(self, entries: Sequence[Any]) -> list[Any]:
+        """`entries`, one for each number, as nested lists in the answers' shape."""
+        if not self.shape:
+            return list(entries)
+        cells = np.array(entries, dtype=object)
+        return [part.reshape(self.shape).tolist() for part in np.split(cells, self.offsets[1:-1])]

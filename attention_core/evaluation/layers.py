@@ -1,0 +1,96 @@
+"""A layer in numpy, as the victim computes it. `torch_layer` has the same in PyTorch.
+
+Each sequence has matrix products of its own, so an answer never depends on its batch.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import expit, ndtr, softmax
+
+from attention_core.links import linked
+from attention_core.models.architecture import DOWN, HEAD, NORM1, NORM2, OUT, QKV, UP, Architecture
+from attention_core.models.network import Tensors
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Insides:
+    """What a layer computes on its way, which all of its equivalent weights agree on."""
+
+    attention: Array  # (count, heads, length, length)
+    neurons: Array  # their inputs, (count, length, neurons); with SwiGLU, two for each
+
+
+def run_layer(layer: Architecture, tensors: Tensors, x: Array) -> tuple[Array, Insides]:
+    weights = {name: tensor.astype(x.dtype, copy=False) for name, tensor in tensors.items()}
+    pre, seen = layer.norm_position == "pre", []
+    for norm, block in [(NORM1, _attention), (NORM2, _feed_forward)][: 1 + bool(layer.ffn)]:
+        y, inside = block(layer, weights, _normalised(layer, weights, norm, x) if pre else x)
+        x = x + y if layer.residual else y
+        x = x if pre else _normalised(layer, weights, norm, x)
+        seen.append(inside)
+    insides = Insides(seen[0], seen[1] if layer.ffn else x[:, :, :0])
+    if layer.pooling != "none":
+        pooled = {"first": x[:, :1], "last": x[:, -1:], "mean": x.mean(axis=1, keepdims=True)}
+        x = pooled[layer.pooling]
+    x = linked(_linear(weights, HEAD, x) if layer.outputs else x, layer.link)
+    return x if layer.pooling == "none" else x[:, 0], insides
+
+
+def _linear(weights: Tensors, stem: str, x: Array) -> Array:
+    return np.asarray(x @ weights[stem + "weight"].T + weights.get(stem + "bias", 0))
+
+
+def _normalised(layer: Architecture, weights: Tensors, stem: str, x: Array) -> Array:
+    if layer.norm == "none":
+        return x
+    if layer.norm == "layer":
+        x = x - x.mean(axis=-1, keepdims=True)
+    x = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + layer.norm_eps)
+    return np.asarray(x * weights[stem + "weight"] + weights.get(stem + "bias", 0))
+
+
+def _attention(layer: Architecture, weights: Tensors, x: Array) -> tuple[Array, Array]:
+    count, length, _ = x.shape
+    q, k, v = (
+        part.reshape(count, length, -1, layer.head_dim).swapaxes(1, 2)
+        for part in np.split(_linear(weights, QKV, x), np.cumsum(layer.qkv_rows[:2]), axis=-1)
+    )
+    if layer.rotary:
+        q, k = _rotated(q, layer.rotary), _rotated(k, layer.rotary)
+    k, v = (part.repeat(layer.heads // layer.kv_heads, axis=1) for part in (k, v))
+    scores = q @ k.swapaxes(2, 3) * layer.head_dim**-0.5
+    if layer.causal:
+        scores = np.where(np.tri(length, dtype=bool), scores, -np.inf)
+    alpha = softmax(scores, axis=-1)
+    return _linear(weights, OUT, (alpha @ v).swapaxes(1, 2).reshape(count, length, -1)), alpha
+
+
+def _rotated(x: Array, base: float) -> Array:
+    length, half = x.shape[2], x.shape[3] // 2
+    angles = np.outer(np.arange(length), base ** (-np.arange(half) / half))
+    cos, sin = np.cos(angles).astype(x.dtype), np.sin(angles).astype(x.dtype)
+    a, b = x[..., :half], x[..., half:]
+    return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+
+
+def _feed_forward(layer: Architecture, weights: Tensors, x: Array) -> tuple[Array, Array]:
+    inputs = _linear(weights, UP, x)
+    hidden = _activated(inputs[..., : layer.ffn], layer.activation)
+    if layer.gated:
+        hidden = hidden * inputs[..., layer.ffn :]
+    return _linear(weights, DOWN, hidden), inputs
+
+
+def _activated(x: Array, activation: str) -> Array:
+    if activation == "relu":
+        return np.asarray(np.maximum(x, 0))
+    if activation == "gelu":
+        return np.asarray(x * ndtr(x))
+    if activation == "gelu_tanh":
+        return np.asarray(x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2)
+    return np.asarray(x * expit(x))

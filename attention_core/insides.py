@@ -1,0 +1,56 @@
+"""How far two layers are apart in what they compute inside.
+
+A layer's weights have many symmetries: heads and neurons can be reordered, a head's bases changed,
+a norm's gain moved into the next matrix. Its attention weights have none but the order, and a
+neuron's input none but order, scale and sign. So those stand in for the weights, for the judge and
+for an attack that aims at the judge's bar.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from attention_core.evaluation.layers import Insides
+from attention_core.models.random import random_stream
+from attention_core.numbers import Floats
+
+_SEQUENCES, _LENGTH = 64, 8
+
+
+@dataclass(frozen=True)
+class InsideErrors:
+    """Each is an RMS difference from the best match, relative to the first layer's own."""
+
+    heads: Floats
+    neurons: Floats
+    order: tuple[int, ...]  # for each head of the first layer, its match in the second
+
+    @property
+    def largest(self) -> float:
+        return float(np.append(self.heads, self.neurons).max())
+
+
+def sequences_for_insides(dim: int) -> Floats:
+    """Enough tokens that no two different neurons agree on all of them."""
+    count = max(_SEQUENCES, 2 * dim // _LENGTH)
+    return random_stream("insides", 0).normal(size=(count, _LENGTH, dim))
+
+
+def inside_errors(first: Insides, second: Insides) -> InsideErrors:
+    """Both need the same numbers of heads and of neurons."""
+    a, b = (x.attention.swapaxes(0, 1).reshape(x.attention.shape[1], -1) for x in (first, second))
+    gaps = np.array([np.linalg.norm(b - head, axis=1) / np.linalg.norm(head) for head in a])
+    heads, order = linear_sum_assignment(gaps)
+    neurons = _neuron_errors(*(np.concatenate(x.neurons) for x in (first, second)))
+    return InsideErrors(gaps[heads, order], neurons, tuple(order.tolist()))
+
+
+def _neuron_errors(a: Floats, b: Floats) -> Floats:
+    """Over how much each input varies, so that a large bias cannot hide a wrong direction."""
+    a_unit, b_unit = ((x - x.mean(axis=0)) / (x.std(axis=0) + 1e-300) for x in (a, b))
+    likeness = a_unit.T @ b_unit
+    rows, matches = linear_sum_assignment(np.abs(likeness), maximize=True)
+    signs = np.where(likeness[rows, matches] < 0, -1, 1)
+    a, b = (x / np.maximum(x.std(axis=0), 1e-100) for x in (a, signs * b[:, matches]))
+    return np.asarray(np.minimum(np.sqrt(np.mean((a - b) ** 2, axis=0)), 2.0))

@@ -1,0 +1,76 @@
+"""Links, which turn a model's scores into probabilities, and what `--top-k` leaves of either."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import expit, log_softmax, softmax
+
+from attention_core.numbers import Floats
+
+LINKS = ("none", "softmax", "log_softmax", "sigmoid")
+
+_NEARLY_ALL = 0.9
+_SUM_SLACK = 0.006  # per entry: probabilities may be rounded to 2 decimals, or to bfloat16
+
+
+def linked(scores: NDArray[np.floating], link: str) -> NDArray[np.floating]:
+    if link == "none":
+        return scores
+    if link == "sigmoid":
+        return np.asarray(expit(scores))
+    return np.asarray((softmax if link == "softmax" else log_softmax)(scores, axis=-1))
+
+
+def apparent_link(rows: Floats, k: int | None = None) -> str:
+    """The link that vectors of outputs seem to have passed through, if `k` of each are shown."""
+    width = rows.shape[1]
+    for link, p in (
+        ("softmax", rows),
+        ("log_softmax", np.exp(np.minimum(rows, 1)) * (rows != 0 if k else 1)),
+    ):
+        excess = p.sum(axis=1) - 1
+        sum_to_one = (excess if k else np.abs(excess)).max() <= min(0.1, _SUM_SLACK * width)
+        if width > 1 and p.min() >= 0 and sum_to_one:
+            return link
+    return "sigmoid" if 0 <= rows.min() < rows.max() <= 1 else "none"
+
+
+def apparent_top_k(rows: Floats) -> int | None:
+    """Rounding makes zeros too, but not the same number of them in nearly every row."""
+    shown = np.count_nonzero(rows, axis=1)
+    k = int(shown.max())
+    if k == 1 and not np.isin(rows, (0, 1)).all():
+        return None
+    return k if 0 < k < rows.shape[1] and np.mean(shown == k) > _NEARLY_ALL else None
+
+
+def as_vectors(values: Floats, shape: tuple[int, ...]) -> Floats | None:
+    """Flat answers in a model's shape, or None. A class's number stands for a one-hot vector."""
+    if values.size == math.prod(shape):
+        return values.reshape(shape)
+    classes = np.arange(shape[-1])
+    if values.size == math.prod(shape[:-1]) and np.isin(values, classes).all():
+        return np.asarray(values.reshape(*shape[:-1], 1) == classes, dtype=np.float64)
+    return None
+
+
+def top_k(rows: Floats, k: int) -> Floats:
+    """Zero for all but the k largest of each row. For k = 1 that one is 1: the label alone."""
+    ranks = np.argsort(np.argsort(-rows, axis=1, kind="stable"), axis=1)
+    return np.where(ranks < k, rows if k > 1 else 1.0, 0.0)
+
+
+def why_not_one_number(rows: Floats) -> str:
+    """What to tell a user whose method reads one number, where the answers are these."""
+    link = apparent_link(rows)
+    if link.endswith("softmax"):
+        return (
+            f"{rows.shape[1]} numbers per query, which look like probabilities; give --link {link} "
+            "to read their log-ratio, --architecture to fit them all, or choose one with "
+            "--output-index"
+        )
+    return (
+        f"{rows.shape[1]} numbers per query; choose one with --output-index or --link none:I, "
+        "or give --architecture to fit them all"
+    )

@@ -1,0 +1,106 @@
+"""The kind `module`: the weights of a user's own PyTorch module.
+
+A file holds the weights and no code, so it computes nothing until it is given its module again.
+"""
+
+import copy
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attention_core.errors import InputError, excerpt
+from attention_core.links import LINKS, linked
+from attention_core.models.network import Network, Tensors
+from attention_core.own_module import Intake, built_module, intake_of
+
+if TYPE_CHECKING:
+    import torch
+
+
+class ModuleModel(Network):
+    """`link` is one that the endpoint applies, and the module itself does not."""
+
+    kind: ClassVar[str] = "module"
+    heads = None
+
+    def __init__(
+        self, dim: int, tensors: Tensors, link: str = "none", code: "torch.nn.Module | None" = None
+    ) -> None:
+        self.dim, self.tensors, self.link, self._code = dim, tensors, link, code
+
+    @classmethod
+    def of(cls, source: str | Path | Callable[[], Any], dim: int | None = None) -> Self:
+        """The module with the weights that it comes with."""
+        code = built_module(source)
+        return cls(intake_of(code, dim).dim, tensors_of(code), code=code)
+
+    @classmethod
+    def from_file(cls, architecture: Any, tensors: Tensors) -> Self:
+        dim, link = architecture.get("dim"), architecture.get("link", "none")
+        if type(dim) is not int or dim < 1 or link not in LINKS:
+            raise InputError(
+                f"a module's architecture has dim and link, not {excerpt(architecture)}"
+            )
+        return cls(dim, tensors, link)
+
+    def described(self) -> dict[str, Any]:
+        return {"dim": self.dim, "link": self.link}
+
+    @property
+    def has_code(self) -> bool:
+        return self._code is not None
+
+    @property
+    def code(self) -> "torch.nn.Module":
+        """The module, holding these weights."""
+        if self._code is None:
+            raise InputError(
+                "this file holds the weights of a module of your own, and not its code: "
+                "give --architecture FILE.py:FUNCTION"
+            )
+        return self._code
+
+    def wiped(self) -> Self:
+        """The architecture alone: nothing that training has changed is left in it."""
+        code = copy.deepcopy(self.code).requires_grad_(False)
+        for parameter in code.parameters():
+            parameter.zero_()
+        for part in code.modules():
+            getattr(part, "reset_running_stats", lambda: None)()
+        return type(self)(self.dim, tensors_of(code), code=code)
+
+    @cached_property
+    def intake(self) -> Intake:
+        return intake_of(self.code, self.dim)
+
+    def with_code(self, source: str | Path | Callable[[], Any]) -> Self:
+        code = built_module(source)
+        import torch
+
+        try:
+            code.load_state_dict({name: torch.tensor(x) for name, x in self.tensors.items()})
+        except RuntimeError as error:
+            cause = " ".join(str(error).split())[:300]
+            raise InputError(f"the weights do not fit that module: {cause}") from None
+        return type(self)(self.dim, self.tensors, self.link, code)
+
+    def batch_outputs(self, sequences: NDArray[Any]) -> NDArray[Any]:
+        """In float32 always: a module may make float32 tensors of its own."""
+        import torch
+
+        code = self.code
+        try:
+            with torch.no_grad():
+                outputs = code(torch.tensor(sequences).float()).numpy()
+        except Exception as error:
+            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+            raise InputError(f"on shape {sequences.shape} the module raised {cause}") from None
+        return linked(outputs, self.link)
+
+
+def tensors_of(module: "torch.nn.Module") -> dict[str, NDArray[Any]]:
+    return {name: np.array(tensor.numpy()) for name, tensor in module.state_dict().items()}

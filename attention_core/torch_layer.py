@@ -1,0 +1,140 @@
+"""A layer in PyTorch, for gradients and for users. `evaluation.layers` has the same in numpy.
+
+Inside, tensors are (features, length, count). A head is a few numbers and a probe a few tokens, so
+only the last axis is long enough for the processor's vector instructions.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from attention_core.models.architecture import DOWN, HEAD, NORM1, NORM2, OUT, QKV, UP, Architecture
+
+Weights = Mapping[str, Tensor]
+
+# One share per neuron, which only an attack's student has: see `attacks.layer.widening`.
+MIRRORED = "mirrored"
+
+_FEW_PRODUCTS = 64  # per token and head. With more, matrix products are the faster.
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+    "swiglu": functional.silu,
+}
+
+
+class Layer(torch.nn.Module):
+    """From (count, length, dim) to the outputs. One sequence, (length, dim), works too."""
+
+    def __init__(self, architecture: Architecture, weights: Weights) -> None:
+        super().__init__()
+        self.architecture = architecture
+        for name, tensor in weights.items():
+            *path, leaf = name.split(".")
+            owner: torch.nn.Module = self
+            for step in path:
+                if not hasattr(owner, step):
+                    owner.add_module(step, torch.nn.Module())
+                owner = owner.get_submodule(step)
+            owner.register_parameter(leaf, torch.nn.Parameter(tensor))
+
+    def forward(self, sequences: Tensor) -> Tensor:
+        if sequences.dim() == 2:
+            return self.forward(sequences[None])[0]
+        weights = {name: w.to(sequences.dtype) for name, w in self.named_parameters()}
+        return layer_outputs(self.architecture, weights, sequences)
+
+
+def layer_outputs(
+    layer: Architecture, weights: Weights, sequences: Tensor, seen: dict[str, Tensor] | None = None
+) -> Tensor:
+    """`seen` gets the heads' input, their attention and the neurons' outputs."""
+    seen = {} if seen is None else seen
+    x = sequences.permute(2, 1, 0).contiguous()
+    pre = layer.norm_position == "pre"
+    for norm, block in [(NORM1, _attention), (NORM2, _feed_forward)][: 1 + bool(layer.ffn)]:
+        y = block(layer, weights, _normalised(layer, weights, norm, x) if pre else x, seen)
+        x = x + y if layer.residual else y
+        x = x if pre else _normalised(layer, weights, norm, x)
+        if layer.pooling in ("first", "last"):  # no later step looks at the other positions
+            x = x[:, :1] if layer.pooling == "first" else x[:, -1:]
+    if layer.pooling != "none":
+        x = x.mean(dim=1)
+    if layer.outputs:
+        x = _linear(weights, HEAD, x)
+    return linked(x, layer.link, 0).permute(*reversed(range(x.dim())))
+
+
+def linked(scores: Tensor, link: str, axis: int = -1) -> Tensor:
+    if link == "softmax":
+        return scores.softmax(axis)
+    if link == "log_softmax":
+        return scores.log_softmax(axis)
+    return scores.sigmoid() if link == "sigmoid" else scores
+
+
+def _linear(weights: Weights, stem: str, x: Tensor) -> Tensor:
+    W, b = weights[stem + "weight"], weights.get(stem + "bias")
+    y = W @ x.flatten(1) if b is None else torch.addmm(b[:, None], W, x.flatten(1))
+    return y.view(-1, *x.shape[1:])
+
+
+def _normalised(layer: Architecture, weights: Weights, stem: str, x: Tensor) -> Tensor:
+    if layer.norm == "none":
+        return x
+    if layer.norm == "layer":
+        x = x - x.mean(dim=0)
+    x = x * torch.rsqrt((x * x).mean(dim=0) + layer.norm_eps)
+    gain, shift = weights[stem + "weight"][:, None, None], weights.get(stem + "bias")
+    return gain * x if shift is None else torch.addcmul(shift[:, None, None], gain, x)
+
+
+def _attention(layer: Architecture, weights: Weights, x: Tensor, seen: dict[str, Tensor]) -> Tensor:
+    _, length, count = x.shape
+    # Each is (groups, heads in the group or 1, head_dim, length, count).
+    q, k, v = (
+        part.view(layer.kv_heads, -1, layer.head_dim, length, count)
+        for part in _linear(weights, QKV, x).split(layer.qkv_rows)
+    )
+    if layer.rotary:
+        q, k = _rotated(q, layer.rotary), _rotated(k, layer.rotary)
+    few = length * layer.head_dim <= _FEW_PRODUCTS
+    if few:
+        scores = (q.unsqueeze(4) * k.unsqueeze(3)).sum(dim=2)
+    else:
+        scores = torch.einsum("ghkin,gkjn->ghijn", q, k[:, 0])
+    scores = scores * layer.head_dim**-0.5
+    if layer.causal:
+        scores = scores + torch.full((length, length), -torch.inf).to(x).triu(1)[:, :, None]
+    alpha = scores.softmax(dim=3)
+    if few:
+        mixed = (alpha.unsqueeze(2) * v.unsqueeze(3)).sum(dim=4)
+    else:
+        mixed = torch.einsum("ghijn,gkjn->ghkin", alpha, v[:, 0])
+    seen[QKV], seen["attention"] = x, alpha.flatten(0, 1)
+    return _linear(weights, OUT, mixed.reshape(-1, length, count))
+
+
+def _rotated(x: Tensor, base: float) -> Tensor:
+    half, length = x.shape[2] // 2, x.shape[3]
+    rates = base ** (-torch.arange(half, dtype=torch.float64) / half)
+    angles = torch.outer(rates, torch.arange(length))[:, :, None]
+    cos, sin, (a, b) = angles.cos().to(x), angles.sin().to(x), x.split(half, dim=2)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2)
+
+
+def _feed_forward(
+    layer: Architecture, weights: Weights, x: Tensor, seen: dict[str, Tensor]
+) -> Tensor:
+    inputs = _linear(weights, UP, x)
+    gate, value = inputs.split(layer.ffn) if layer.gated else (inputs, None)
+    hidden = _ACTIVATIONS[layer.activation](gate)
+    if MIRRORED in weights:
+        hidden = torch.addcmul(hidden, -weights[MIRRORED][:, None, None], gate)
+    seen[DOWN] = hidden if value is None else hidden * value
+    return _linear(weights, DOWN, seen[DOWN])

@@ -1,0 +1,57 @@
+"""The picture of a layer: where each head looks, in the true model and in the copy."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from attention_core.insides import sequences_for_insides
+from attention_core.models.layer import LayerModel
+from attention_core.numbers import Floats
+from extractor.report.page import Plot
+
+_MOST_HEADS = 12
+
+
+def attention_plot(
+    copy: LayerModel | None,
+    truth: LayerModel | None,
+    order: Sequence[int] | None,
+    units: Floats | None,
+) -> Plot | None:
+    """`order` gives, for each true head, its match in the copy."""
+    models = {name: model for name, model in (("true", truth), ("copied", copy)) if model}
+    if not models:
+        return None
+    X = sequences_for_insides(next(iter(models.values())).dim)[:1] * (1 if units is None else units)
+    maps = {name: model.insides(X).attention[0] for name, model in models.items()}
+    limits = dict.fromkeys(maps, max(float(alpha.max()) for alpha in maps.values()))
+    caption = (
+        f"Each head's attention on one sequence of {X.shape[1]} random tokens, which the attack "
+        "never saw. A row shows where one token looks."
+    )
+    if order:
+        maps["copied"] = maps["copied"][list(order)]
+        maps["difference"] = np.abs(maps["copied"] - maps["true"])
+        limits["difference"] = float(maps["difference"].max()) or 1.0
+        caption += " Heads are matched, and the difference has its own scale."
+    heads = max(map(len, maps.values()))
+    if heads > _MOST_HEADS:
+        caption += f" Only the first {_MOST_HEADS} of {heads} heads are shown."
+    columns = min(heads, _MOST_HEADS)
+    figure = Figure((9, 0.4 + len(maps) * (0.15 + min(1.7, 7.2 / columns))), layout="compressed")
+    grid = figure.subplots(len(maps), columns, squeeze=False)
+    for line, (name, panels) in zip(grid, maps.items(), strict=True):
+        for axes, panel in zip(line, panels, strict=False):
+            colours = "Oranges" if name == "difference" else "Blues"
+            image = axes.imshow(panel, cmap=colours, vmin=0, vmax=limits[name])
+            axes.set(xticks=[], yticks=[])
+            axes.spines[:].set_visible(True)
+        for axes in line[len(panels) :]:
+            axes.set_visible(False)
+        line[0].set_ylabel(name)
+        bar = figure.colorbar(image, ax=list(line), aspect=12, pad=0.03)
+        bar.set_ticks([0, limits[name]], labels=["0", f"{limits[name]:.2g}"], fontsize=8)
+    for h, axes in enumerate(grid[0]):
+        axes.set_title(f"head {h + 1}", loc="center", fontweight="normal", fontsize=9)
+    return Plot("attention", "The attention maps", caption, figure)

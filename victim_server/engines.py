@@ -1,0 +1,112 @@
+"""How a victim computes its answers: exactly for the papers' models, and in floats for networks."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from attention_core.answers import Answers
+from attention_core.endpoint_info import EndpointInfo
+from attention_core.errors import InputError, Refusal
+from attention_core.evaluation.rounded import Evaluator, rounded_outputs, within_float64
+from attention_core.models.kinds import AnyModel
+from attention_core.models.module import ModuleModel
+from attention_core.models.network import Network
+from attention_core.models.protocol import Model
+from attention_core.numbers import Floats, Integers
+from attention_core.precision import Precision
+from attention_core.queries import Queries
+from victim_server.defences import Defence
+from victim_server.network_work import NetworkWork
+from victim_server.work import Schedule, WorkModel
+
+Hook = Callable[[], None] | None
+
+
+class Pricing(Protocol):
+    def schedule(self, queries: Queries) -> Schedule: ...
+
+
+class Engine(Protocol):
+    precision: Precision
+    compute: str | None
+    max_length: int | None  # that the model itself takes
+    work: Pricing
+
+    def secret(self) -> bytes:
+        """A key that outlives a restart, which would otherwise give new noise to average."""
+
+    def answers(
+        self, queries: Queries, defences: Sequence[Defence], on_near_tie: Hook
+    ) -> Answers: ...
+
+
+def engine_for(model: AnyModel, precision: Precision, asked: EndpointInfo) -> Engine:
+    if isinstance(model, Network):
+        return _NetworkEngine(model, precision, asked)
+    return _OneNumberEngine(model, precision, asked)
+
+
+class _OneNumberEngine:
+    def __init__(self, model: Model, precision: Precision, asked: EndpointInfo) -> None:
+        if asked.top_k:
+            raise InputError("--top-k needs a layer: this model answers with one number")
+        self._model, self._evaluator = model, Evaluator(model, asked.compute)
+        self.precision, self.compute = precision, asked.compute
+        self.max_length: int | None = None
+        self.work: Pricing = WorkModel(model, precision, asked.compute, _screened_digits(asked))
+
+    def secret(self) -> bytes:
+        weights = self._model.W.values.tobytes() + self._model.value_maps.values.tobytes()
+        return hashlib.blake2b(weights, digest_size=32).digest()
+
+    def answers(self, queries: Queries, defences: Sequence[Defence], on_near_tie: Hook) -> Answers:
+        noise = _noise(defences, queries, None)
+        return Answers.of(self._evaluator.answers(queries, self.precision, noise, on_near_tie))
+
+
+class _NetworkEngine:
+    def __init__(self, model: Network, precision: Precision, asked: EndpointInfo) -> None:
+        self._model, self.precision, self.compute = model, within_float64(precision), asked.compute
+        self.max_length: int | None = None
+        self._length: int | None = None
+        if isinstance(model, ModuleModel):
+            self.compute = "float32"
+            self._length, self.max_length = model.intake.length, model.intake.max_length
+        short, long = (self._sample(self._length or min(n, self.max_length or n)) for n in (1, 2))
+        if asked.top_k and short.rows().shape[1] == 1:
+            raise InputError("--top-k needs several outputs: for one, use --precision label:T")
+        per_token = len(long.numbers) - len(short.numbers)
+        numbers = per_token, len(short.numbers) - per_token
+        self.work: Pricing = NetworkWork(model, *numbers, _screened_digits(asked))
+
+    def secret(self) -> bytes:
+        return self._model.digest()
+
+    def answers(self, queries: Queries, defences: Sequence[Defence], on_near_tie: Hook) -> Answers:
+        try:
+            outputs = self._model.outputs(queries, self.compute or "float64")
+        except InputError as error:
+            raise Refusal("model_failed", str(error)) from None
+        rows, noise = outputs.rows(), _noise(defences, queries, outputs.sizes)
+        if noise is not None:
+            rows = rows + noise.reshape(rows.shape)
+        if np.isfinite(rows).all():  # or else top-k would hide the overflow
+            for defence in defences:
+                rows = defence.reveal(rows)
+        return rounded_outputs(outputs.with_values(rows), self.precision)
+
+    def _sample(self, length: int) -> Answers:
+        return self._model.outputs(Queries.of(np.ones((1, length, self._model.dim))))
+
+
+def _noise(defences: Sequence[Defence], queries: Queries, sizes: Integers | None) -> Floats | None:
+    draws = [defence.noise(queries, sizes) for defence in defences]
+    return next((draw for draw in draws if draw is not None), None)
+
+
+def _screened_digits(asked: EndpointInfo) -> float | None:
+    if asked.input_precision:
+        return Precision.parse(asked.input_precision).digits
+    return 0 if asked.max_norm else None

@@ -1,0 +1,43 @@
+"""What a request to a network will cost, in the units of `work`."""
+
+import numpy as np
+
+from attention_core.errors import Refusal
+from attention_core.models.network import Network
+from attention_core.queries import Queries
+from victim_server.limits import MAX_SEQUENCE_WORK, MAX_WORK, STEP_WORK
+from victim_server.work import Schedule, screening, too_much
+
+_SEQUENCE = 20
+_WEIGHT = 0.0005  # per token
+_PAIR = 0.005  # of tokens, per feature
+_OUTPUT = 8  # one number, rounded and written; this price also keeps a reply below 32 MB
+
+
+class NetworkWork:
+    """An answer has `per_token` numbers for each token, and `fixed` more."""
+
+    def __init__(
+        self, model: Network, per_token: int, fixed: int, screened_digits: float | None
+    ) -> None:
+        self._sequence = _SEQUENCE + _OUTPUT * fixed
+        self._token = _WEIGHT * model.size + _OUTPUT * per_token
+        self._pair = _PAIR * model.dim
+        self._screened_digits = screened_digits
+
+    def schedule(self, queries: Queries) -> Schedule:
+        """Refuses with 413 if a smaller batch would do, and with 422 if not."""
+        costs = self._sequence + queries.lengths * (self._token + self._pair * queries.lengths)
+        if costs.max() > MAX_SEQUENCE_WORK:
+            raise Refusal(
+                "sequence_too_costly",
+                f"sequences[{costs.argmax()}] needs more than the limit of "
+                f"{MAX_SEQUENCE_WORK:,} units of work; use fewer tokens",
+            )
+        screened, step = screening(queries, self._screened_digits)
+        work = float(screened + costs.sum())
+        if work > MAX_WORK:
+            raise too_much(queries)
+        steps = np.cumsum(costs) // STEP_WORK
+        starts = np.flatnonzero(np.diff(steps, prepend=-1)).tolist()
+        return Schedule(step, list(map(range, starts, [*starts[1:], len(queries)])), work)
