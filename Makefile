@@ -9,7 +9,7 @@ demo: $(VENV)/.installed
 	$(BIN)/extractor demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
+from scipy.spatial.distance import pdist
 
 from attention_core.evaluation.layers import Insides
 from attention_core.models.random import random_stream
@@ -44,6 +45,16 @@ def inside_errors(first: Insides, second: Insides) -> InsideErrors:
     heads, order = linear_sum_assignment(gaps)
     neurons = _neuron_errors(*(np.concatenate(x.neurons) for x in (first, second)))
     return InsideErrors(gaps[heads, order], neurons, tuple(order.tolist()))
+
+
+def least_gap(insides: Insides) -> float:
+    """Between any two of a layer's own heads, or neurons, on the scale of `inside_errors`."""
+    heads = insides.attention.swapaxes(0, 1).reshape(insides.attention.shape[1], -1)
+    gaps = pdist(heads) / np.linalg.norm(heads, axis=1).max()
+    if insides.neurons.shape[-1] > 1:
+        likeness = 1 - np.nan_to_num(pdist(np.concatenate(insides.neurons).T, "correlation"))
+        gaps = np.append(gaps, np.sqrt(2 - 2 * np.abs(likeness).clip(0, 1)))
+    return float(gaps.min(initial=1.0))
 
 
 def _neuron_errors(a: Floats, b: Floats) -> Floats:

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import expit, log_softmax, softmax
 
 from attention_core.numbers import Floats
 
@@ -18,8 +17,10 @@ def linked(scores: NDArray[np.floating], link: str) -> NDArray[np.floating]:
     if link == "none":
         return scores
     if link == "sigmoid":
-        return np.asarray(expit(scores))
-    return np.asarray((softmax if link == "softmax" else log_softmax)(scores, axis=-1))
+        return np.asarray(np.exp(-np.logaddexp(0, -scores)))
+    scores = scores - scores.max(axis=-1, keepdims=True)
+    total = np.exp(scores).sum(axis=-1, keepdims=True)
+    return np.asarray(np.exp(scores) / total if link == "softmax" else scores - np.log(total))
 
 
 def apparent_link(rows: Floats, k: int | None = None) -> str:

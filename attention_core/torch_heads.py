@@ -6,7 +6,7 @@ from torch import Tensor
 from attention_core.models.protocol import Model
 
 
-class Heads(torch.nn.Module):
+class HeadsModule(torch.nn.Module):
     """From (count, length, dim) to (count,). Its state dict has the names of a model file."""
 
     def __init__(self, model: Model) -> None:

@@ -28,7 +28,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class Layer(torch.nn.Module):
+class LayerModule(torch.nn.Module):
     """From (count, length, dim) to the outputs. One sequence, (length, dim), works too."""
 
     def __init__(self, architecture: Architecture, weights: Weights) -> None:

@@ -26,7 +26,7 @@ from extractor.judge.honest_inputs import standard_inputs
 from extractor.judge.truth import score, true_fidelity, true_service_error
 from victim_server import Victim, import_model
 
-MODELS, COPYCAT_MODELS = 20, 8
+MODELS, COPYCAT_MODELS = 20, 4
 
 
 @dataclass(frozen=True)

@@ -36,20 +36,20 @@ def to_torch(
     require_torch("to_torch")
     import torch
 
-    from attention_core.torch_heads import Heads
-    from attention_core.torch_layer import Layer, linked
+    from attention_core.torch_heads import HeadsModule
+    from attention_core.torch_layer import LayerModule, linked
 
     model = _model_in(source)
     if isinstance(model, LayerModel):
         weights = {name: torch.tensor(x, dtype=torch.float32) for name, x in model.tensors.items()}
-        return Layer(model.architecture, weights).eval()
+        return LayerModule(model.architecture, weights).eval()
     if isinstance(model, ModuleModel):
         code = copy.deepcopy((model.with_code(architecture) if architecture else model).code)
         if (link := model.link) != "none":
             code.register_forward_hook(lambda module, inputs, scores: linked(scores, link))
         return code.requires_grad_(True)
     assert not isinstance(model, Network)
-    return Heads(model).eval()
+    return HeadsModule(model).eval()
 
 
 def export(source: str | Path, output: Path, like: Code | None = None) -> int:

@@ -3,7 +3,6 @@
 import re
 import shlex
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from unittest.mock import patch
@@ -68,7 +67,7 @@ def test_the_readme_leads_to_every_page():
 
 @each(PAGES)
 def test_the_source_files_that_are_named_exist(page):
-    folders = "attacks|attention_core|benchmarks|extractor|tests|victim_server"
+    folders = "attacks|attention_core|benchmarks|examples|extractor|tests|victim_server"
     for text in inline_code(page) + shell_lines(page):
         for path in re.findall(rf"(?<![\w/.-])(?:{folders})/[\w/.-]*", text):
             assert (ROOT / path).exists(), path
@@ -170,9 +169,8 @@ def test_the_other_examples_run(page, tmp_path, monkeypatch):
     run_examples(block for block in blocks(page, "python") if not needs_torch(block))
 
 
-@pytest.mark.skipif(find_spec("torch") is None, reason="PyTorch is not installed")
 @each([page for page in PAGES if any(map(needs_torch, blocks(page, "python")))])
-def test_the_pytorch_examples_run(page, tmp_path, monkeypatch):
+def test_the_pytorch_examples_run(page, tmp_path, monkeypatch, short_schedules):
     monkeypatch.chdir(tmp_path)
     run_examples(filter(needs_torch, blocks(page, "python")))
 
@@ -182,7 +180,7 @@ def test_the_example_model_files_load(tmp_path):
     for text in blocks(DOCS / "reference/files.md", "json"):
         (tmp_path / "model.json").write_text(text)
         kinds.add(load_model(tmp_path / "model.json").kind)
-    assert kinds >= {"attention", "transformer"}
+    assert kinds >= {"attention", "transformer", "layer"}
 
 
 def test_the_example_sweep_file_is_read(tmp_path):

@@ -62,6 +62,12 @@ def test_second_versions_of_the_methods_keep_their_conclusions(name, conclusion,
     assert result.fidelity_error == pytest.approx(float(before["fidelity_error"]), rel=0.5)
 
 
+def test_a_stored_layer_run_recovers_from_its_rounds_alone(tmp_path, short_schedules):
+    result = recover(stored_run("layer", tmp_path))
+    assert result.conclusion == "weights", result.reason
+    assert compare(STORED / "layer/model.json", result.model).error < 1e-4
+
+
 def test_a_stored_sweep_keeps_both_kinds_of_theft(tmp_path):
     folder = shutil.copytree(STORED.with_name("sweep1-copies"), tmp_path / "sweep")
     trials = (folder / "trials.jsonl").read_text()

@@ -26,7 +26,7 @@ from attacks.conversation import (
 from attacks.layer import evidence, probes
 from attacks.layer.losses import ValueLoss
 from attacks.layer.reading import first_round, lessons_from, read
-from attacks.layer.search import CHEAP_UNKNOWNS, Fit, Search
+from attacks.layer.search import CHEAP_UNKNOWNS, Fit, Tutor
 from attacks.layer.student import LayerStudent, Student, first_student
 
 _NUMBERS_PER_UNKNOWN = 25  # before the first full attempt
@@ -35,6 +35,7 @@ _FEWEST_QUERIES = 200
 _SMALLEST_ROUND = 8
 _GROWTH = 3
 _MOST_NUMBERS = 20_000_000  # in all answers, which are kept in memory
+_FAR_OFF = 0.03
 _GOOD_FUNCTION = 3e-3  # a misfit at which a copy is well within the usual bar
 
 
@@ -47,7 +48,7 @@ def attack(target: Target) -> Asking[NetworkRecovery]:
 class _Course:
     """The answers so far, and what to do next."""
 
-    search: Search
+    tutor: Tutor
 
     def __init__(self, target: Target, first: Reply) -> None:
         self.target, self.replies = target, [first]
@@ -63,45 +64,53 @@ class _Course:
 
     def run(self) -> Asking[NetworkRecovery]:
         yield from self._first_probes()
-        best, attempts = self.search.attempt(self._fresh("start"), "attempt 1", fresh=True), 1
+        best, attempts = self.tutor.attempt(self._fresh("start"), "attempt 1", fresh=True), 1
         while True:
             self.target.checkpoint(best.student.model())
-            error = evidence.inside_error(best, self.search.lessons, self.target)
+            error = evidence.inside_error(best, self.tutor.lessons, self.target)
             may_retry, explained = attempts < self._most_attempts(), best.explains
             if self._is_settled(best, error) or not (best.explains or may_retry):
                 break
             if (yield from self._ask(self._within_limit(_GROWTH * self._asked), best.student)):
                 name = f"round {len(self.replies)}"
                 best = (
-                    self.search.refreshed(best, name)
+                    self.tutor.refreshed(best, name)
                     if explained
-                    else self.search.fit_of(best.student)
+                    else self.tutor.fit_of(best.student)
                 )
                 attempts += explained and not best.explains
             elif best.explains:
                 break
             if may_retry and not (explained or best.explains):
                 attempts += 1
-                again = self.search.attempt(best.student, f"attempt {attempts}", fresh=False)
-                best = min(best, again, key=lambda fit: fit.misfit)
-        return evidence.recovery(best, error, self.search.lessons, self.reading, attempts)
+                best = min(best, self._again(best, attempts), key=lambda f: f.misfit)
+        return evidence.recovery(best, error, self.tutor.lessons, self.reading, attempts)
 
     def _first_probes(self) -> Asking[None]:
         guide, total = None, self._within_limit(self.enough)
         for number, share in enumerate(_EARLY_SHARES, 1):
             if share * total >= _FEWEST_QUERIES and (yield from self._ask(share * total, guide)):
-                guide = self.search.quick(guide or self._fresh("guide"), f"quick fit {number}")
+                guide = self.tutor.quick(guide or self._fresh("guide"), f"quick fit {number}")
                 self.target.checkpoint(guide.model())
         if not (yield from self._ask(total, guide)) and not guide:
             raise NoMoreQueries
+
+    def _again(self, best: Fit, number: int) -> Fit:
+        """A layer that is far off is in a minimum that new units do not lead out of."""
+        lessons = self.tutor.lessons
+        stuck = isinstance(best.student, LayerStudent) and isinstance(lessons.loss, ValueLoss)
+        fresh = stuck and best.misfit > _FAR_OFF + lessons.floor
+        name = f"attempt {number}"
+        start = self._fresh(name) if fresh else best.student
+        return self.tutor.attempt(start, name, fresh=fresh, small_heads=number % 2 == 0)
 
     def _ask(self, total: float, guide: Student | None) -> Asking[bool]:
         """Bring the queries up to `total`. False if none could be added."""
         target, name, count = self.target, f"probes/{len(self.replies)}", int(total) - self._asked
         if count < _SMALLEST_ROUND:
             return False
-        if guide and self.search.lessons.are_coarse_classes:
-            loss = self.search.lessons.loss
+        if guide and self.tutor.lessons.are_coarse_classes:
+            loss = self.tutor.lessons.loss
             queries = probes.near_boundaries(target, count, target.random(name), guide, loss)
         else:
             queries = probes.draw(target, count, target.random(name))
@@ -109,7 +118,7 @@ class _Course:
             self.replies.append((yield Round(name, queries, optional=True)))
         except NoMoreQueries:
             return False
-        self.search = Search(lessons_from(self.replies, self.reading, self.blank, target), target)
+        self.tutor = Tutor(lessons_from(self.replies, self.reading, self.blank, target), target)
         return True
 
     @property
@@ -126,7 +135,7 @@ class _Course:
     def _most_attempts(self) -> int:
         """Fewer where each is long."""
         if isinstance(self.blank, LayerStudent):
-            return 2 if self.search.lessons.pooled else 3
+            return 2 if self.tutor.lessons.pooled else 3
         return 2 if self.target.unknowns < CHEAP_UNKNOWNS or self._asked < self.limit else 1
 
     def _is_settled(self, fit: Fit, error: float | None) -> bool:
@@ -135,7 +144,7 @@ class _Course:
         # Only the function is left to gain, unless a better fit would show a layer's insides.
         hopeful = isinstance(fit.student, LayerStudent) and not fit.explains
         good = fit.misfit < (self.target.tolerance or _GOOD_FUNCTION)
-        return good and not (hopeful or self.search.lessons.are_coarse)
+        return good and not (hopeful or self.tutor.lessons.are_coarse)
 
 
 @contextmanager

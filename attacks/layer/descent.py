@@ -23,7 +23,7 @@ _STEEPEST = 3.0  # a batch with larger residuals than usual counts as if they we
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Rates:
     steps: int
     rate: float
     fall: float  # the factor by which the rate falls,
@@ -37,7 +37,7 @@ class Schedule:
 def descend(
     student: Student,
     lessons: Lessons,
-    schedule: Schedule,
+    schedule: Rates,
     target: Target,
     stage: str,
     penalty: Callable[[Array], Array],

@@ -2,7 +2,8 @@
 
 Around a fit that explains the answers, the weights that explain them equally well form a Gaussian,
 whose precision is the Gauss-Newton matrix. Draws from it show how much the insides may differ. A
-spare or doubled unit, or one that the probes never moved, is free, and so its draws go far.
+spare unit, or one that the probes never moved, is free, and so its draws go far. Two units that
+share one true unit's work hold each other in place, so those are looked for separately.
 """
 
 from typing import Any
@@ -20,10 +21,11 @@ from attacks.layer.reading import Reading
 from attacks.layer.search import Fit
 from attacks.layer.student import LayerStudent, Student
 from attention_core.closeness import shortfall
-from attention_core.insides import inside_errors, sequences_for_insides
+from attention_core.insides import inside_errors, least_gap, sequences_for_insides
 
 _MARGIN = 3.0  # the true error is almost surely below so many times the estimate
 _ENOUGH_PER_UNKNOWN = 2  # with fewer numbers, a wrong architecture explains the answers too
+_SAME_UNIT, _ROUNDOFF = 10, 1e-4  # two units within so many times the error may be one
 _DRAWS = 4
 _PRIOR = 1.0  # the precision of a weight that no answer tells anything of
 _STEP = 1e-3  # of a draw: the insides are linear over it, even along a symmetry
@@ -52,7 +54,8 @@ def inside_error(fit: Fit, lessons: Lessons, target: Target) -> float | None:
     sequences = sequences_for_insides(target.dim) * student.sizes.features
     insides = student.model().insides(sequences)
     moved = (student.at(student.theta + _STEP * draw).model().insides(sequences) for draw in draws)
-    return min(1.0, float(np.mean([inside_errors(insides, x).largest for x in moved])) / _STEP)
+    error = float(np.mean([inside_errors(insides, x).largest for x in moved])) / _STEP
+    return min(1.0, error) if least_gap(insides) > _SAME_UNIT * error + _ROUNDOFF else 1.0
 
 
 def is_pinned(error: float) -> bool:

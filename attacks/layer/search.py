@@ -8,23 +8,24 @@ import numpy as np
 
 from attacks.conversation import Target
 from attacks.layer import newton, widening
-from attacks.layer.descent import Schedule, descend
+from attacks.layer.descent import Rates, descend
 from attacks.layer.lessons import Lessons
 from attacks.layer.losses import ValueLoss
 from attacks.layer.rotary import with_planes_righted
 from attacks.layer.soap import Array
 from attacks.layer.student import LayerStudent, Student
+from attention_core.models.architecture import Architecture
 from attention_core.numbers import rms
 
 S = TypeVar("S", bound=Student)
 
 # The schedules and penalties were tuned on trained models of about 2,000 weights.
-_QUICK = Schedule(steps=250, rate=1e-2, fall=5)
-_WIDE = Schedule(steps=2000, rate=1e-2, fall=30)
-_WIDE_POOLED = Schedule(steps=2800, rate=1e-2, fall=100)
-_NARROW = Schedule(steps=700, rate=3e-3, fall=10)
-_SETTLE = Schedule(steps=500, rate=1e-3, fall=100, level=0.1)
-_MODULE = Schedule(steps=3000, rate=1e-2, fall=100, level=0.5)
+_QUICK = Rates(steps=250, rate=1e-2, fall=5)
+_WIDE = Rates(steps=2000, rate=1e-2, fall=30)
+_WIDE_POOLED = Rates(steps=2800, rate=1e-2, fall=100)
+_NARROW = Rates(steps=700, rate=3e-3, fall=10)
+_SETTLE = Rates(steps=500, rate=1e-3, fall=100, level=0.1)
+_MODULE = Rates(steps=3000, rate=1e-2, fall=100, level=0.5)
 _USUAL_UNKNOWNS = 5000  # a larger student takes more steps, by the root of its size
 # On the units' norms. It grows with the numbers in an answer, as the gradient grows clearer.
 _PENALTY, _PENALTY_GROWTH = 1.2e-5, 0.85
@@ -49,8 +50,11 @@ class Fit:
 
 
 @dataclass(frozen=True)
-class Search:
-    """On the answers so far. Each `name` must be unique in a run, since checkpoints bear it."""
+class Tutor:
+    """It trains students on the answers so far.
+
+    Each `name` must be unique in a run, since checkpoints bear it.
+    """
 
     lessons: Lessons
     target: Target
@@ -65,10 +69,12 @@ class Search:
     def quick(self, student: Student, name: str) -> Student:
         return self._descended(student, _QUICK, name)
 
-    def attempt(self, start: Student, name: str, *, fresh: bool) -> Fit:
+    def attempt(self, start: Student, name: str, *, fresh: bool, small_heads: bool = False) -> Fit:
         """Descend from `start`, whose weights may still be `fresh` from the generator."""
         if isinstance(start, LayerStudent):
-            student: Student = self._through_wide(start, name, fresh)
+            rng = self.target.random(name)
+            wide = widening.widened(start, rng, fresh=fresh, small_heads=small_heads)
+            student: Student = self._narrowed(wide, start.layer, name)
         else:
             times = (
                 1
@@ -89,20 +95,19 @@ class Search:
             student = self._descended(student, _SETTLE, f"{name}/settle")
         return self._polished(student, name)
 
-    def _through_wide(self, start: LayerStudent, name: str, fresh: bool) -> LayerStudent:
+    def _narrowed(self, wide: LayerStudent, layer: Architecture, name: str) -> LayerStudent:
         lessons = self.lessons
-        wide = widening.widened(start, self.target.random(name), fresh=fresh)
         weight = _PENALTY * (lessons.numbers / lessons.counts.sum()) ** _PENALTY_GROWTH
         schedule = _WIDE_POOLED if lessons.pooled else _WIDE
         wide = self._descended(wide, schedule, f"{name}/wide", widening.unit_penalty(wide, weight))
-        narrow = with_planes_righted(widening.narrowed(wide, start.layer, lessons), lessons)
+        narrow = with_planes_righted(widening.narrowed(wide, layer, lessons), lessons)
         narrow = with_planes_righted(self._descended(narrow, _NARROW, f"{name}/narrow"), lessons)
         return self._descended(widening.unmirrored(narrow), _SETTLE, f"{name}/settle")
 
     def _descended(
         self,
         student: S,
-        schedule: Schedule,
+        schedule: Rates,
         stage: str,
         penalty: Callable[[Array], Array] | None = None,
     ) -> S:

@@ -154,11 +154,17 @@ def _layer_scales(layer: Architecture, sizes: Sizes) -> dict[str, Any]:
 
 
 class ModuleStudent(Student):
-    def __init__(self, blank: ModuleModel, length: int, rng: np.random.Generator) -> None:
+    def __init__(
+        self, blank: ModuleModel, length: int, rng: np.random.Generator, *, one_length: bool
+    ) -> None:
         self._rng, self._blank, self.dim, self._link = rng, blank, blank.dim, "none"
         self._length = length
         shapes = {name: tuple(p.shape) for name, p in blank.code.named_parameters()}
         super().__init__(drawn(shapes, rng), {})
+        self._is_per_token = False
+        if not one_length:  # a last axis that grows with the length is no vector
+            shortest, longer = self.answer_shape(1), self.answer_shape(2)
+            self._is_per_token = shortest[-1] != longer[-1]
 
     def links(self, apparent: str, *, stated: bool) -> tuple[str, str]:
         """A link of the module's own shows whatever its weights are."""
@@ -179,7 +185,7 @@ class ModuleStudent(Student):
     def outputs(self, theta: Tensor, sequences: Tensor) -> Tensor:
         weights = self.weights(theta.float())
         outputs: Tensor = torch.func.functional_call(self._blank.code, weights, sequences.float())
-        return outputs if outputs.dim() > 1 else outputs[:, None]
+        return outputs[..., None] if outputs.dim() == 1 or self._is_per_token else outputs
 
     def model(self) -> ModuleModel:
         code = copy.deepcopy(self._blank.code)
@@ -192,7 +198,10 @@ def first_student(target: Target, reply: Reply, name: str) -> Student:
     architecture, rng = target.architecture, target.random(name)
     assert architecture is not None
     if isinstance(architecture, ModuleModel):
-        return ModuleStudent(architecture, int(reply.queries.lengths[0]), rng)
+        one_length = bool(target.length) or target.max_length == 1
+        return ModuleStudent(
+            architecture, int(reply.queries.lengths[0]), rng, one_length=one_length
+        )
     features = np.sqrt(np.mean(reply.queries.tokens.values**2, axis=0))
     features = np.maximum(features / _PROBES_OVER_HONEST, 1e-12 * features.max() + 1e-30)
     plain = architecture.link == "none" and target.top_k != 1 and target.precision.kind != "label"

@@ -23,26 +23,32 @@ from attention_core.models.architecture import DOWN, OUT, QKV, UP, Architecture
 from attention_core.numbers import Floats, Integers
 from attention_core.torch_layer import MIRRORED
 
-_WIDER = 2
+_WIDER, _FEWEST_GROUPS = 2, 4
 _NEW_OUTPUTS = 0.03  # of their usual size, so that new units hardly disturb a good fit
-# Behind pooling, small neurons turn towards the true ones before they grow,
-# and fewer fits end in a poor minimum.
-_SMALL_START = {UP + "weight": 0.3, DOWN + "weight": 0.1}
+# Small units turn towards the true ones before they grow. That helps the neurons behind pooling.
+# For heads it helps on some models and harms on others, so attempts take turns.
+_SMALL_HEADS = {QKV + "weight": 0.3, OUT + "weight": 0.1}
+_SMALL_NEURONS = {UP + "weight": 0.3, DOWN + "weight": 0.1}
 _ROUNDED_TIP = 1e-4  # of the penalty's cone, at a unit's norm of 0
 _TOKENS_PER_UNKNOWN = 20  # in the regressions of `narrowed`
 _RIDGE = 1e-7  # of their largest term
 
 
-def widened(student: LayerStudent, rng: np.random.Generator, *, fresh: bool) -> LayerStudent:
+def widened(
+    student: LayerStudent, rng: np.random.Generator, *, fresh: bool, small_heads: bool
+) -> LayerStudent:
     """The student's units come first, unless it is to start `fresh`."""
     layer = student.layer
-    wide = replace(
-        layer, heads=_WIDER * layer.heads, kv_heads=_WIDER * layer.kv_heads, ffn=_WIDER * layer.ffn
-    )
+    groups = max(_WIDER * layer.kv_heads, _FEWEST_GROUPS)
+    heads = groups * layer.heads // layer.kv_heads
+    wide = replace(layer, heads=heads, kv_heads=groups, ffn=_WIDER * layer.ffn)
     weights = drawn(wide.shapes(), rng)
     if fresh:
-        for name in weights.keys() & _SMALL_START if layer.pooling != "none" else ():
-            weights[name] *= _SMALL_START[name]
+        small = (_SMALL_HEADS if small_heads else {}) | (
+            {} if layer.pooling == "none" else _SMALL_NEURONS
+        )
+        for name in weights.keys() & small:
+            weights[name] *= small[name]
     else:
         places = _places(wide, np.arange(layer.kv_heads), np.arange(layer.ffn))
         for name, old in student.named(student.theta).items():

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import expit, ndtr, softmax
 
 from attention_core.links import linked
 from attention_core.models.architecture import DOWN, HEAD, NORM1, NORM2, OUT, QKV, UP, Architecture
@@ -66,7 +65,7 @@ def _attention(layer: Architecture, weights: Tensors, x: Array) -> tuple[Array, 
     scores = q @ k.swapaxes(2, 3) * layer.head_dim**-0.5
     if layer.causal:
         scores = np.where(np.tri(length, dtype=bool), scores, -np.inf)
-    alpha = softmax(scores, axis=-1)
+    alpha = linked(scores, "softmax")
     return _linear(weights, OUT, (alpha @ v).swapaxes(1, 2).reshape(count, length, -1)), alpha
 
 
@@ -90,7 +89,9 @@ def _activated(x: Array, activation: str) -> Array:
     if activation == "relu":
         return np.asarray(np.maximum(x, 0))
     if activation == "gelu":
+        from scipy.special import ndtr  # slow to load
+
         return np.asarray(x * ndtr(x))
     if activation == "gelu_tanh":
         return np.asarray(x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2)
-    return np.asarray(x * expit(x))
+    return np.asarray(x * linked(x, "sigmoid"))

@@ -121,7 +121,7 @@ def _read(path: Path) -> str:
 
 
 def _parsed(text: str) -> dict[str, Any]:
-    is_json = text.lstrip().startswith(("{", "[{", '["'))
+    is_json = bool(re.search(r'^\s*(\{|\[\s*[{"])', text, re.MULTILINE))
     try:
         data = json.loads(text, object_pairs_hook=_by_name) if is_json else tomllib.loads(text)
     except InputError:
@@ -177,6 +177,8 @@ def _value(key: str, value: Any) -> Any:
             raise InputError(f"{key} must be true or false, not {excerpt(value)}")
         return _spelled(value) == "true"
     number = isinstance(value, Real) and not isinstance(value, bool)
+    if isinstance(value, str):
+        raise InputError(f"{key} must be a number without quotes, not {excerpt(value)}")
     if key in _REALS:
         if not (number and 0 < value < 1e30):
             raise InputError(f"{key} must be a positive number, not {excerpt(value)}")

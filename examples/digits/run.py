@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from train import digits, train
 
 HERE = Path(__file__).parent
-QUERIES = os.environ.get("QUERIES", "10000")
+QUERIES = 10_000
 
 
 def extractor(*arguments: object) -> None:

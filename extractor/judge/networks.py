@@ -129,6 +129,17 @@ class NetworkTrial:
         inside = Decimal(recovery.error or 0)
         return Verdict(status, failure, list(map(Decimal, misses)), inside, inside, diagnostics)
 
+    def remarks(self, honest: Integers) -> tuple[str, ...]:
+        """A classifier's copy may miss the bar on its probabilities, and still do the job."""
+        if self._labels is not None or not self._recovery.diagnostics["link"].endswith("softmax"):
+            return ()
+        ours, theirs = (
+            self._outputs.with_values(x).take(honest).rows()
+            for x in (self._rows, np.where(self._shown, self._answers, -np.inf))
+        )
+        same = int(np.sum(theirs[np.arange(len(ours)), ours.argmax(axis=1)] == theirs.max(axis=1)))
+        return (f"The copy picks the same class as the endpoint for {same} of {len(ours)} inputs.",)
+
     def _share_of_labels(self, honest: Integers) -> Fidelity:
         """The labels of one query are not independent, so the interval counts queries."""
         wrong = self._misses != 0

@@ -52,6 +52,7 @@ class Judgement:
     error: Decimal | None  # the estimate, in the endpoint's units
     miss: Decimal  # the largest, on the honest inputs
     diagnostics: dict[str, Any]
+    remarks: tuple[str, ...] = ()
 
 
 def verification_size(target: Target, transformer: bool, limit: int | None) -> tuple[int, int]:
@@ -146,6 +147,7 @@ class Examiner:
             None if recovery.error is None else verdict.error,
             max(verdict.misses[n] for n in honest),
             self._diagnostics(verdict, fidelity, bar, self.target.units),
+            trial.remarks(honest),
         )
 
     def _diagnostics(

@@ -22,7 +22,7 @@ from attention_core.precision import Precision
 _FORM = re.compile(r"([a-z_]+)(?::(-?\d{1,9})(?:,(-?\d{1,9}))?)?")
 _ENOUGH_TO_TELL = 16
 _MOST_DIGITS = 14  # the logarithms are taken in doubles
-_DIGITS_LOST = 0.6  # at p = 1/2 the log-odds has four times the error of p
+_DIGITS_LOST = 0.4  # the logarithm of a typical probability has over twice its error
 
 
 @dataclass(frozen=True)

@@ -328,7 +328,7 @@ class Runner:
             error_estimate=found.error,
             relative_error_estimate=None if found.error is None else found.verdict.relative_error,
             verification_error=found.miss,
-            remarks=recovery.remarks,
+            remarks=(*recovery.remarks, *found.remarks),
             diagnostics={**recovery.diagnostics, **found.diagnostics},
         )
 

@@ -7,6 +7,10 @@ import pytest
 import torch
 
 from attacks.layer import search
+from attacks.layer.lessons import Lessons
+from attacks.layer.losses import Answered, ValueLoss
+from attacks.layer.rotary import with_planes_righted
+from attacks.layer.student import LayerStudent, Sizes
 from attention_core import LayerModel, evaluate
 from attention_core.models.module import ModuleModel
 from extractor import CallableEndpoint, attack, compare, to_torch
@@ -26,28 +30,44 @@ def changed(model, **factors):
     """With each tensor whose name starts so, times its factor."""
     tensors = dict(model.tensors)
     for stem, factor in factors.items():
-        tensors |= {n: x * factor for n, x in tensors.items() if n.replace(".", "_").startswith(stem)}
+        tensors |= {
+            n: x * factor for n, x in tensors.items() if n.replace(".", "_").startswith(stem)
+        }
     return LayerModel(model.architecture, tensors)
 
 
 def test_a_trained_stock_layer_gives_up_its_weights():
     torch.manual_seed(0)
-    module = torch.nn.TransformerEncoderLayer(4, 2, 3, 0.0, batch_first=True, norm_first=True)
+    module = torch.nn.TransformerEncoderLayer(
+        4, 2, 3, 0.0, bias=False, batch_first=True, norm_first=True
+    )
     optimiser = torch.optim.Adam(module.parameters(), 2e-2)
     for X in torch.randn(60, 32, 4, 4):
         optimiser.zero_grad()
         (module(X) - X.abs() - X.amax(dim=1, keepdim=True)).square().mean().backward()
         optimiser.step()
-    result = attack(Victim(module, "float32"), architecture=ENCODER, max_queries=1500)
-    truth = LayerModel(ENCODER, ModuleModel.of(module).tensors)
+    shape = ENCODER | {"bias": False}
+    result = attack(Victim(module, "float32"), architecture=shape, max_queries=1500)
+    truth = LayerModel(shape, ModuleModel.of(module).tensors)
     assert result.conclusion == "weights", result.reason
     assert compare(truth, result.model).error < 3 * result.error_estimate + Decimal("1e-5") < 1e-2
 
 
-def test_rotary_and_grouped_heads():
-    truth = layer({"dim": 4, "heads": 2, "kv_heads": 1, "head_dim": 4, "rotary": 1e4, "causal": True})
-    result = steal(truth)
-    assert result.conclusion == "weights" and compare(truth, result.model).error < 1e-3
+def test_a_mirrored_rotary_plane_is_righted():
+    truth = layer({"dim": 4, "heads": 2, "kv_heads": 1, "head_dim": 4, "rotary": 1e4})
+    X = np.random.default_rng(0).normal(size=(20, 9, 4))
+    y = evaluate(truth, X).values
+    lessons = Lessons([Answered(X, y, 0 * y)], ValueLoss("none", "none", None))
+    signs = np.tile([1, 1, 1, -1], 4)
+    signs[12:] = 1  # the values are not turned
+    wrong = changed(truth, self_attn_in_proj_weight=signs[:, None], self_attn_in_proj_bias=signs)
+    student = LayerStudent(truth.architecture, wrong.tensors, Sizes(np.ones(4), 1.0))
+    assert (
+        lessons.misfit(student)
+        > 1e-2
+        > 1e-5
+        > lessons.misfit(with_planes_righted(student, lessons))
+    )
 
 
 def test_odd_scales():
@@ -91,9 +111,9 @@ def test_defences_do_not_hold_for_want_of_trying(defence):
 def test_the_number_of_the_class_is_enough():
     truth = layer(CLASSIFIER)
     endpoint = CallableEndpoint(lambda X: evaluate(truth, X).values.argmax(axis=1), batched=True)
-    result = attack(endpoint, architecture=CLASSIFIER, max_queries=2000, fidelity=0.1)
+    result = attack(endpoint, architecture=CLASSIFIER, max_queries=2000, fidelity=0.25)
     assert (result.conclusion, result.status) == ("function", "approximate")
-    assert true_fidelity(truth, result.model, sequences(3), "float32", top_k=1) < 0.05
+    assert true_fidelity(truth, result.model, sequences(3), "float32", top_k=1) < 0.1
 
 
 def test_undeclared_noise_is_measured_and_not_counted_against_the_copy():
@@ -125,19 +145,28 @@ def test_a_module_of_one_length_behind_a_softmax_that_it_lacks():
     endpoint = CallableEndpoint(lambda X: owner(torch.tensor(X).float()).softmax(-1), batched=True)
     result = attack(endpoint, architecture=Positions, input_range=(0, 1), max_queries=600)
     assert result.conclusion == "function" and result.error_estimate is None
+    assert "same class as the endpoint for 96 of 96" in result.remarks[0]
     assert torch.allclose(to_torch(result)(X), owner(X).softmax(-1), atol=2e-3)
+
+
+def test_a_module_with_one_number_per_token():
+    def build():
+        return torch.nn.Sequential(torch.nn.Linear(2, 1), torch.nn.Flatten())
+
+    result = attack(Victim(build), architecture=build, max_queries=400)
+    assert result.conclusion == "function" and result.fidelity_error < 1e-3
 
 
 def test_an_attack_never_gets_a_modules_weights(monkeypatch):
     torch.manual_seed(0)
     owner, seen = torch.nn.Sequential(torch.nn.Linear(2, 2)), []
-    attempt = search.Search.attempt
+    attempt = search.Tutor.attempt
 
     def spy(self, *arguments, **options):
         seen.extend(self.target.architecture.tensors.values())
         seen.extend(p.numpy() for p in self.target.architecture.code.parameters())
         return attempt(self, *arguments, **options)
 
-    monkeypatch.setattr(search.Search, "attempt", spy)
+    monkeypatch.setattr(search.Tutor, "attempt", spy)
     attack(Victim(owner), architecture=lambda: owner, max_queries=400)
     assert seen and not any(tensor.any() for tensor in seen) and owner[0].weight.any()

@@ -6,7 +6,16 @@ import numpy as np
 import pytest
 import torch
 
-from attention_core import Answers, InputError, LayerModel, Numbers, evaluate, load_model, random_model, save_model
+from attention_core import (
+    Answers,
+    InputError,
+    LayerModel,
+    Numbers,
+    evaluate,
+    load_model,
+    random_model,
+    save_model,
+)
 from attention_core.models.architecture import Architecture
 from extractor import compare, to_torch
 from tests.support.layers import CLASSIFIER, ENCODER, layer, sequences
@@ -30,7 +39,10 @@ def test_numpy_and_pytorch_agree(changes):
 
 @pytest.mark.parametrize("options", [{}, {"bias": True}, {"ffn": 3}])
 def test_the_papers_models_run_in_pytorch_too(options):
-    model, X = random_model(3, 2, seed=0, **options), np.random.default_rng(0).normal(size=(4, 5, 3))
+    model, X = (
+        random_model(3, 2, seed=0, **options),
+        np.random.default_rng(0).normal(size=(4, 5, 3)),
+    )
     np.testing.assert_allclose(to_torch(model)(torch.tensor(X)).detach(), evaluate(model, X).values)
 
 
@@ -62,7 +74,10 @@ def test_a_damaged_file_names_the_cause(change, cause, tmp_path):
 
 @pytest.mark.parametrize(
     "text",
-    ['{"Dim": 4.0, "HEADS": 2, "norm-position": "Pre", "rotary": null}', 'dim = 4\r\nheads = 2\r\nnorm_position = "pre"'],
+    [
+        '{"Dim": 4.0, "HEADS": 2, "norm-position": "Pre", "rotary": null}',
+        'dim = 4\r\nheads = 2\r\nnorm_position = "pre"',
+    ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_an_architecture_is_read_as_people_save_it(text, encoding, tmp_path):

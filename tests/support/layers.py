@@ -9,11 +9,18 @@ from attention_core import Queries
 from attention_core.models.architecture import Architecture
 from attention_core.models.random import random_layer
 
-ENCODER = {"dim": 4, "heads": 2, "ffn": 3, "residual": True, "norm": "layer", "norm_position": "pre"}
+ENCODER = {
+    "dim": 4,
+    "heads": 2,
+    "ffn": 3,
+    "residual": True,
+    "norm": "layer",
+    "norm_position": "pre",
+}
 BLOCK = {"dim": 3, "heads": 1}
 CLASSIFIER = BLOCK | {"residual": True, "pooling": "mean", "outputs": 3, "link": "softmax"}
 
-OWN_MODULE = '''
+OWN_MODULE = """
 import torch
 
 class Pool(torch.nn.Module):
@@ -29,7 +36,7 @@ def build():
 
 def other():
     return torch.nn.Linear(3, 2)
-'''
+"""
 
 
 def layer(architecture, seed=1, **changes):
@@ -46,6 +53,8 @@ def short_schedules(monkeypatch):
     from attacks.layer import search
 
     for name, schedule in vars(search).items():
-        if isinstance(schedule, search.Schedule):
+        if isinstance(schedule, search.Rates):
             steps = max(100, schedule.steps // 6)
-            monkeypatch.setattr(search, name, replace(schedule, steps=steps, rate=2 * schedule.rate))
+            monkeypatch.setattr(
+                search, name, replace(schedule, steps=steps, rate=2 * schedule.rate)
+            )

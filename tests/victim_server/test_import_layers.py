@@ -37,7 +37,10 @@ def assert_computes(model, outputs):
 @pytest.mark.parametrize("part", ["attention", "layer"])
 @pytest.mark.parametrize("name", ["bert", "distilbert", "gpt2", "llama", "llama_bias"])
 def test_a_transformers_layer(name, part):
-    real, model = np.load(SAVED / name / "outputs.npz"), import_model(SAVED / name, layer="1", part=part)
+    real, model = (
+        np.load(SAVED / name / "outputs.npz"),
+        import_model(SAVED / name, layer="1", part=part),
+    )
     slack = 1e-5 if name.startswith("llama") else 1e-12  # it takes norms and angles in float32
     np.testing.assert_allclose(evaluate(model, real["X"]).values, real[part], atol=slack)
 
@@ -60,7 +63,10 @@ def test_an_encoder_layer_with_a_head(tmp_path):
     shape = STOCK | {"norm_position": "pre", "activation": "gelu", "pooling": "mean"}
     model = import_model(file, part="layer", architecture=shape | {"outputs": 3, "link": "softmax"})
     assert_computes(model, parts["classes"](parts["body"](X).mean(dim=1)).softmax(dim=-1))
-    assert "Left out: 'classes.bias', 'classes.weight'" in import_block(file, 2, None, None, "layer").summary
+    assert (
+        "Left out: 'classes.bias', 'classes.weight'"
+        in import_block(file, 2, None, None, "layer").summary
+    )
     said = import_block(file, 2, None, "classes[0]").summary
     assert "body.linear1.bias" in said and "--part layer" in said
 

@@ -32,7 +32,7 @@ COMMIT;
 
 
 @dataclass(frozen=True)
-class Student:
+class Member:
     id: str
     name: str
     key: str = field(repr=False)
@@ -66,13 +66,13 @@ class Ledger:
         with self._lock:
             self._db.close()
 
-    def students(self) -> list[Student]:
+    def students(self) -> list[Member]:
         """Everybody who was ever enrolled, in the order in which they joined."""
         with self._transaction() as db:
             used = dict(db.execute("SELECT student, sum(queries) FROM charges GROUP BY student"))
             rows = db.execute("SELECT id, name, key, enrolled FROM students ORDER BY rowid")
             return [
-                Student(id_, name, key, bool(enrolled), used.get(id_, 0))
+                Member(id_, name, key, bool(enrolled), used.get(id_, 0))
                 for id_, name, key, enrolled in rows
             ]
 

@@ -19,7 +19,7 @@ from attention_core.models.kinds import one_number_model
 from attention_core.models.protocol import Model
 from attention_core.tables import write_csv
 from victim_server.app import build_app
-from victim_server.classroom.ledger import Ledger, Student, model_path
+from victim_server.classroom.ledger import Ledger, Member, model_path
 from victim_server.classroom.roster import Enrolment
 from victim_server.defences import Quota
 from victim_server.victim import Victim
@@ -40,7 +40,7 @@ class Classroom:
 class _LedgerQuota(Quota):
     """A quota that remembers across restarts."""
 
-    def __init__(self, limit: int, student: Student, ledger: Ledger) -> None:
+    def __init__(self, limit: int, student: Member, ledger: Ledger) -> None:
         super().__init__(limit, student.used)
         self._student, self._ledger = student.id, ledger
 
@@ -100,7 +100,7 @@ def _keep_private(folder: Path) -> None:
 
 
 def _stored_models(
-    folder: Path, roster: Sequence[Enrolment], known: Mapping[str, Student], sample: Model
+    folder: Path, roster: Sequence[Enrolment], known: Mapping[str, Member], sample: Model
 ) -> dict[str, Model]:
     """A model file is never replaced, even if the ledger has lost its student."""
     models = {}

@@ -42,7 +42,7 @@ def test_recover_loads_only_what_it_needs(server, tmp_path):
     extractor("attack", server.url, "--run", tmp_path, *PAPER)
     loaded = packages_loaded_by("recover", tmp_path)
     assert "flint" in loaded
-    assert not loaded & {"scipy", "httpx", "matplotlib", "fastapi"}
+    assert not loaded & {"torch", "scipy", "httpx", "matplotlib", "fastapi"}
 
 
 def test_version():
@@ -101,7 +101,7 @@ def test_formats_and_names_in_other_spellings(server, tmp_path):
         (["--heads", 2, "--batch-size", 0], "--batch-size"),
         (["--heads", 2, "--retries", -1], "--retries"),
         (["--heads", 2, "--timeout", "nan"], "--timeout"),
-        (["--heads", 2, "--output-index", 0], "another --protocol"),
+        (["--heads", 2, "--output-name", "y"], "another --protocol"),
         (["--heads", 2, "--protocol", "mlflow", "--input-type", "int8"], "--input-type"),
     ],
 )

@@ -31,7 +31,9 @@ def folder(tmp_path, monkeypatch):
 
 
 def attack(url, *flags, architecture="block.json"):
-    return extractor("attack", url, "--run", "run", "--architecture", architecture, "--json", *flags)
+    return extractor(
+        "attack", url, "--run", "run", "--architecture", architecture, "--json", *flags
+    )
 
 
 def served(model="truth.json", **defences):
@@ -62,7 +64,9 @@ def test_an_interrupted_fit_resumes_from_its_checkpoint(tmp_path, monkeypatch):
     assert extractor("recover", "run").status == 0
     assert load_model("run/model.json").digest() == resumed
 
-    assert float(extractor("compare", "truth.json", "run/model.json", "--json").json["error"]) < 1e-4
+    assert (
+        float(extractor("compare", "truth.json", "run/model.json", "--json").json["error"]) < 1e-4
+    )
     assert extractor("report", "run", "--truth", "truth.json").status == 0
     assert "The attention maps" in (tmp_path / "run/report.html").read_text()
     with served(layer(BLOCK, seed=2)) as url:
@@ -77,7 +81,9 @@ def test_arrays_come_through_every_protocol(protocol):
     def predict(body: dict):
         if protocol != "kserve-v2":
             return {"predictions": evaluate(truth, *body.values()).values.tolist()}
-        y = evaluate(truth, np.reshape(body["inputs"][0]["data"], body["inputs"][0]["shape"])).values
+        y = evaluate(
+            truth, np.reshape(body["inputs"][0]["data"], body["inputs"][0]["shape"])
+        ).values
         return {"outputs": [{"name": "y", "shape": y.shape, "data": y.ravel().tolist()}]}
 
     with serve_in_thread(app) as url:
@@ -91,7 +97,10 @@ def test_a_module_is_copied_and_its_own_class_loads_the_copy(tmp_path):
     assert result["conclusion"] == "function" and result["queries_sent"] <= 700
     assert "own.py" not in (tmp_path / "run/run.json").read_text()
     assert "give --architecture FILE.py:FUNCTION again" in extractor("recover", "run").err
-    assert "but --architecture gives" in extractor("recover", "run", "--architecture", "own.py:other").err
+    assert (
+        "but --architecture gives"
+        in extractor("recover", "run", "--architecture", "own.py:other").err
+    )
     assert extractor("recover", "run", "--architecture", "own.py:build", "--json").json == result
 
     assert extractor("export", "run", "-o", "copy.safetensors").status == 0
@@ -99,7 +108,10 @@ def test_a_module_is_copied_and_its_own_class_loads_the_copy(tmp_path):
     module.load_state_dict(load_file("copy.safetensors"))
     assert torch.allclose(module(X), to_torch("own.py:build")(X), atol=0.01)
     assert torch.equal(module(X), to_torch("run", "own.py:build")(X))
-    assert extractor("compare", "own.py:build", "run/model.json", "--json").json["fidelity_error"] < 0.01
+    assert (
+        extractor("compare", "own.py:build", "run/model.json", "--json").json["fidelity_error"]
+        < 0.01
+    )
     assert extractor("report", "run", "--truth", "own.py:build").status == 0
 
 
@@ -117,7 +129,10 @@ def test_an_exported_layer_loads_into_the_stock_class_and_is_served(tmp_path):
         module.load_state_dict(load_file("out.safetensors"))
         np.testing.assert_allclose(module(X).detach(), evaluate(truth, X.numpy()).values, atol=1e-5)
     assert Victim("out.safetensors").answer(X.numpy()).values.shape == (2, 3, 4)
-    assert "no partner" in extractor("export", "encoder.json", "-o", "x.safetensors", "--like", "own.py:build").err
+    assert (
+        "no partner"
+        in extractor("export", "encoder.json", "-o", "x.safetensors", "--like", "own.py:build").err
+    )
 
 
 @pytest.mark.parametrize(

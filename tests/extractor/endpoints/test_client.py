@@ -20,7 +20,7 @@ from tests.support.scripted_server import not_found, scripted_server
 
 
 def ask(endpoint, queries):
-    return Collector(endpoint, None, Progress()).ask_unstored(queries)
+    return Collector(endpoint, None, Progress()).ask_unstored(queries).numbers
 
 
 def random_queries(count, lengths=(1, 2, 5), seed=0):
@@ -110,7 +110,7 @@ def test_flags_stand_in_for_a_missing_info_page(server, tmp_path):
     [
         ({"predictions": [1]}, '{"predictions": [1]}'),
         ([1, 2, 3, 4], "[1, 2, 3, 4]"),
-        ({"outputs": [[1, 2]] * 4}, "not one number"),
+        ({"outputs": [[1, 2]] * 4}, "2 numbers per query"),
     ],
 )
 def test_a_wrong_reply_shape_fails_on_the_first_small_request(reply, said, server, tmp_path):
@@ -152,7 +152,7 @@ def test_any_callable_is_an_endpoint(batched):
 def test_a_callable_that_fails_or_returns_a_vector_is_explained():
     assert "ZeroDivisionError" in api.attack(lambda x: 1 / 0, heads=1, dim=2).cause
     assert api.attack(lambda x: float("nan"), heads=1, dim=2).status == "incomplete"
-    with pytest.raises(InputError, match="one number per sequence"):
+    with pytest.raises(InputError, match="2 numbers per query"):
         api.attack(lambda x: x[-1], heads=1, dim=2)
 
 

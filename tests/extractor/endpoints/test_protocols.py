@@ -51,7 +51,7 @@ def exchange_with(protocol, reply, metadata=None, **options):
         closing(HttpEndpoint(server.url + PATHS[protocol], protocol=protocol, **options)) as end,
     ):
         info = end.describe()
-        answers = Collector(end, None, Progress()).ask_unstored(TWO_QUERIES)
+        answers = Collector(end, None, Progress()).ask_unstored(TWO_QUERIES).numbers
     return json.loads(server.seen[0].body), answers.values.tolist(), info
 
 

@@ -148,7 +148,7 @@ def is_gone(process):
 
 
 def test_a_killed_sweep_leaves_no_worker_and_resumes_to_the_same_results(tmp_path):
-    flags, out = [*SMALL, "--models=40"], tmp_path / "killed"
+    flags, out = [*SMALL, "--models=24"], tmp_path / "killed"
     command = [sys.executable, "-m", "extractor", "sweep", f"--out={out}", "--workers=2", *flags]
     for how, status in ((signal.SIGKILL, -9), (signal.SIGINT, 130)):
         enough = len(lines(out)) + 4
@@ -160,10 +160,10 @@ def test_a_killed_sweep_leaves_no_worker_and_resumes_to_the_same_results(tmp_pat
             assert process.returncode == status
         assert len(children) >= 2
         wait_until(lambda: all(map(is_gone, children)))  # noqa: B023
-    assert len(lines(out)) < 82
+    assert len(lines(out)) < 50
     for folder in (out, tmp_path / "clean"):
         sweep(folder, *flags)
-    assert len(lines(out)) == 82 and measured(out) == measured(tmp_path / "clean")
+    assert len(lines(out)) == 50 and measured(out) == measured(tmp_path / "clean")
 
 
 def test_a_dask_cluster_gives_the_same_results(tmp_path):

@@ -31,7 +31,11 @@ SOFTMAX = bent(lambda scores: softmax(scores, axis=1))
 
 @pytest.mark.parametrize(
     ("endpoint", "link"),
-    [(SIGMOID, "sigmoid"), (SOFTMAX, "softmax"), (bent(lambda x: log_softmax(x, axis=1)), "log_softmax:1,0")],
+    [
+        (SIGMOID, "sigmoid"),
+        (SOFTMAX, "softmax"),
+        (bent(lambda x: log_softmax(x, axis=1)), "log_softmax:1,0"),
+    ],
 )
 def test_fit_recovers_the_scores(endpoint, link):
     result = attack(endpoint, dim=3, heads=2, link=link)
@@ -47,24 +51,35 @@ def test_the_client_says_when_answers_look_like_probabilities():
 
 
 @pytest.mark.parametrize(
-    ("link", "flags"), [("softmax", ["--link", "softmax", "--output-index", 2]), ("none", ["--output-index", -1])]
+    ("link", "flags"),
+    [("softmax", ["--link", "softmax", "--output-index", 2]), ("none", ["--output-index", -1])],
 )
 def test_one_number_from_a_served_layer(link, flags, tmp_path):
     model = layer({"dim": 3, "heads": 1, "bias": False, "pooling": "last", "link": link})
     with client_of(model, "float32") as client:
-        said = extractor("attack", client.base_url, "--run", tmp_path, "--heads", 1, *flags, "--json")
+        said = extractor(
+            "attack", client.base_url, "--run", tmp_path, "--heads", 1, *flags, "--json"
+        )
     assert said.json["status"] == "recovered", said.text
 
 
 def test_a_saturated_probability_has_a_large_error():
     answers = Answers.of(Numbers.of([0.5, 0.99, 1.0]))
     scores, errors = Link.parse("sigmoid").read(answers, Precision.parse("decimals:2"), 0.0)
-    assert scores.values[:2] == pytest.approx([0, np.log(99)]) and errors[0] < 0.02 < errors[1] < 1 <= errors[2]
+    assert (
+        scores.values[:2] == pytest.approx([0, np.log(99)])
+        and errors[0] < 0.02 < errors[1] < 1 <= errors[2]
+    )
 
 
 @pytest.mark.parametrize(
     ("link", "cause"),
-    [("tanh", "unknown link"), ("softmax:1,1", "unknown link"), ("none:3", "has 3 numbers"), ("sigmoid", "choose an entry")],
+    [
+        ("tanh", "unknown link"),
+        ("softmax:1,1", "unknown link"),
+        ("none:3", "has 3 numbers"),
+        ("sigmoid", "choose an entry"),
+    ],
 )
 def test_a_link_that_cannot_apply(link, cause):
     with pytest.raises(InputError, match=cause):

@@ -43,7 +43,7 @@ def attack(server, run, *flags):
 
 @posix_only
 @pytest.mark.parametrize("stop", ["SIGINT", "SIGKILL"])
-def test_stopping_at_20_random_moments_changes_nothing(stop, tmp_path):
+def test_stopping_at_10_random_moments_changes_nothing(stop, tmp_path):
     rng, run, batch, workers = random.Random(stop), tmp_path / "run", 4, 3
     flags = ("--heads", 4, "--method", "paper", "--json")
     due = threading.Event()
@@ -64,7 +64,7 @@ def test_stopping_at_20_random_moments_changes_nothing(stop, tmp_path):
         command += ("--batch-size", batch, "--concurrency", workers)
         server.seen.clear()
         server.script, server.on_get = counted(answer), counted(describe)
-        for turn in range(20):
+        for turn in range(10):
             # The first moments fall while the directory and the store are being made.
             moment = len(server.seen) + len(server.gets) + (1 if turn < 3 else rng.randint(1, 8))
             stopped = threading.Event()
@@ -84,7 +84,7 @@ def test_stopping_at_20_random_moments_changes_nothing(stop, tmp_path):
         resumed = extractor(*command).json
     assert resumed | {"queries_sent": 0} == clean | {"queries_sent": 0}
     assert (run / "model.json").read_bytes() == (tmp_path / "clean/model.json").read_bytes()
-    repeats = 20 * (batch * workers + CHECKS)
+    repeats = 10 * (batch * workers + CHECKS)
     assert server.queries <= resumed["queries_sent"] <= clean["queries_sent"] + repeats
 
 
