@@ -1,3 +1,4 @@
+import gc
 import os
 
 from hypothesis import HealthCheck, settings
@@ -15,3 +16,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 pytest_plugins = ["tests.support.layers"]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or else every full collection walks all of PyTorch

@@ -109,9 +109,10 @@ def test_defences_do_not_hold_for_want_of_trying(defence):
 
 
 def test_the_number_of_the_class_is_enough():
-    truth = layer(CLASSIFIER)
+    shape = CLASSIFIER | {"pooling": "last"}
+    truth = layer(shape)
     endpoint = CallableEndpoint(lambda X: evaluate(truth, X).values.argmax(axis=1), batched=True)
-    result = attack(endpoint, architecture=CLASSIFIER, max_queries=2000, fidelity=0.25)
+    result = attack(endpoint, architecture=shape, max_queries=2000, fidelity=0.25)
     assert (result.conclusion, result.status) == ("function", "approximate")
     assert true_fidelity(truth, result.model, sequences(3), "float32", top_k=1) < 0.1
 
