@@ -7,6 +7,7 @@ import numpy as np
 
 from attention_core.endpoint_info import EndpointInfo
 from attention_core.errors import InputError
+from attention_core.numbers import MAX_CHARACTERS
 from attention_core.queries import Queries
 from extractor.endpoints.http.protocols.base import (
     Protocol,
@@ -32,6 +33,11 @@ class Native(Protocol):
 
     def numbers_in(self, batch: Queries) -> int:
         return batch.tokens.values.size + len(batch.indices)
+
+    def reply_limit(self, count: int) -> int:
+        if self._tensors.output_index is not None:  # the number is picked from an array
+            return super().reply_limit(count)
+        return 2**16 + count * (MAX_CHARACTERS + 100)
 
     def _request(self, batch: Queries) -> dict[str, Any]:
         # orjson prints a double's shortest form, which is the decimal that it stands for.
