@@ -40,7 +40,7 @@ def sequences_for_insides(dim: int) -> Floats:
 
 def inside_errors(first: Insides, second: Insides) -> InsideErrors:
     """Both need the same numbers of heads and of neurons."""
-    a, b = (x.attention.swapaxes(0, 1).reshape(x.attention.shape[1], -1) for x in (first, second))
+    a, b = _row_per_head(first), _row_per_head(second)
     gaps = np.array([np.linalg.norm(b - head, axis=1) / np.linalg.norm(head) for head in a])
     heads, order = linear_sum_assignment(gaps)
     neurons = _neuron_errors(*(np.concatenate(x.neurons) for x in (first, second)))
@@ -49,12 +49,16 @@ def inside_errors(first: Insides, second: Insides) -> InsideErrors:
 
 def least_gap(insides: Insides) -> float:
     """Between any two of a layer's own heads, or neurons, on the scale of `inside_errors`."""
-    heads = insides.attention.swapaxes(0, 1).reshape(insides.attention.shape[1], -1)
+    heads = _row_per_head(insides)
     gaps = pdist(heads) / np.linalg.norm(heads, axis=1).max()
     if insides.neurons.shape[-1] > 1:
         likeness = 1 - np.nan_to_num(pdist(np.concatenate(insides.neurons).T, "correlation"))
         gaps = np.append(gaps, np.sqrt(2 - 2 * np.abs(likeness).clip(0, 1)))
     return float(gaps.min(initial=1.0))
+
+
+def _row_per_head(insides: Insides) -> Floats:
+    return insides.attention.swapaxes(0, 1).reshape(insides.attention.shape[1], -1)
 
 
 def _neuron_errors(a: Floats, b: Floats) -> Floats:

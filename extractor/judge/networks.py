@@ -20,13 +20,12 @@ from attention_core.precision import Precision
 from attention_core.queries import Queries
 from extractor.judge.fidelity import TAIL, Fidelity, Pool, as_share, wilson_interval
 from extractor.judge.figures import short
-from extractor.judge.verification import Status, Verdict
+from extractor.judge.verification import ROUGHLY_RIGHT, Status, Verdict
 
 _STRESS_LENGTHS = (1, 2, 3, 5, 8, 13, 21, 32)
 _STRESS_SIZES = (0.3, 1.0, 3.0)
 _NOISE_REACH = 5  # standard deviations, for the RMS miss of one answer
 _ROUNDOFF = 1e-4  # of the outputs' spread: float32 arithmetic on large tokens stays below it
-_ROUGHLY_RIGHT = 0.2
 
 
 def network_stress(target: Target, count: int, units: Floats) -> Queries:
@@ -120,7 +119,7 @@ class NetworkTrial:
             )
         status: Status = "recovered"
         if failure:
-            status = "approximate" if fidelity.error < _ROUGHLY_RIGHT else "failed"
+            status = "approximate" if fidelity.error < ROUGHLY_RIGHT else "failed"
         diagnostics = {
             "lengths": self._fresh.queries.lengths.tolist(),
             "misses": list(map(short, misses)),

@@ -24,7 +24,7 @@ from extractor.judge.figures import short
 Status = Literal["recovered", "approximate", "failed", "incomplete"]
 
 _LENGTHS = (1, 2, 3, 4, 5, 8, 13, 32)
-_ROUGHLY_RIGHT = 0.2  # the typical miss, relative to the answers, of an `approximate` copy
+ROUGHLY_RIGHT = 0.2  # the typical miss, relative to the answers, of an `approximate` copy
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def verify(recovery: Recovery, target: Target, fresh: Reply) -> Verdict:
     failure = failure or find_ambiguity(recovery, target)
     status: Status = "recovered"
     if failure:
-        status = "approximate" if typical_miss < _ROUGHLY_RIGHT else "failed"
+        status = "approximate" if typical_miss < ROUGHLY_RIGHT else "failed"
     diagnostics = {
         "lengths": queries.lengths.tolist(),
         "misses": list(map(short, misses)),
