@@ -69,12 +69,13 @@ class Target:
     checkpoint: Callable[[AnyModel], None] = field(default=lambda model: None, compare=False)
     # In units of their own (see `attacks.units`), features count unequally towards the norm cap.
     norm_weights: Floats | None = field(default=None, compare=False)
-    # The rest is for the method `layer`. A module's weights have been wiped.
+    # These three are for the method `layer`. A module's weights have been wiped.
     architecture: Architecture | ModuleModel | None = None
     link: str | None = None  # for a module; None if the answers must show it
     top_k: int | None = None
     length: int | None = None  # the only one that the endpoint takes
-    input_range: tuple[float, float] | None = None  # of every entry of a token
+    input_range: tuple[Any, Any] | None = None  # of a token's entries; in units, one per feature
+    # The rest is for `layer` too.
     honest_lengths: tuple[int, ...] = ()  # a sample of those that real inputs have
     units: Floats | None = field(default=None, compare=False)  # the size of each of their features
     notebook: Notebook = field(default=Notebook(), compare=False)
@@ -101,21 +102,25 @@ class Target:
         return self.heads * (2 * r * d - r * r + d + d * self.bias) + self.bias
 
     def capped(self, tokens: Floats) -> Floats:
-        """Each token, scaled down to the norm cap if it is above it."""
+        """Each token, clipped to the range, and scaled down to the norm cap if it is above it."""
+        tokens = tokens.clip(*self.input_range) if self.input_range else tokens
         return capped(tokens, self.max_norm, self.norm_weights)
 
     def admissible(self, tokens: Floats) -> Floats:
         """Tokens near these that the endpoint takes, and that the model sees unchanged."""
-        low, high = self.input_range or UNCLIPPED
-        tokens = self.capped(np.asarray(tokens, dtype=np.float64).clip(low, high))
+        tokens = self.capped(np.asarray(tokens, dtype=np.float64))
         rounding = self.input_precision or self.compute
         if rounding is None:
             return tokens
         snapped = np.zeros_like(tokens)
         pending = np.arange(len(tokens))
+        low, high = self.input_range or UNCLIPPED
+        # A token that rounds out of bounds is moved towards 0, or else the middle of the range.
+        inwards = 0.0 if np.all(low <= 0) and np.all(high >= 0) else (low + high) / 2
         for shrink in (1.0, 1 - 1e-6, *(1 - 1e-3 * 1.4 ** np.arange(21))):
-            trial = rounding.round_numbers(Numbers(tokens[pending] * shrink), binary=True).values
-            inside = (self.capped(trial.clip(low, high)) == trial).all(axis=1)
+            shrunk = tokens[pending] * shrink + inwards * (1 - shrink)
+            trial = rounding.round_numbers(Numbers(shrunk), binary=True).values
+            inside = (self.capped(trial) == trial).all(axis=1)
             snapped[pending[inside]] = trial[inside]
             pending = pending[~inside]
             if not len(pending):

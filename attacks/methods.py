@@ -7,6 +7,7 @@ asking, and keep the earlier behaviour for runs of the earlier version.
 `--help` reads this table, so nothing numerical is imported until a method is started.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from importlib import import_module
@@ -39,6 +40,7 @@ class Method:
     queries_per_unknown: float | None = None  # the usual least, if the count is not fixed
     finds_units_from: int | None = None  # the version from which it looks for `attacks.units`
     reads_arrays: bool = False  # whole answers of any precision; it is told the inputs' units
+    confinable: bool = False  # it copes with one length, and with any range of the entries
     options: tuple[str, ...] = ()  # switches that no other method takes
 
 
@@ -74,6 +76,8 @@ def _single_suits(target: "Target", transformer: bool) -> str | None:
 
 
 def _fit_suits(target: "Target", transformer: bool) -> str:
+    if _is_confined(target):
+        return "the exact methods need several lengths, and tokens around 0"
     if not _long_enough(target):
         return f"the exact methods need sequences of {2 * target.heads + 1} tokens"
     return f"{_answers(target)}, too few for exact decoding of this model"
@@ -81,6 +85,12 @@ def _fit_suits(target: "Target", transformer: bool) -> str:
 
 def _long_enough(target: "Target") -> bool:
     return target.max_length is None or target.max_length > 2 * target.heads
+
+
+def _is_confined(target: "Target") -> bool:
+    """To one length, or to a range that does not have 0 inside it."""
+    low, high = target.input_range or (-1, 1)
+    return bool(target.length) or not low < 0 < high
 
 
 def _answers(target: "Target") -> str:
@@ -95,7 +105,8 @@ METHODS = {
         suits=_layer_suits,
         adapts=True,
         reads_arrays=True,
-        options=("architecture", "length", "input_range"),
+        confinable=True,
+        options=("architecture",),
     ),
     "lean": Method("attacks.lean", suits=_lean_suits),
     "paper": Method("attacks.paper", suits=_paper_suits, options=("direct",)),
@@ -107,6 +118,7 @@ METHODS = {
         adapts=True,
         queries_per_unknown=1.5,
         finds_units_from=2,
+        confinable=True,
     ),
     "sensing": Method("attacks.sensing"),
     "labels": Method(
@@ -115,6 +127,7 @@ METHODS = {
         reads_labels=True,
         adapts=True,
         queries_per_unknown=100,
+        confinable=True,
     ),
 }
 
@@ -144,7 +157,9 @@ def choose(asked: str, target: "Target", transformer: bool) -> list[Choice]:
     suited = [
         (name, why)
         for name, method in METHODS.items()
-        if _can_read(method, target) and (why := method.suits(target, transformer))
+        if _can_read(method, target)
+        and (method.confinable or not _is_confined(target))
+        and (why := method.suits(target, transformer))
     ]
     last = next(name for name, _ in suited if adapts(name))
     if suited[0][0] == last:
@@ -180,7 +195,7 @@ def start(
     def head_attack(target: "Target") -> "Conversation":
         if callable(method):
             return method(target)
-        return _load(method, target, transformer)(at_version(method, target))
+        return _load(method)(at_version(method, target))
 
     def attack(target: "Target") -> "Conversation":
         if not transformer:
@@ -190,23 +205,32 @@ def start(
         return attack_transformer(at_version(TRANSFORMER, target), head_attack)
 
     row = None if callable(method) else METHODS.get(method)
+    if not callable(method):
+        _check_applies(method, target, transformer)  # before anything is asked
     if row and row.reads_arrays:
         return (yield from attack(replace(target, units=units)))
     if row and not row.adapts and target.input_precision:
         units = None  # its tokens must stay on the endpoint's own grid
-    if (
-        units is None
-        and row
-        and row.finds_units_from
-        and versions.get(str(method), 1) >= row.finds_units_from
-    ):
-        _load(str(method), target, transformer)  # a method that cannot apply must ask nothing
-        return (yield from in_found_units(target, attack))
-    return (yield from in_units(target, units, attack))
+    finds_units = row and versions.get(str(method), 1) >= (row.finds_units_from or math.inf)
+
+    def rescaled(target: "Target", attack: "Attack") -> "Conversation":
+        if units is None and finds_units:
+            return in_found_units(target, attack)
+        return in_units(target, units, attack)
+
+    if row is None or not (target.length or target.input_range):
+        return (yield from rescaled(target, attack))
+    from attacks.confinement import at_one_length, within_a_ball, within_range
+
+    def in_range(target: "Target") -> "Conversation":
+        if transformer or not row.confinable:
+            return attack(within_a_ball(target))
+        return within_range(target, attack)
+
+    return (yield from at_one_length(target, lambda target: rescaled(target, in_range)))
 
 
-def _load(name: str, target: "Target", transformer: bool) -> "Attack":
-    """Import the method only now: each pulls in libraries that the others do not need."""
+def _check_applies(name: str, target: "Target", transformer: bool) -> None:
     if name not in METHODS:
         raise InputError(f"unknown method {excerpt(name)}: use {', '.join(names())}")
     if not _can_read(METHODS[name], target):
@@ -215,6 +239,12 @@ def _load(name: str, target: "Target", transformer: bool) -> "Attack":
         )
     if transformer and METHODS[name].reads_labels:
         raise InputError("no method recovers a Transformer from labels alone")
+    if _is_confined(target) and (transformer or not METHODS[name].confinable):
+        who = "--transformer" if transformer else f"the method {name}"
+        raise InputError(
+            f"{who} needs sequences of several lengths, and entries on both sides of 0: use "
+            + ("--architecture" if transformer else "--method fit")
+        )
     if not METHODS[name].adapts and target.unknowns // target.heads * target.dim > _LARGEST_PLAN:
         raise InputError(
             f"the fixed queries of `{name}` would not fit in memory at dimension {target.dim:,}: "
@@ -222,6 +252,10 @@ def _load(name: str, target: "Target", transformer: bool) -> "Attack":
         )
     if METHODS[name].reads_arrays:
         require_torch(f"the method {name}")
+
+
+def _load(name: str) -> "Attack":
+    """Import the method only now: each pulls in libraries that the others do not need."""
     attack: Attack = import_module(METHODS[name].module).attack
     return attack
 

@@ -39,12 +39,14 @@ def target_in_units(target: Target, units: Floats) -> Target:
     if (units == 1).all():
         return target
     rounding, widest = target.input_precision, float(units.max())
+    bounds = target.input_range
     if rounding and rounding.kind == "decimals":
         places = max(0, round(rounding.digits + np.log10(units.min())))
         rounding = Precision.parse(f"decimals:{places}")
     return replace(
         target,
         input_precision=rounding,
+        input_range=bounds and (bounds[0] / units, bounds[1] / units),
         max_norm=target.max_norm and target.max_norm / widest,
         norm_weights=units / widest,
         weight_bound=target.weight_bound and target.weight_bound * widest**2,
@@ -106,7 +108,9 @@ def _discover(target: Target) -> Asking[Floats]:
     """
     d, units = target.dim, np.ones(target.dim)
     blunt = target.noise or target.precision.kind == "decimals" or target.input_precision
-    if not 3 <= d <= _MOST_FEATURES or blunt or target.max_norm or target.max_length == 1:
+    limited = target.max_norm or target.input_range or target.max_length == 1
+    uneven = (target.length or 0) % 2  # x and -x cannot then have equal shares
+    if not 3 <= d <= _MOST_FEATURES or blunt or limited or uneven:
         return units
     with suppress(NoMoreQueries):
         tokens = np.vstack([np.eye(d), np.zeros((int(target.bias), d))])

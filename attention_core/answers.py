@@ -46,10 +46,13 @@ class Answers:
     def in_order(cls, parts: Iterable[tuple[Integers, "Answers"]]) -> "Answers":
         """Join parts, each given with the positions of its queries."""
         positions, answers = zip(*parts, strict=True)
-        numbers = Numbers.concatenate([part.numbers for part in answers])
-        sizes = np.concatenate([part.sizes for part in answers])
-        joined = cls(numbers, offsets_of(sizes), answers[-1].shape)
-        return joined.take(np.argsort(np.concatenate(positions)))
+        return cls.concatenate(answers).take(np.argsort(np.concatenate(positions)))
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Answers"]) -> "Answers":
+        numbers = Numbers.concatenate([part.numbers for part in parts])
+        sizes = np.concatenate([part.sizes for part in parts])
+        return cls(numbers, offsets_of(sizes), parts[-1].shape)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

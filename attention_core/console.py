@@ -1,5 +1,6 @@
 """How both commands end: one line and an exit status for an error, never a traceback."""
 
+import _thread
 import io
 import os
 import re
@@ -98,7 +99,7 @@ def _watch_for_interrupts() -> list[int]:
         if not issubclass(report.exc_type, KeyboardInterrupt):
             sys.__unraisablehook__(report)
             return
-        again = threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT))
+        again = threading.Timer(0.05, _thread.interrupt_main)
         again.daemon = True
         again.start()
 

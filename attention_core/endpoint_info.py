@@ -30,6 +30,7 @@ class EndpointInfo:
     quota_remaining: int | None = None
     rate: float | None = None  # queries per second
     top_k: int | None = None  # of a vector, only so many entries are shown
+    length: int | None = None  # the only one that it takes
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "EndpointInfo":

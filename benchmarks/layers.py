@@ -26,7 +26,7 @@ from extractor.judge.honest_inputs import standard_inputs
 from extractor.judge.truth import score, true_fidelity, true_service_error
 from victim_server import Victim, import_model
 
-MODELS, COPYCAT_MODELS = 20, 4
+MODELS = 20
 
 
 @dataclass(frozen=True)
@@ -183,7 +183,7 @@ def main(path: str, *names: str) -> None:
     names = names or (*ROWS, "copycat")
     run({(n, seed): delayed(trial)(n, seed) for n in names if n in ROWS for seed in range(MODELS)})
     if "copycat" in names:
-        ours = [r for r in records() if r["row"] == "pooled" and r["seed"] < COPYCAT_MODELS]
+        ours = [r for r in records() if r["row"] == "pooled"]
         run({("copycat", record["seed"]): delayed(copycat)(record) for record in ours})
     print_table(records())
 

@@ -21,7 +21,7 @@ from typing import Any
 import httpx
 import numpy as np
 
-from victim_server.limits import MAX_BODY_BYTES, MAX_JSON_CONTAINERS, MAX_JSON_VALUES
+from victim_server.limits import MAX_BODY_BYTES, MAX_JSON_CONTAINERS, MAX_VALUES
 from victim_server.process import server_process
 
 RNG = np.random.default_rng(0)
@@ -129,7 +129,7 @@ def growth() -> None:
 
 def refusals() -> None:
     heading("request", "body", "reply", "time", "extra memory")
-    most = MAX_JSON_VALUES // 8 - 1
+    most = MAX_VALUES // 8 - 1
     for name, body in (
         ("100 MB of spaces", b" " * 100 * 2**20),
         ("5 million empty lists", b"[" + b"[]," * 5_000_000 + b"[]]"),

@@ -2,6 +2,8 @@
 
 from attacks.causes import CauseCode
 
+SMALLER_TOKENS = "a new run with --input-range or --max-norm"
+
 
 class Stopped(Exception):
     """The run cannot go on for now, and can be resumed.

@@ -18,13 +18,17 @@ from fastapi.responses import RedirectResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from attention_core.binary_form import MEDIA_TYPE, pack_answers
 from attention_core.endpoint_info import EndpointInfo
 from attention_core.errors import Refusal
+from attention_core.precision import Precision
 from victim_server import openapi
+from victim_server.binary_parsing import parse_binary_request
 from victim_server.limits import BODY_SECONDS, MAX_BODY_BYTES
 from victim_server.parsing import parse_request
 from victim_server.victim import Victim
 
+_JSON = "application/json"
 _SMALL_BODY_BYTES = 256 * 2**10
 _LARGE_BODIES_AT_ONCE = 3  # the others wait unread, which bounds the memory
 
@@ -49,6 +53,7 @@ def build_app(choose_victim: Callable[..., Awaitable[Victim]], settings: Endpoin
         exception_handlers={Refusal: _refuse, HTTPException: _no_such_route, Exception: _fail},
     )
     compute_thread = ThreadPoolExecutor(1, thread_name_prefix="victim-compute")
+    gives_floats = Precision.parse(settings.precision or "digits:1").kind == "float"
     large_bodies = asyncio.Semaphore(_LARGE_BODIES_AT_ONCE)
 
     @app.get("/", include_in_schema=False)
@@ -60,7 +65,10 @@ def build_app(choose_victim: Callable[..., Awaitable[Victim]], settings: Endpoin
         return {"status": "ok"}
 
     @app.get("/v1/info", summary="Dimension, precision, limits", responses=openapi.refusals(401))
-    async def info(victim: Annotated[Victim, Depends(choose_victim)]) -> dict[str, Any]:
+    async def info(
+        response: Response, victim: Annotated[Victim, Depends(choose_victim)]
+    ) -> dict[str, Any]:
+        response.headers["Accept-Post"] = f"{_JSON}, {MEDIA_TYPE}"
         return replace(victim.describe(), max_body_bytes=MAX_BODY_BYTES).to_json()
 
     @app.post(
@@ -74,21 +82,34 @@ def build_app(choose_victim: Callable[..., Awaitable[Victim]], settings: Endpoin
         request: Request, victim: Annotated[Victim, Depends(choose_victim)]
     ) -> Response:
         async with nullcontext() if _has_small_body(request) else large_bodies:
-            steps = _answer(victim, await _read_body(request))
+            sends, accepts = (
+                MEDIA_TYPE in request.headers.get(name, "").lower()
+                for name in ("content-type", "accept")
+            )
+            steps = _answer(victim, await _read_body(request), sends, accepts and gives_floats)
             loop = asyncio.get_running_loop()
             while (reply := await loop.run_in_executor(compute_thread, next, steps)) is None:
                 if await request.is_disconnected():
                     raise _abandoned()
-        return Response(reply, media_type="application/json")
+        return reply
 
     return app
 
 
-def _answer(victim: Victim, body: bytes) -> Iterator[bytes | None]:
+def _answer(
+    victim: Victim, body: bytes, binary_request: bool, binary_reply: bool
+) -> Iterator[Response | None]:
     """Yields None after each short step, and at last the reply."""
-    queries = yield from parse_request(body, victim.dim)
-    outputs = yield from victim.answer_in_steps(queries)
-    yield orjson.dumps({"outputs": outputs})
+    if binary_request:
+        queries = parse_binary_request(body, victim.dim)
+    else:
+        queries = yield from parse_request(body, victim.dim)
+    if binary_reply:
+        answers = yield from victim._floats_in_steps(queries)
+        yield Response(pack_answers(answers), media_type=MEDIA_TYPE)
+    else:
+        outputs = yield from victim.answer_in_steps(queries)
+        yield Response(orjson.dumps({"outputs": outputs}), media_type=_JSON)
 
 
 def _has_small_body(request: Request) -> bool:
@@ -144,4 +165,4 @@ async def _fail(request: Request, error: Exception) -> Response:
 
 def _error(status: int, code: str, message: str, headers: dict[str, str]) -> Response:
     body = orjson.dumps({"error": {"code": code, "message": message}})
-    return Response(body, status, headers, media_type="application/json")
+    return Response(body, status, headers, media_type=_JSON)

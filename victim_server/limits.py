@@ -1,11 +1,13 @@
 """The fixed limits on one request. Those on a single number are in `attention_core.numbers`."""
 
+from attention_core.errors import Refusal
+
 MAX_BODY_BYTES = 16 * 2**20
 MAX_BATCH = 4096
 DEFAULT_MAX_LENGTH = 256
 
 # Parsed JSON can take 30 times the memory of its text, so its parts are counted first.
-MAX_JSON_VALUES = 1_500_000
+MAX_VALUES = 1_500_000
 MAX_JSON_CONTAINERS = 200_000
 
 # In the units of `victim_server.work`, about a microsecond each.
@@ -19,3 +21,9 @@ MAX_CPU_SECONDS = 30.0
 NEAR_TIE_SECONDS = 0.1  # in one step, which is then cut shorter
 
 BODY_SECONDS = 60.0  # for the body to arrive
+
+
+def check_batch(count: int) -> None:
+    if count > MAX_BATCH:
+        message = f"the request has {count} sequences; the limit is {MAX_BATCH}"
+        raise Refusal("batch_too_large", message, status=413)

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from attention_core.binary_form import MEDIA_TYPE
 from attention_core.endpoint_info import EndpointInfo
 
 
@@ -26,7 +27,7 @@ class Refused(BaseModel):
 
 
 REFUSALS = {
-    400: "The body is not JSON.",
+    400: "The body is neither JSON nor the binary form.",
     401: "Class mode: the key is missing or unknown.",
     403: "The quota does not cover this request.",
     408: "The body did not arrive in time.",
@@ -69,7 +70,8 @@ def query_body(info: EndpointInfo) -> dict[str, Any]:
         "additionalProperties": False,
     }
     content = {"schema": schema, "example": _example(info)}
-    return {"requestBody": {"required": True, "content": {"application/json": content}}}
+    body = {"required": True, "content": {"application/json": content}}
+    return {"requestBody": body | {"description": f"Floats may also be sent as {MEDIA_TYPE}."}}
 
 
 def _example(info: EndpointInfo) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import numpy as np
 from attention_core.errors import InputError, Refusal, excerpt
 from attention_core.numbers import Numbers
 from attention_core.queries import Queries
-from victim_server.limits import MAX_BATCH, MAX_JSON_CONTAINERS, MAX_JSON_VALUES
+from victim_server.limits import MAX_JSON_CONTAINERS, MAX_VALUES, check_batch
 from victim_server.steps import Steps, build_in_steps
 
 _NUMBERS_PER_STEP = 32_768
@@ -75,7 +75,7 @@ def _numbers(vectors: list[list[Any]], place: Callable[[int], str]) -> Numbers:
 
 def _decode(body: bytes) -> Any:
     for what, count, limit in (
-        ("values", body.count(b",") + 1, MAX_JSON_VALUES),
+        ("values", body.count(b",") + 1, MAX_VALUES),
         ("lists and objects", body.count(b"[") + body.count(b"{"), MAX_JSON_CONTAINERS),
     ):
         if count > limit:
@@ -105,9 +105,7 @@ def _fields(data: Any) -> tuple[list[Any], list[list[Any]]]:
         raise _malformed(f"tokens must be a list of vectors, not {_shown(table)}")
     if not isinstance(sequences, list) or not sequences:
         raise _malformed("sequences must be a list with at least one sequence")
-    if len(sequences) > MAX_BATCH:
-        message = f"the request has {len(sequences)} sequences; the limit is {MAX_BATCH}"
-        raise Refusal("batch_too_large", message, status=413)
+    check_batch(len(sequences))
     for n, sequence in enumerate(sequences):
         if not isinstance(sequence, list):
             raise _malformed(f"sequences[{n}] must be a list of tokens, not {_shown(sequence)}")

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -92,6 +92,21 @@ class Victim:
 
     def answer_in_steps(self, queries: Queries) -> Steps[list[Any]]:
         """`answer` for the server: within the limit on work, and as text for the wire."""
+        outputs: list[Any] = []
+
+        def write(answers: Answers) -> None:
+            outputs.extend(answers.nested(self._engine.precision.render(answers.numbers)))
+
+        yield from self._in_steps(queries, write)
+        return outputs
+
+    def _floats_in_steps(self, queries: Queries) -> Steps[Answers]:
+        """The same for the binary form."""
+        parts: list[Answers] = []
+        yield from self._in_steps(queries, parts.append)
+        return Answers.concatenate(parts)
+
+    def _in_steps(self, queries: Queries, keep: Callable[[Answers], None]) -> Steps[None]:
         self._check(queries)
         schedule = self._engine.work.schedule(queries)
         sent = queries.tokens
@@ -100,22 +115,22 @@ class Victim:
         )
         queries = replace(queries, tokens=seen)
         self._charge(len(queries))
-        return (yield from self._evaluate_slices(queries, schedule.slices))
+        yield from self._evaluate_slices(queries, schedule.slices, keep)
 
-    def _evaluate_slices(self, queries: Queries, slices: list[range]) -> Steps[list[Any]]:
-        outputs: list[Any] = []
+    def _evaluate_slices(
+        self, queries: Queries, slices: list[range], keep: Callable[[Answers], None]
+    ) -> Steps[None]:
         pending, spent = slices[::-1], 0.0
         while True:
             span, start = pending.pop(), time.thread_time()
             watch = NearTieWatch()
             try:
-                answers = self._engine.answers(queries.take(span), self._defences, watch)
-                outputs += answers.nested(self._engine.precision.render(answers.numbers))
+                keep(self._engine.answers(queries.take(span), self._defences, watch))
             except SliceTooSlow:
                 size = max(1, watch.settled // 2)
                 pending += [span[i : i + size] for i in range(0, len(span), size)][::-1]
             if not pending:
-                return outputs
+                return
             spent += time.thread_time() - start
             if spent > limits.MAX_CPU_SECONDS:
                 raise out_of_time()
@@ -125,9 +140,7 @@ class Victim:
         if queries.dim != self._model.dim:
             message = f"tokens have {queries.dim} entries, but the model needs {self._model.dim}"
             raise Refusal("wrong_dimension", message)
-        if len(queries) > limits.MAX_BATCH:
-            message = f"the request has {len(queries)} sequences; the limit is {limits.MAX_BATCH}"
-            raise Refusal("batch_too_large", message, status=413)
+        limits.check_batch(len(queries))
         for defence in self._defences:
             defence.check(queries)
 

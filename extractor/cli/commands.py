@@ -95,6 +95,10 @@ def attack_or_plan(
     retries: options.Retries = None,
     timeout: options.Timeout = None,
     ca_bundle: options.CaBundle = None,
+    client_cert: options.ClientCert = None,
+    client_key: options.ClientKey = None,
+    request: options.Request = None,
+    response: options.Response = None,
     protocol: options.Protocol = "native",
     input_name: options.InputName = None,
     input_type: options.InputType = None,
@@ -144,6 +148,10 @@ def collect(
     retries: options.Retries = None,
     timeout: options.Timeout = None,
     ca_bundle: options.CaBundle = None,
+    client_cert: options.ClientCert = None,
+    client_key: options.ClientKey = None,
+    request: options.Request = None,
+    response: options.Response = None,
     json: options.Json = False,
 ) -> None:
     """Get the answers that a run lacks, computing between rounds if it must."""

@@ -132,8 +132,17 @@ Retries = Annotated[
 ]
 Timeout = Annotated[float | None, _value(_CONNECTION, "S", "Seconds per request. Default: 60.")]
 CaBundle = Annotated[Path | None, _value(_CONNECTION, "PEM", "The authorities to trust for https.")]
+ClientCert = Annotated[Path | None, _value(_CONNECTION, "PEM", "A certificate to show the server.")]
+ClientKey = Annotated[Path | None, _value(_CONNECTION, "PEM", "Its key, if that is another file.")]
 
-Protocol = Annotated[str, _value(_SERVERS, "NAME", "native, kserve-v1, kserve-v2 or mlflow.")]
+Protocol = Annotated[str, _value(_SERVERS, "NAME", "native, kserve-v1, kserve-v2, mlflow or json.")]
+Request = Annotated[
+    str | None,
+    _value(_SERVERS, "JSON", 'For json: the body, with "$batch" or "$sequence" for the tokens.'),
+]
+Response = Annotated[
+    str | None, _value(_SERVERS, "JMESPATH", "For json: where the reply has the answers.")
+]
 InputName = Annotated[str | None, _value(_SERVERS, "NAME", "The input that takes the tokens.")]
 InputType = Annotated[str | None, _value(_SERVERS, "T", "Its type: FP64, FP32, FP16 or BF16.")]
 OutputName = Annotated[str | None, _value(_SERVERS, "NAME", "The output to use, of several.")]

@@ -12,8 +12,10 @@ from attention_core.errors import InputError, Refusal, excerpt
 from attention_core.links import why_not_one_number
 from attention_core.numbers import Numbers
 from attention_core.queries import Queries
-from extractor.endpoints.interface import Account, Endpoint
-from extractor.errors import Stopped
+from extractor.endpoints.interface import Account, Endpoint, Refused
+from extractor.errors import SMALLER_TOKENS, Stopped
+
+_USUAL_BATCH = 256
 
 
 class VictimEndpoint(Endpoint):
@@ -57,26 +59,40 @@ class CallableEndpoint(Endpoint):
     def describe(self) -> EndpointInfo:
         return EndpointInfo()
 
+    def is_a_stranger(self, info: EndpointInfo) -> bool:
+        return info.precision is None
+
     def ask(self, queries: Queries, account: Account) -> None:
-        lengths = queries.lengths
-        for length in np.unique(lengths):
-            positions = np.flatnonzero(lengths == length)
-            for start in range(0, len(positions), 256):
-                batch = positions[start : start + 256]
-                account.spend(len(batch))
-                answers = self._call(np.stack(queries.take(batch).arrays()))
-                account.keep(batch, _welcome(answers, account))
+        size = account.manner.batch_size or _USUAL_BATCH
+        for positions, X in queries.by_length():
+            for start in range(0, len(positions), size):
+                batch = slice(start, start + size)
+                account.spend(len(X[batch]))
+                try:
+                    answers = self._call(X[batch])
+                except Stopped as stop:
+                    if account.manner.trying:
+                        raise Refused(stop.cause, stop) from None
+                    raise
+                account.keep(positions[batch], _welcome(answers, account))
 
     def _call(self, batch: Any) -> Answers:
+        asked = f"{batch.shape[1]} tokens with entries up to {np.abs(batch).max():.3g}"
         try:
             replies = [self._function(x) for x in ([batch] if self._batched else batch)]
         except Exception as error:
-            raise Stopped(f"the function raised {type(error).__name__}: {error}") from error
+            raise Stopped(
+                f"the function raised {type(error).__name__}: {error}; it was given {asked}",
+                "mending it; or, if it limits its inputs, --dim, --length or --input-range",
+            ) from error
         plain = [reply.tolist() if hasattr(reply, "tolist") else reply for reply in replies]
         try:
             numbers = Numbers.of(plain[0] if self._batched else plain)
         except InputError as error:
-            raise Stopped(f"the function returned something unusable: {error}") from None
+            raise Stopped(
+                f"the function returned something unusable for {asked}: {error}",
+                f"mending it; or, if its arithmetic overflows, {SMALLER_TOKENS}",
+            ) from None
         size = numbers.values.size
         if size != len(batch) and not (size and numbers.shape[:1] == (len(batch),)):
             raise InputError(

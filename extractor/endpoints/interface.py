@@ -12,6 +12,24 @@ from attention_core.queries import Queries
 
 
 @dataclass(frozen=True)
+class Manner:
+    """How to ask. None leaves it to the endpoint."""
+
+    batch_size: int | None = None
+    in_flight: int | None = None
+    trying: bool = False  # to see whether it takes these queries: if not, raise `Refused`
+
+
+class Refused(Exception):
+    """`said` is the endpoint's reason. Raise `error` if no other queries will do."""
+
+    def __init__(self, said: str, error: Exception) -> None:
+        super().__init__(said, error)
+        self.said = said
+        self.error = error
+
+
+@dataclass(frozen=True)
 class Account:
     """The runner's side of one `Endpoint.ask`. Calls must not overlap."""
 
@@ -20,6 +38,7 @@ class Account:
     # Call with the positions and answers of each checked reply, as soon as it arrives.
     keep: Callable[[Integers, Answers], None]
     arrays: bool = False  # whether an answer may be more than one number
+    manner: Manner = Manner()
 
 
 class Endpoint(ABC):
@@ -34,6 +53,10 @@ class Endpoint(ABC):
     @abstractmethod
     def ask(self, queries: Queries, account: Account) -> None:
         """Get every query answered, in any order."""
+
+    def is_a_stranger(self, info: EndpointInfo) -> bool:
+        """Whether a first contact must find out what it takes. `info` has the user's flags."""
+        return False
 
     def record(self) -> dict[str, Any] | None:
         """What `run.json` needs to reach it again, if that is possible. Never a secret."""

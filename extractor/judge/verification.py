@@ -45,7 +45,7 @@ def stress_queries(target: Target, count: int, scale: tuple[float, float] | None
     norms = [(root, root), (token, last), (token / 4, last), (token, 2 * last), (even, even)]
     sequences = []
     for n in range(count):
-        length = min(_LENGTHS[n % len(_LENGTHS)], target.max_length or 32)
+        length = target.length or min(_LENGTHS[n % len(_LENGTHS)], target.max_length or 32)
         sizes = np.full((length, 1), norms[n % len(norms)][0])
         sizes[-1] = norms[n % len(norms)][1]
         drawn = rng.normal(size=(length, target.dim)) * sizes / root

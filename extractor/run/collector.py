@@ -6,15 +6,17 @@ a run past its budget.
 
 import math
 from collections.abc import Callable
+from dataclasses import asdict
 
 import numpy as np
 
 from attacks.causes import CauseCode
 from attacks.conversation import NoMoreQueries, Round
 from attention_core.answers import Answers
+from attention_core.endpoint_info import EndpointInfo
 from attention_core.numbers import Integers
 from attention_core.queries import Queries
-from extractor.endpoints.interface import Account, Endpoint
+from extractor.endpoints.interface import Account, Endpoint, Manner
 from extractor.errors import Stopped
 from extractor.run.progress import Progress
 from extractor.run.store import Store
@@ -42,6 +44,20 @@ class Collector:
         self._quota = math.inf if quota is None else quota
         self.sent = int(store.fact("queries_sent") or 0) if store else 0
         self.used: dict[str, int] = {}  # answers handed out, by round
+        self._manner = Manner(**store.fact("manner") or {}) if store else Manner()
+
+    @property
+    def is_online(self) -> bool:
+        return self._endpoint is not None
+
+    def meets_a_stranger(self, info: EndpointInfo) -> bool:
+        return self._endpoint is not None and self._endpoint.is_a_stranger(info)
+
+    def adopt(self, manner: Manner) -> None:
+        """Ask in this manner from now on, also after resuming."""
+        self._manner = manner
+        if self._store:
+            self._store.remember("manner", asdict(manner))
 
     @property
     def room(self) -> float:
@@ -114,21 +130,28 @@ class Collector:
             raise self.shortage(size - self.used[name])
         return Answers.in_order(parts)
 
-    def ask_unstored(self, queries: Queries) -> Answers:
+    def ask_unstored(self, queries: Queries, manner: Manner | None = None) -> Answers:
         """Ask within the budget, and keep nothing."""
         if len(queries) > self.room:
             raise self.shortage()
         parts: list[tuple[Integers, Answers]] = []
-        self._send(queries, lambda positions, answers: parts.append((positions, answers)))
+        self._send(queries, lambda positions, answers: parts.append((positions, answers)), manner)
         return Answers.in_order(parts)
 
-    def _send(self, queries: Queries, keep: Callable[[Integers, Answers], None]) -> None:
+    def _send(
+        self,
+        queries: Queries,
+        keep: Callable[[Integers, Answers], None],
+        manner: Manner | None = None,
+    ) -> None:
         def kept(positions: Integers, answers: Answers) -> None:
             self._quota -= len(positions)
             keep(positions, answers)
 
         assert self._endpoint is not None
-        self._endpoint.ask(queries, Account(self._spend, kept, self._arrays))
+        self._endpoint.ask(
+            queries, Account(self._spend, kept, self._arrays, manner or self._manner)
+        )
 
     def _spend(self, count: int) -> None:
         if self.sent + count > self._max_queries:

@@ -132,8 +132,6 @@ class Examiner:
         )
         honest = np.arange(len(fresh.queries))[-fresh.notes["honest"] :]
         pool = self._pool
-        if self.target.input_range:
-            pool = replace(pool, tokens=Numbers(pool.tokens.values.clip(*self.target.input_range)))
         trial = NetworkTrial(recovery, self.target, fresh)
         fidelity = trial.fidelity(honest, Pool(pool, self._as_seen(pool), own=bool(self.inputs)))
         bar = conclusion.fidelity_bar(fidelity.service_error, self.asked_bar)
@@ -166,7 +164,10 @@ class Examiner:
         target = self.target
         rng = target.random("honest inputs")
         inputs = self.inputs or standard_inputs(target.dim, rng, target.length)
-        return within_caps(inputs, target.max_norm, target.max_length)
+        inputs = within_caps(inputs, target.max_norm, target.max_length)
+        if target.input_range:
+            return replace(inputs, tokens=Numbers(inputs.tokens.values.clip(*target.input_range)))
+        return inputs
 
     def _honest(self, start: int, count: int) -> Queries:
         pool = self._pool

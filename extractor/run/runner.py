@@ -22,6 +22,7 @@ from attacks.conversation import (
     Reply,
     Round,
 )
+from attention_core.answers import Answers
 from attention_core.endpoint_info import EndpointInfo
 from attention_core.errors import InputError, Refusal
 from attention_core.models.module import ModuleModel
@@ -34,18 +35,29 @@ from extractor.judge.honest_inputs import USUAL_LENGTHS, check_dimension, check_
 from extractor.judge.verification import Status
 from extractor.run import identity
 from extractor.run.collector import Collector
+from extractor.run.contact import Contact
 from extractor.run.judging import VERIFY, VERIFY_MORE, Examiner, verification_size
 from extractor.run.linking import Link, probability_hint
 from extractor.run.progress import Progress
 from extractor.run.results import Cost, Result
 from extractor.run.settings import Settings
 from extractor.run.store import Store
-from extractor.run.survey import infer_precision, survey_round
+from extractor.run.survey import (
+    LARGE_SURVEY,
+    SURVEY,
+    infer_precision,
+    needs_larger_tokens,
+    survey_round,
+)
 from extractor.run.target import UNKNOWN_PRECISION, build_target
 
 _INPUTS = "inputs"  # the store keeps the user's inputs as a round that is never asked
 _NEARLY_ALL = 0.97
 _VERIFYING = (VERIFY, VERIFY_MORE, identity.RECHECK)
+
+
+class _NarrowerThanThought(Exception):
+    """The endpoint refuses entries that the attack's next round has."""
 
 
 class Runner:
@@ -70,20 +82,36 @@ class Runner:
         self._quota = info.quota
         self._needs_survey = info.precision is None
         self._link = Link.parse(settings.link or "none")
-        self._target = build_target(settings, info, progress, module)
+        told = build_target(settings, info, progress, module)
+        self._contact = Contact(told, collector, store, progress)
+        self._target = self._contact.findings.applied_to(told)
+        # A run that was begun without a first contact goes on without one.
+        self._needs_contact = (
+            collector.meets_a_stranger(info)
+            and not self._contact.is_made
+            and not (store and set(store.round_names()) - {_INPUTS})
+        )
         self._serve_at(self._target.precision, self._target.noise)
         self._choice: methods.Choice = (settings.method, "as asked")
         self._first_reply: Reply | None = None
         self._changes: dict[str, AttackFailure | None] = {}  # by method: each checks once
         self._inputs = self._kept(inputs)
         self._hint: str | None = None
-        if settings.architecture:
+        self._adopt_findings()
+
+    def _adopt_findings(self) -> None:
+        self._target = self._contact.findings.applied_to(self._target)
+        if self._inputs and (length := self._contact.findings.length):
+            fitting = np.flatnonzero(self._inputs.lengths == length)
+            self._inputs = self._inputs.take(fitting) if len(fitting) else self._inputs
+            check_length(self._inputs, length)
+        if self._settings.architecture:
             lengths = tuple(self._inputs.lengths.tolist()) if self._inputs else USUAL_LENGTHS
             self._target = replace(
                 self._target,
                 honest_lengths=lengths,
                 units=self._units,
-                notebook=store or Notebook(),
+                notebook=self._store or Notebook(),
             )
 
     def _serve_at(self, precision: Precision, noise: float) -> None:
@@ -113,13 +141,14 @@ class Runner:
         return inputs
 
     def plan(self) -> Cost:
-        """Store the first round, and send nothing."""
+        """Send nothing. The first round is stored, unless a first contact may yet change it."""
+        prepare = (lambda proposed: proposed) if self._needs_contact else self._collector.prepare
         if self._needs_survey:
             self._choice = (self._settings.method, "the first answers will show the precision")
-            return self._cost(self._collector.prepare(survey_round(self._target)))
+            return self._cost(prepare(survey_round(self._target)))
         self._choice = self._choices()[0]
         try:
-            return self._cost(self._collector.prepare(self._named(next(self._start()))))
+            return self._cost(prepare(self._named(next(self._start()))))
         except AttackFailure as failure:
             raise InputError(str(failure)) from None
         except NoMoreQueries:
@@ -142,6 +171,10 @@ class Runner:
 
     def _try_methods(self, *, collect_only: bool) -> Result | None:
         try:
+            if self._needs_contact:
+                self._contact.make(self._inputs)
+                self._needs_contact = False
+                self._start_afresh()
             if self._needs_survey:
                 self._survey()
             choices = self._choices()
@@ -161,18 +194,42 @@ class Runner:
             if self._hint and result.conclusion == "none":
                 result = replace(result, remarks=(*result.remarks, self._hint))
             return self._unless_the_victim_changed(result)
+        except _NarrowerThanThought:
+            self._start_afresh()
+            return self._try_methods(collect_only=collect_only)
         except Stopped as stop:
             return self.stopped(stop)
         except AttackFailure as failure:
             return self._result("failed", failure)
 
+    def _start_afresh(self) -> None:
+        """Within the limits that the first contact has just found."""
+        kept, used = (_INPUTS, SURVEY, LARGE_SURVEY), self._collector.used
+        if self._store:
+            self._store.set_rounds_aside(kept)
+            self._store.remember("methods", None)
+        self._contact.write_off(sum(used.pop(name) for name in list(used) if name not in kept))
+        self._first_reply, self._changes = None, {}
+        self._adopt_findings()
+
+    def _prepared(self, proposed: Round, reserve: int = 0) -> Round:
+        is_stored = self._store and proposed.name in self._store.round_names()
+        if not is_stored and self._contact.finds_bounds(proposed.queries):
+            raise _NarrowerThanThought
+        return self._collector.prepare(proposed, reserve)
+
     def _survey(self) -> None:
-        answers = self._collector.answers(self._collector.prepare(survey_round(self._target)))
+        asked = self._prepared(survey_round(self._target))
+        answers = self._collector.answers(asked)
+        if needs_larger_tokens(asked, answers.numbers):
+            larger = self._prepared(survey_round(self._target, LARGE_SURVEY))
+            answers = Answers.concatenate([answers, self._collector.answers(larger)])
         classes = self._target.top_k == 1 or not answers.are_single
         precision = self._settled(
             "precision", lambda: str(infer_precision(answers.numbers, classes=classes))
         )
         self._serve_at(Precision.parse(precision), self._served[1])
+        self._needs_survey = False
         self._progress.note(f"The answers look like {precision}; --precision overrides this.")
 
     def _choices(self) -> list[methods.Choice]:
@@ -202,7 +259,8 @@ class Runner:
 
     def _versions(self) -> dict[str, int]:
         """A run that holds a method's rounds and no versions was made with the first of each."""
-        begun = self._store is not None and set(self._store.round_names()) - {"survey", _INPUTS}
+        before = {SURVEY, LARGE_SURVEY, _INPUTS}
+        begun = self._store is not None and set(self._store.round_names()) - before
         return dict(self._settled("versions", dict if begun else methods.current_versions))
 
     def _budget(self) -> int | None:
@@ -211,7 +269,7 @@ class Runner:
         if limit is None:
             return None
         limit = int(min(limit, self._collector.sent + self._collector.room))
-        return max(0, limit - sum(self._collector.used.values()) - self._verification_size)
+        return max(0, limit - sum(self._counts()) - self._verification_size)
 
     def _attempt(self, stop_after_final: bool) -> Result | None:
         conversation, shortage = self._start(), None
@@ -220,7 +278,7 @@ class Runner:
             self._progress.note(str(self._cost(proposed)))
             while True:
                 try:
-                    prepared = self._collector.prepare(
+                    prepared = self._prepared(
                         self._named(proposed), reserve=self._verification_size
                     )
                 except NoMoreQueries as refusal:
@@ -288,7 +346,8 @@ class Runner:
         return Reply(prepared.queries, numbers, prepared.notes, rounding)
 
     def _ask_to_verify(self, asked: Round) -> Reply:
-        named = replace(asked, name=f"{self._choice[0]}/{asked.name}")
+        name, queries = f"{self._choice[0]}/{asked.name}", self._contact.within_taken(asked.queries)
+        named = replace(asked, name=name, queries=queries)
         return self._reply(self._collector.prepare(named))
 
     def _judged(self, recovery: Recovery | NetworkRecovery, *, out_of_queries: bool) -> Result:
@@ -313,6 +372,7 @@ class Runner:
             return self._result("failed", recovery.doubt or failure)
         fair_trial = found.did_its_best and out_of_queries and methods.adapts(self._choice[0])
         fair_trial &= not self._is_linked  # it has read only a part of each answer
+        fair_trial &= not self._contact.findings.bounded  # the true bounds may be wider
         status = found.verdict.status
         conclusion = conclude(status == "recovered", found.fidelity, found.bar, fair_trial)
         if status == "failed" and conclusion == "function":  # a working copy is worth keeping
@@ -328,7 +388,7 @@ class Runner:
             error_estimate=found.error,
             relative_error_estimate=None if found.error is None else found.verdict.relative_error,
             verification_error=found.miss,
-            remarks=(*recovery.remarks, *found.remarks),
+            remarks=(*self._contact.findings.remarks, *recovery.remarks, *found.remarks),
             diagnostics={**recovery.diagnostics, **found.diagnostics},
         )
 
@@ -357,13 +417,13 @@ class Runner:
 
     def _counts(self) -> tuple[int, int]:
         """The answers used so far: by the attack, and to verify."""
-        used = self._collector.used
+        used = self._rounds
         verifying = sum(n for name, n in used.items() if name.partition("/")[2] in _VERIFYING)
         return sum(used.values()) - verifying, verifying
 
     def _result(self, status: Status, failure: AttackFailure | None) -> Result:
         queries, verification = self._counts()
-        unread = self._needs_survey and self._target.precision is UNKNOWN_PRECISION
+        unread = self._needs_survey
         return Result(
             status=status,
             method=self._choice[0],
@@ -377,7 +437,8 @@ class Runner:
             why_method=self._choice[1],
             dim=self._target.dim,
             precision=None if unread else str(self._served[0]),
-            rounds=dict(self._collector.used),
+            rounds=self._rounds,
+            remarks=self._contact.findings.remarks,
         )
 
     def _cost(self, first: Round) -> Cost:
@@ -389,6 +450,11 @@ class Runner:
             longest=int(first.queries.lengths.max()),
             unknowns=self._target.unknowns,
         )
+
+    @property
+    def _rounds(self) -> dict[str, int]:
+        contact = self._contact.findings.queries
+        return ({"first contact": contact} if contact else {}) | self._collector.used
 
     @property
     def _verification_size(self) -> int:

@@ -121,8 +121,8 @@ class Settings:
             for name in _WITHOUT_ARCHITECTURE:
                 if getattr(self, name):
                     raise InputError(f"--architecture describes the whole model: drop {flag(name)}")
-        elif self.length or self.input_range or reads_arrays(self.method):
-            raise InputError("the method layer, --length and --input-range need --architecture")
+        elif reads_arrays(self.method):
+            raise InputError("the method layer needs --architecture")
         elif not (self.heads or self.max_heads):
             raise InputError(
                 "give the number of heads with --heads, or a bound with --max-heads, "

@@ -9,7 +9,7 @@ import io
 import json
 import sqlite3
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ import numpy as np
 
 from attacks.causes import CauseCode
 from attacks.conversation import Notebook
+from attention_core.binary_form import narrowed
 from attention_core.errors import InputError
 from attention_core.models.network import Tensors
 from attention_core.numbers import Integers, Numbers
@@ -132,6 +133,13 @@ class Store(Notebook):
                     )
         return np.array([row[0] for row in rows], dtype=np.int64), [row[1] for row in rows]
 
+    def set_rounds_aside(self, keep: Collection[str]) -> None:
+        """Rename all other rounds, so that an attack starts afresh. Their answers stay."""
+        names = [(name,) for name in self.round_names() if name not in keep]
+        with self._explained(), self._db:
+            self._db.executemany("UPDATE rounds SET name = 'unused/' || id WHERE name = ?", names)
+            self._db.execute("DROP TABLE IF EXISTS checkpoints")
+
     def read(self, name: str) -> Tensors | None:
         """A checkpoint. A damaged one is simply computed again."""
         if self._select("SELECT 1 FROM sqlite_master WHERE name = 'checkpoints'"):
@@ -193,14 +201,11 @@ def damaged(path: Path, detail: str) -> InputError:
 
 
 def _pack(queries: Queries) -> memoryview:
-    values = queries.tokens.values
-    with np.errstate(over="ignore"):
-        narrow = values.astype(np.float32)
     text = "" if queries.tokens.text is None else ",".join(queries.tokens.text.ravel())
     buffer = io.BytesIO()
     np.savez(
         buffer,
-        tokens=narrow if np.array_equal(narrow, values) else values,
+        tokens=narrowed(queries.tokens.values),
         text=np.frombuffer(text.encode(), dtype=np.uint8),
         indices=queries.indices.astype(np.int32),
         lengths=queries.lengths.astype(np.int32),

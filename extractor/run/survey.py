@@ -10,13 +10,26 @@ from attention_core.numbers import EXACT, Numbers
 from attention_core.precision import MAX_DIGITS, Precision
 from attention_core.queries import Queries
 
+SURVEY, LARGE_SURVEY = "survey", "survey/large"
+_SIZES = {SURVEY: (1, 0.3, 0.03), LARGE_SURVEY: (4, 10, 20)}
 
-def survey_round(target: Target) -> Round:
+
+def survey_round(target: Target, name: str = SURVEY) -> Round:
     """Answers of several sizes, which tell fixed decimals from significant digits."""
-    rng = target.random("survey")
-    length = target.length or min(2, target.max_length or 2)
-    sequences = [rng.normal(0, size, (length, target.dim)).round(4) for size in (1, 0.1, 20) * 8]
-    return Round("survey", Queries.of(map(target.admissible, sequences)))
+    rng = target.random(name)
+    shape = target.length or min(2, target.max_length or 2), target.dim
+    centre = np.clip(0.0, *target.input_range) if target.input_range else 0.0
+    sequences = [centre + rng.normal(0, size, shape).round(4) for size in _SIZES[name] * 8]
+    notes = {"may_grow": not (target.max_norm or target.input_range)}
+    return Round(name, Queries.of(map(target.admissible, sequences)), notes)
+
+
+def needs_larger_tokens(asked: Round, answers: Numbers) -> bool:
+    """Whether the answers are too alike to show a short format. Large tokens are a last resort."""
+    sizes = np.abs(answers.values[answers.values != 0])
+    is_short = all(len(x.normalize(EXACT).as_tuple().digits) < 7 for x in answers.decimals())
+    one_decade = len(set(np.floor(np.log10(sizes)))) <= 1
+    return is_short and one_decade and bool(asked.notes.get("may_grow"))
 
 
 def infer_precision(answers: Numbers, *, classes: bool = False) -> Precision:

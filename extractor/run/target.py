@@ -43,7 +43,9 @@ def build_target(
         seed=settings.seed,
         progress=progress.update,
         top_k=info.top_k,
+        input_range=settings.input_range,
     )
+    target = _with_lengths(target, settings, info)
     if settings.architecture:
         return _with_architecture(target, settings, module)
     if target.heads * target.dim**2 > _MOST_WEIGHTS:
@@ -56,16 +58,21 @@ def build_target(
     return target
 
 
+def _with_lengths(target: Target, settings: Settings, info: EndpointInfo) -> Target:
+    stated = settings.architecture or {}
+    length = settings.length or stated.get("length") or info.length
+    longest = min(filter(None, (target.max_length, stated.get("max_length"))), default=None)
+    if length and length > (longest or length):
+        raise InputError(f"--length is {length}, but the longest sequence allowed is {longest}")
+    return replace(target, length=length, max_length=length or longest)
+
+
 def _with_architecture(target: Target, settings: Settings, module: ModuleModel | None) -> Target:
     stated, link = settings.architecture or {}, settings.link and Link.parse(settings.link)
     if stated["dim"] != target.dim:
         raise InputError(f"the architecture has dim {stated['dim']}, but the endpoint {target.dim}")
     if link and link.entries:
         raise InputError(f"the method layer reads whole answers: give --link {link.name}")
-    length = settings.length or stated.get("length")
-    longest = min(filter(None, (target.max_length, stated.get("max_length"))), default=None)
-    if length and length > (longest or length):
-        raise InputError(f"--length is {length}, but the longest sequence allowed is {longest}")
     architecture: Architecture | ModuleModel
     if settings.own_module:
         assert module is not None
@@ -79,7 +86,4 @@ def _with_architecture(target: Target, settings: Settings, module: ModuleModel |
         architecture=architecture,
         heads=architecture.heads or 1,
         link=settings.link,
-        length=length,
-        max_length=longest,
-        input_range=settings.input_range,
     )

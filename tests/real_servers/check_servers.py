@@ -1,13 +1,16 @@
 """Extraction from real model servers. run.sh runs this; plain pytest does not collect it.
 
-KSERVE_PYTHON and MLFLOW_PYTHON name the interpreters of the servers' environments.
+SERVER_PYTHON names the interpreter of the server's environment.
 """
 
 import os
+import signal
 import subprocess
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import httpx
 import pytest
 
 from attention_core import random_model, save_model
@@ -26,49 +29,64 @@ def truth(tmp_path_factory):
     return path
 
 
+def is_ready(url):
+    with suppress(httpx.TransportError):
+        return httpx.get(url, trust_env=False).is_success
+
+
 @contextmanager
-def serving(name, truth):
-    """The socket listens from the start, so the first request simply waits for the server."""
-    script = Path(__file__).with_name(f"serve_{name}.py")
+def serving(name, ready_page, truth):
     with listen("127.0.0.1", 0) as listener:
-        url, fd = url_of(listener), listener.fileno()
-        process = subprocess.Popen(
-            [os.environ[f"{name.upper()}_PYTHON"], script, truth, str(fd)],
-            pass_fds=[fd],
-            cwd=truth.parent,
-            env=os.environ | {"MLFLOW_DISABLE_TELEMETRY": "true"},
-        )
+        url, port = url_of(listener), listener.getsockname()[1]
+    script = Path(__file__).with_name(f"serve_{name}.py")
+    process = subprocess.Popen(
+        [os.environ["SERVER_PYTHON"], script, truth, str(port)],
+        cwd=truth.parent,
+        env=os.environ | {"MLFLOW_DISABLE_TELEMETRY": "true", "HOME": str(truth.parent)},
+        start_new_session=True,  # Triton starts processes of its own
+    )
     try:
+        deadline = time.monotonic() + 180
+        while not is_ready(url + ready_page):
+            assert process.poll() is None and time.monotonic() < deadline, f"{name} did not start"
+            time.sleep(0.2)
         yield url
     finally:
-        process.kill()
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(15)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
 
-@pytest.fixture(scope="module")
-def kserve(truth):
-    with serving("kserve", truth) as url:
-        yield url
+def server_fixture(name, ready_page):
+    @pytest.fixture(scope="module", name=name)
+    def fixture(truth):
+        with serving(name, ready_page, truth) as url:
+            yield url
+
+    return fixture
 
 
-@pytest.fixture(scope="module")
-def mlflow(truth):
-    with serving("mlflow", truth) as url:
-        yield url
+_kserve = server_fixture("kserve", "/v2/models/block/ready")
+_mlflow = server_fixture("mlflow", "/ping")
+_mlserver = server_fixture("mlserver", "/v2/models/block/ready")
+_triton = server_fixture("triton", "/v2/models/two/ready")
 
 
 def attack(url, run, path, *flags):
     return extractor("attack", url + path, "--run", run, "--heads", 4, "--json", *flags)
 
 
-def assert_extracted(outcome, truth, run):
+def assert_extracted(outcome, truth, run, precision="float32", within=1e-4):
     assert outcome.status == 0, outcome.text
     result = outcome.json
     error = extractor("compare", truth, run / "model.json", "--json").json["error"]
     print(f"{result['queries']} queries, error {error}, estimate {result['error_estimate']}")
-    assert (result["precision"], result["heads"]) == ("float32", 4)
+    assert (result["precision"], result["heads"]) == (precision, 4)
     assert result["queries_sent"] == result["queries"] + result["verification_queries"]
-    assert float(error) < 1e-4
+    assert float(error) < within
 
 
 @pytest.mark.parametrize("flags", [(*V1, "--dim", 8), (*V2, "--output-index", 1)], ids=["v1", "v2"])
@@ -91,6 +109,33 @@ def test_kserve_with_wrong_flags_says_what_came_back(flags, status, said, kserve
     assert (outcome.status, said in outcome.text) == (status, True), outcome.text
 
 
-def test_mlflow_is_extracted(mlflow, truth, tmp_path):
-    flags = (*MLFLOW, "--dim", 8, "--input-name", "tokens", "--input-type", "FP32")
-    assert_extracted(attack(mlflow, tmp_path, *flags), truth, tmp_path)
+def test_kserve_with_half_precision_inputs(kserve, truth, tmp_path):
+    outcome = attack(kserve, tmp_path, "/v2/models/half/infer", *V2[1:], "--output-index", 1)
+    assert_extracted(outcome, truth, tmp_path)
+
+
+def test_triton_in_half_precision(triton, truth, tmp_path):
+    outcome = attack(triton, tmp_path, "/v2/models/half/infer", *V2[1:])
+    assert_extracted(outcome, truth, tmp_path, "float16", within=1e-2)
+
+
+def test_triton_with_a_second_output(triton, truth, tmp_path):
+    flags = ("/v2/models/two/infer", *V2[1:])
+    assert "choose one with --output-name" in attack(triton, tmp_path, *flags).err
+    outcome = attack(triton, tmp_path, *flags, "--output-name", "y", "--fresh")
+    assert_extracted(outcome, truth, tmp_path)
+
+
+def test_mlserver_with_adaptive_batching(mlserver, truth, tmp_path):
+    assert_extracted(attack(mlserver, tmp_path, *V2), truth, tmp_path)
+
+
+@pytest.mark.parametrize("flags", [(), ("--length", 6)], ids=["found", "given"])
+def test_mlflow_with_an_inferred_signature(flags, mlflow, truth, tmp_path):
+    assert_extracted(attack(mlflow, tmp_path, *MLFLOW, "--dim", 8, *flags), truth, tmp_path)
+
+
+def test_mlflow_s_reason_is_shown(mlflow, tmp_path):
+    outcome = attack(mlflow, tmp_path, *MLFLOW, "--dim", 8, "--length", 200)
+    print(outcome.err)
+    assert outcome.status == 2 and "does not match expected shape (-1, 6, 8)" in outcome.err

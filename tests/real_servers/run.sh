@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Extracts a model from a real server, which is installed in an environment of its own.
-# Usage: tests/real_servers/run.sh PROJECT_VENV [kserve|mlflow]
+# Usage: tests/real_servers/run.sh PROJECT_VENV [kserve|triton|mlserver|mlflow]
 set -euo pipefail
 
 project=$(cd "${1:?give the virtual environment that has the project and pytest}" && pwd)
@@ -10,14 +10,14 @@ pins=tests/real_servers/$server-constraints.txt
 venv=$PWD/.venv-$server
 
 if [[ ! -f $pins ]]; then
-    echo "unknown server '$server': use kserve or mlflow" >&2
+    echo "unknown server '$server': use kserve, triton, mlserver or mlflow" >&2
     exit 2
 fi
 if ! cmp -s "$pins" "$venv/.installed"; then
     "$project/bin/python" -m venv --clear "$venv"
-    "$venv/bin/python" -m pip install --quiet --constraint "$pins" "$server"
+    "$venv/bin/python" -m pip install --quiet --constraint "$pins" "${server/triton/nvidia-pytriton}"
     cp "$pins" "$venv/.installed"
 fi
-KSERVE_PYTHON=$venv/bin/python MLFLOW_PYTHON=$venv/bin/python \
+SERVER_PYTHON=$venv/bin/python \
     "$project/bin/python" -m pytest tests/real_servers/check_servers.py -k "$server" \
     -q -rP --show-capture=stdout

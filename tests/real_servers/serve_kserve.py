@@ -1,6 +1,5 @@
-"""Serve a model file with kserve, v1 and v2. Arguments: the file, and a listening socket's fd."""
+"""Serve a model file with kserve, v1 and v2. Arguments: the file, and a port."""
 
-import socket
 import sys
 
 import kserve
@@ -16,13 +15,16 @@ from kserve.protocol.rest.server import RESTServer
 class Served(kserve.Model):
     """Over v2 it returns two numbers per sequence, and the second is the block's."""
 
-    def __init__(self, model_file):
-        super().__init__("block")
+    def __init__(self, name, model_file, datatype):
+        super().__init__(name)
+        self.datatype = datatype
         self.block = Block(model_file)
         self.ready = True
 
     async def get_input_types(self):
-        return [{"name": "tokens", "datatype": "FP32", "shape": [-1, -1, self.block.v.shape[1]]}]
+        return [
+            {"name": "tokens", "datatype": self.datatype, "shape": [-1, -1, self.block.v.shape[1]]}
+        ]
 
     async def get_output_types(self):
         return [{"name": "scores", "datatype": "FP32", "shape": [-1, 2]}]
@@ -39,8 +41,8 @@ class Served(kserve.Model):
 if __name__ == "__main__":
     # kserve's own start-up binds every interface, so its application is served here instead.
     models = kserve.ModelRepository()
-    models.update(Served(sys.argv[1]))
+    models.update(Served("block", sys.argv[1], "FP32"))
+    models.update(Served("half", sys.argv[1], "FP16"))
     rest = RESTServer(app, DataPlane(models), ModelRepositoryExtension(models), http_port=0)
     rest.create_application()
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
-    server.run([socket.socket(fileno=int(sys.argv[2]))])
+    uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[2]), log_level="warning")

@@ -99,7 +99,10 @@ class Tiling:
         else:
             columns = axes[0] + _COLUMN_STEP * np.vstack([np.zeros(d), axes[1:], extra])
         q = _scale(target, calibration, coupled).q
-        return cls(target, calibration, basis, _sendable(target, q * columns, q), noisy, coupled)
+        columns = q * columns
+        if target.input_range:  # half of it is left for u
+            columns = columns.clip(*np.divide(target.input_range, 2))
+        return cls(target, calibration, basis, _sendable(target, columns, q), noisy, coupled)
 
     def to_notes(self) -> dict[str, Any]:
         arrays = {"basis": self.basis.tolist(), "columns": self.columns.tolist()}
@@ -178,7 +181,18 @@ class Tiling:
             return u
         centre, radius = self._ball(tile)
         distances = np.linalg.norm(u - centre, axis=1, keepdims=True)
-        return np.asarray(centre + (u - centre) * radius / np.maximum(distances, radius))
+        return self._within_range(
+            tile, centre + (u - centre) * radius / np.maximum(distances, radius)
+        )
+
+    def _within_range(self, tile: Tile, u: Floats) -> Floats:
+        """Shortened where it must be, since clipping q + u would take u out of its block."""
+        if self.target.input_range is None:
+            return u
+        (low, high), q = self.target.input_range, self.columns[tile.column]
+        steps = self.scale.u * u @ self._directions(tile)
+        used = np.maximum(steps / (high - q), steps / (low - q)).max(axis=1, keepdims=True)
+        return np.asarray(u / np.maximum(1.0, used / _INSIDE))
 
     def line_ends(
         self, tile: Tile, starts: Probes, length: float, rng: np.random.Generator

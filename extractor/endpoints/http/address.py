@@ -53,9 +53,10 @@ def public(url: httpx.URL) -> str:
     return str(url.copy_with(userinfo=b"", query=None))
 
 
-def path_of(url: httpx.URL) -> str:
-    """The path as it goes on the wire, with no trailing slash."""
-    return url.raw_path.decode().partition("?")[0].rstrip("/")
+def path_of(url: httpx.URL, *, as_given: bool = False) -> str:
+    """The path as it goes on the wire. Unless `as_given`, it has no trailing slash."""
+    path = url.raw_path.decode().partition("?")[0]
+    return path if as_given else path.rstrip("/")
 
 
 def request_headers(url: httpx.URL, given: Headers | None) -> dict[str, str]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from attention_core.numbers import Integers
 from attention_core.queries import Queries
+from extractor.endpoints.http.message import Message
 from extractor.endpoints.http.protocols.base import Protocol
 
 _MAX_TOKENS = 100_000
@@ -17,23 +18,25 @@ _MAX_BODY_BYTES = 4 * 2**20
 @dataclass(frozen=True)
 class Batch:
     positions: Integers  # in the round
-    body: bytes
+    tokens: int
+    message: Message
+
+    def __len__(self) -> int:
+        return len(self.positions)
 
 
 class Batches:
-    """What is left to send of one round."""
+    """What is left to send of some of a round's queries."""
 
-    def __init__(self, queries: Queries, protocol: Protocol, max_body_bytes: int | None) -> None:
+    def __init__(
+        self, queries: Queries, positions: Integers, protocol: Protocol, max_body_bytes: int | None
+    ) -> None:
         self._queries = queries
         self._lengths = queries.lengths
         self._protocol = protocol
         self._max_bytes = min(_MAX_BODY_BYTES, max_body_bytes or _MAX_BODY_BYTES)
         self._fits = len(queries)  # a guess from the last batch, which saves encoding twice
-        if protocol.one_length_per_batch:
-            groups = [np.flatnonzero(self._lengths == n) for n in np.unique(self._lengths)]
-        else:
-            groups = [np.arange(len(queries))]
-        self._left = deque(group for group in groups if len(group))
+        self._left = deque([positions])
 
     def __bool__(self) -> bool:
         return bool(self._left)
@@ -47,12 +50,12 @@ class Batches:
             chosen = self._queries.take(group[:count])
             fullness = self._protocol.numbers_in(chosen) / _MAX_NUMBERS
             if fullness <= 1 or count == 1:
-                body = self._protocol.encode(chosen)
-                fullness = max(fullness, len(body) / self._max_bytes)
+                message = self._protocol.encode(chosen)
+                fullness = max(fullness, len(message.body) / self._max_bytes)
             self._fits = max(1, int(0.9 * count / fullness))
             if fullness <= 1 or count == 1:
                 self.put_back(group[count:])
-                return Batch(group[:count], body)
+                return Batch(group[:count], len(chosen.indices), message)
             count = self._fits
 
     def put_back(self, positions: Integers) -> None:

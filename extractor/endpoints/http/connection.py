@@ -1,30 +1,30 @@
-"""One attempt at one request: it gives a JSON value or raises a `Fault`.
+"""One attempt at one request: it gives the reply or raises a `Fault`.
 
 It uses httpx's transport and not its client. The transport follows no redirect, reads no proxy
 from the environment and logs no URL.
 """
 
 import asyncio
-import json
 import os
+import re
 import ssl
 from collections.abc import Callable
 from importlib.metadata import version
-from pathlib import Path
-from typing import Any
 
 import httpx
 
-from attention_core.errors import InputError
-from attention_core.files import read_text
 from extractor.endpoints.http import faults
+from extractor.endpoints.http.complaints import complaint
+from extractor.endpoints.http.message import Message, unpacked
 from extractor.endpoints.http.pacing import Pacer, retry_after
 from extractor.endpoints.http.redaction import Redactor
 
 LONGEST_PAUSE = 600.0  # seconds; for a longer one, the run stops and can be resumed
 _PAUSE_IF_UNSTATED = 1.0
-_ERROR_BYTES = 2**16
+_ERROR_BYTES = 2**24  # an error may echo the whole request before it names the cause
 _NEVER_BETTER = (501, 505)
+_CERTIFICATE_ALERTS = re.compile("ALERT_(CERTIFICATE|BAD_CERT|UNKNOWN_CA|HANDSHAKE_FAILURE)")
+_CERTIFICATE_WANTED = re.compile(r"(client|ssl) certificate", re.IGNORECASE)
 
 
 class Connection:
@@ -43,7 +43,7 @@ class Connection:
         self._headers = {
             "user-agent": f"attention-extractor/{version('attention-extractor')}",
             "accept": "application/json",
-            "accept-encoding": "identity",  # a compressed reply has no bound on its size
+            "accept-encoding": "identity",
             "content-type": "application/json",
             **headers,
         }
@@ -60,11 +60,11 @@ class Connection:
     async def exchange(
         self,
         path: str,
-        body: bytes | None,
+        message: Message | None,
         reply_limit: int,
         before_sending: Callable[[], None] = lambda: None,
-    ) -> bytes:
-        """GET, or POST if there is a body. `before_sending` runs once a connection is open."""
+    ) -> Message:
+        """GET, or POST if there is a message. `before_sending` runs once a connection is open."""
 
         async def trace(event: str, _: object) -> None:
             if event.endswith("send_request_headers.started"):
@@ -72,10 +72,10 @@ class Connection:
 
         query = b"?" + self._url.query if self._url.query else b""
         request = httpx.Request(
-            "GET" if body is None else "POST",
+            "GET" if message is None else "POST",
             self._url.copy_with(raw_path=(path or "/").encode() + query),
-            headers=self._headers,
-            content=body,
+            headers=self._headers | dict(message.headers if message else {}),
+            content=message.body if message else None,
             extensions={"trace": trace},
         )
         try:
@@ -93,7 +93,7 @@ class Connection:
             raise self._broken(error) from None
         if len(content) > reply_limit:
             raise faults.Garbled(f"sent more than the {reply_limit:,} bytes that a reply may have")
-        return content
+        return Message(content, dict(response.headers))
 
     async def _refusal(self, response: httpx.Response) -> faults.Fault:
         status = response.status_code
@@ -107,19 +107,21 @@ class Connection:
         if pause is not None and pause <= LONGEST_PAUSE:
             self._pacer.pause(pause)
         try:
-            said = self._redact(_message(await _read(response, _ERROR_BYTES)))
-        except httpx.TransportError:  # the status is what counts
+            said = self._redact(complaint(await _read(response, _ERROR_BYTES)))
+        except (httpx.TransportError, faults.Garbled):  # the status is what counts
             said = ""
         text += f": {said.rstrip('.')}" if said else ""
         if pause is not None and pause > LONGEST_PAUSE:
             return faults.Rejected(f"{text}, and asks for a pause of {pause:,.0f} s", 429)
+        if status in (495, 496) or (status < 404 and _CERTIFICATE_WANTED.search(said)):
+            return faults.NoCertificate(text)
         if status == 413:
-            return faults.TooLarge(text, status)
+            return faults.TooLarge(text, status, said)
         if pause is not None:
             return faults.Throttled(text, status)
         if status in (408, 425) or (status >= 500 and status not in _NEVER_BETTER):
-            return faults.Transient(text, status)
-        return faults.Rejected(text, status)
+            return faults.Transient(text, status, said)
+        return faults.Rejected(text, status, said)
 
     def _broken(self, error: Exception) -> faults.Fault:
         causes: list[BaseException] = [error]
@@ -127,30 +129,18 @@ class Connection:
             causes.append(deeper)
         for cause in causes:
             if isinstance(cause, ssl.SSLCertVerificationError):
-                return faults.Rejected(f"has an untrusted certificate ({cause.verify_message})")
+                return faults.Untrusted(f"has an untrusted certificate ({cause.verify_message})")
+            if isinstance(cause, ssl.SSLError) and _CERTIFICATE_ALERTS.search(str(cause)):
+                return faults.NoCertificate(f"seems to want a client certificate ({cause.reason})")
         root = next((c for c in reversed(causes) if isinstance(c, OSError)), error)
         known = isinstance(root, ConnectionError) and root.errno
         detail = self._redact(os.strerror(known) if known else root) or type(error).__name__
         if isinstance(error, httpx.LocalProtocolError | httpx.UnsupportedProtocol):
             return faults.Rejected(f"cannot be asked in this way ({detail})")
-        if isinstance(error, httpx.ConnectError):
+        hung_up = isinstance(root, ssl.SSLEOFError | ConnectionResetError)
+        if isinstance(error, httpx.ConnectError) and not hung_up:
             return faults.Transient(f"cannot be reached ({detail})")
-        return faults.Transient(f"broke the connection ({detail.rstrip('.')})")
-
-
-def tls_context(url: httpx.URL, ca_bundle: str | None) -> ssl.SSLContext:
-    if ca_bundle is not None:
-        # Bundles have comments in any language, and `ssl` reads only ASCII.
-        text = read_text(Path(ca_bundle)).encode("ascii", "ignore").decode()
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        try:
-            context.load_verify_locations(cadata="\n".join(map(str.strip, text.splitlines())))
-        except (ssl.SSLError, ValueError):
-            raise InputError(f"the CA bundle {ca_bundle} holds no PEM certificates") from None
-        return context
-    if url.scheme == "http":  # never used, and loading the usual authorities is slow
-        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    return httpx.create_ssl_context(trust_env=False)
+        return faults.Dropped(f"broke the connection ({detail.rstrip('.')})")
 
 
 async def _read(response: httpx.Response, limit: int) -> bytes:
@@ -160,17 +150,4 @@ async def _read(response: httpx.Response, limit: int) -> bytes:
         content += chunk
         if len(content) > limit:
             break
-    return bytes(content)
-
-
-def _message(body: bytes) -> str:
-    """The sentence inside the usual error objects, or else the body itself."""
-    text = body.decode(errors="replace")
-    try:
-        data: Any = json.loads(text)
-    except (ValueError, RecursionError):
-        return text
-    for name in ("error", "detail", "message"):
-        if isinstance(data, dict) and name in data:
-            data = data[name]
-    return data if isinstance(data, str) else text
+    return unpacked(bytes(content), response.headers.get("content-encoding", ""), limit)

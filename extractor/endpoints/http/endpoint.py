@@ -1,6 +1,7 @@
-"""`HttpEndpoint`: its settings, and what a failed request means for the run."""
+"""`HttpEndpoint`: its settings, and the way from the runner to the session."""
 
 import math
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,17 @@ from attention_core.endpoint_info import EndpointInfo
 from attention_core.errors import InputError, excerpt
 from attention_core.queries import Queries
 from extractor.endpoints.http import address, faults
+from extractor.endpoints.http.advice import Advisor
 from extractor.endpoints.http.background import BackgroundLoop
-from extractor.endpoints.http.connection import Connection, tls_context
+from extractor.endpoints.http.connection import Connection
 from extractor.endpoints.http.pacing import Pacer
-from extractor.endpoints.http.protocols import PROTOCOLS, protocol_name
+from extractor.endpoints.http.protocols import ANY_JSON, build_protocol, protocol_name
 from extractor.endpoints.http.protocols.base import Tensors, float_format
+from extractor.endpoints.http.protocols.template import Template
 from extractor.endpoints.http.redaction import Redactor
 from extractor.endpoints.http.session import Session
-from extractor.endpoints.interface import Account, Endpoint
-from extractor.errors import Stopped
+from extractor.endpoints.http.tls import tls_context
+from extractor.endpoints.interface import Account, Endpoint, Refused
 from extractor.run.settings import flag
 
 _RANGES = {
@@ -26,7 +29,6 @@ _RANGES = {
     "retries": (0, 1_000_000),
     "output_index": (-(10**9), 10**9),
 }
-_RESUME = "the same command again, which resumes"
 
 
 class HttpEndpoint(Endpoint):
@@ -34,6 +36,7 @@ class HttpEndpoint(Endpoint):
 
     `headers` is a mapping, or lines like `Name: value`. They add to those in the environment
     variable ATTENTION_EXTRACTOR_HEADERS. `timeout` is for one whole request, in seconds.
+    `request` is JSON text, or the dict or list itself.
     """
 
     def __init__(
@@ -52,10 +55,18 @@ class HttpEndpoint(Endpoint):
         input_type: str | None = None,
         output_name: str | None = None,
         output_index: int | None = None,
+        request: Any = None,
+        response: str | None = None,
+        client_cert: str | Path | None = None,
+        client_key: str | Path | None = None,
     ) -> None:
         self._url = address.parse_url(url, allow_remote=allow_remote)
         self._headers = address.request_headers(self._url, headers)
-        self._redact = Redactor(address.secrets_of(self._url, self._headers))
+        template = None if request is None else Template.parse(request)
+        secrets = address.secrets_of(self._url, self._headers)
+        secrets |= template.secrets if template else set()
+        self._redact = Redactor(secrets)
+        files = {"ca_bundle": ca_bundle, "client_cert": client_cert, "client_key": client_key}
         tensors = Tensors(
             input_name, input_type and float_format(input_type), output_name, output_index
         )
@@ -65,12 +76,19 @@ class HttpEndpoint(Endpoint):
             "batch_size": batch_size,
             "retries": retries,
             "timeout": timeout,
-            "ca_bundle": None if ca_bundle is None else str(Path(ca_bundle).absolute()),
+            **{name: path and str(Path(path).absolute()) for name, path in files.items()},
             **asdict(tensors),
+            "request": template and template.without(secrets),
+            "response": response,
         }
         _check_numbers(self._options)
-        self._protocol = PROTOCOLS[self._options["protocol"]](address.path_of(self._url), tensors)
-        self._tls = tls_context(self._url, self._options["ca_bundle"])
+        name = self._options["protocol"]
+        # Some frameworks redirect to the path with its slash, so the user's own stays as it is.
+        path = address.path_of(self._url, as_given=name == ANY_JSON)
+        self._protocol = build_protocol(name, path, tensors, template, response)
+        self._tls = tls_context(self._url, *(self._options[name] for name in files))
+        self._advisor = Advisor(self._protocol.where_to_look, self._url.scheme == "https")
+        self._states_its_limits = False
         self._pacer = Pacer()
         self._open: tuple[BackgroundLoop, Session] | None = None
 
@@ -109,20 +127,33 @@ class HttpEndpoint(Endpoint):
                 if not (absent or isinstance(fault, faults.Garbled)):
                     raise self._explained(fault, path, first=True) from None
                 self.why_undescribed = self._sentence(fault, path)
+        more = {}
+        for name, page in self._protocol.more_pages.items():
+            with suppress(faults.Fault):
+                more[name] = loop.run(session.get(page, optional=True))
         try:
-            info = self._protocol.describe(stated)
+            info = self._protocol.describe(stated, more)
         except InputError as error:
             raise InputError(f"{self._place(path or '')}: {self._redact(error)}") from None
         session.obey(info)
+        self._states_its_limits = bool(info.max_batch and info.max_length and info.precision)
         return info
+
+    def is_a_stranger(self, info: EndpointInfo) -> bool:
+        return not self._states_its_limits
 
     def ask(self, queries: Queries, account: Account) -> None:
         loop, session = self._opened()
         try:
             loop.run(session.ask(queries, account))
         except faults.Fault as fault:
-            path = self._protocol.query_path
-            raise self._explained(fault, path, first=not session.answered) from None
+            first, trying = not session.answered, account.manner.trying
+            first |= trying and isinstance(fault, faults.WrongShape)
+            error = self._explained(fault, self._protocol.query_path, first=first)
+            hung_up_at_once = first and isinstance(fault, faults.Dropped)
+            if trying and fault.may_be_the_queries and not hung_up_at_once:
+                raise Refused(fault.said or str(fault), error) from None
+            raise error from None
 
     def close(self) -> None:
         if self._open is not None:
@@ -148,33 +179,7 @@ class HttpEndpoint(Endpoint):
         return self._open
 
     def _explained(self, fault: faults.Fault, path: str, *, first: bool) -> Exception:
-        """What goes wrong before any good answer is likely the user's mistake; later it is not."""
-        cause, status = self._sentence(fault, path), fault.status
-        flags = (
-            f"--dim, --protocol and the URL; for {self._options['protocol']} "
-            f"it is {self._protocol.url_form}"
-        )
-        if status in (401, 403):
-            return Stopped(cause, f"checking the key in --header and its quota, then {_RESUME}")
-        if status == 429:
-            return Stopped(cause, f"waiting, then {_RESUME}")
-        if isinstance(fault, faults.TooLarge):
-            return Stopped(f"{cause}, even to one query", "a new run with a smaller --max-length")
-        if isinstance(fault, faults.Stalled):
-            return Stopped(cause, "resuming with a larger --timeout or a smaller --batch-size")
-        if isinstance(fault, faults.Rejected) and status is None:
-            return Stopped(cause, "--ca-bundle with the certificate of the server's authority")
-        if first and isinstance(fault, faults.Rejected | faults.WrongShape):
-            return InputError(f"{cause}\nCheck {flags}.")
-        if isinstance(fault, faults.Rejected):
-            limits = "if the server limits its inputs, a new run with --max-length or --max-norm"
-            return Stopped(cause, f"resuming once that is mended; or, {limits}")
-        # Many servers meet tokens of the wrong shape with a 500, and a wrong path with a page.
-        if first and (status == 500 or isinstance(fault, faults.Garbled)):
-            return Stopped(cause, f"the server's log, or checking {flags}")
-        if "WRONG_VERSION_NUMBER" in cause:
-            return Stopped(cause, "http:// in the URL, since this server does not speak TLS")
-        return Stopped(cause, f"checking that the server is up, then {_RESUME}")
+        return self._advisor.explained(fault, self._sentence(fault, path), first=first)
 
     def _sentence(self, fault: faults.Fault, path: str) -> str:
         return f"{self._place(path)} {fault}"

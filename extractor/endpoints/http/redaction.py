@@ -9,8 +9,9 @@ from urllib.parse import quote, quote_plus
 from attention_core.console import printable
 
 _TELLING_LENGTH = 6  # this much of a secret is hidden wherever it stands, so a cut-off echo is too
-_READ_CHARACTERS = 2000
-_SHOWN_CHARACTERS = 300
+_READ_CHARACTERS = 2000  # at each end
+_SHOWN_START, _SHOWN_END = 250, 400  # a long message or a trace has its cause at the end
+_ECHOED_DATA = re.compile(r"(?:-?[0-9][0-9.eE+-]{0,30}+[\s,\[\]]{1,60}+){8,}+")
 
 
 class Redactor:
@@ -30,12 +31,17 @@ class Redactor:
 
     def __call__(self, foreign: object) -> str:
         """One short, printable line with `***` in place of each secret."""
-        text = str(foreign)[:_READ_CHARACTERS].replace("\0", " ")
+        text = _ECHOED_DATA.sub("...] ", str(foreign)).replace("\0", " ")
+        text = _ends(text, _READ_CHARACTERS, _READ_CHARACTERS)
         characters = list(text)
         for match in re.finditer(f"(?=({self._pattern}))", text, re.IGNORECASE):
             characters[match.start(1) : match.end(1)] = "\0" * len(match[1])
         line = printable(" ".join(re.sub("\0+", "***", "".join(characters)).split()))
-        return line if len(line) <= _SHOWN_CHARACTERS else line[:_SHOWN_CHARACTERS] + "..."
+        return _ends(line, _SHOWN_START, _SHOWN_END)
+
+
+def _ends(text: str, start: int, end: int) -> str:
+    return text if len(text) <= start + end else f"{text[:start]} ... {text[-end:]}"
 
 
 def _spellings(secret: str) -> set[str]:

@@ -1,33 +1,52 @@
 """Asking one server: retries, concurrency, and what has been learnt of its limits.
 
-Until a server has answered once, it gets one small request at a time, so wrong flags cost little.
+A request of a size that the server has not yet answered is sent alone, so wrong flags cost little.
+Requests of different lengths are never in flight together: a server that batches them would pad
+the shorter sequences, and so answer other queries than ours.
 """
 
 import asyncio
 import json
+import math
+import re
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import numpy as np
 import tenacity
 
 from attention_core.answers import Answers
 from attention_core.endpoint_info import EndpointInfo
 from attention_core.queries import Queries
 from extractor.endpoints.http import faults
+from extractor.endpoints.http.batch_size import BatchSize
 from extractor.endpoints.http.batches import Batch, Batches
+from extractor.endpoints.http.complaints import complaint
 from extractor.endpoints.http.connection import Connection
+from extractor.endpoints.http.message import Message
 from extractor.endpoints.http.pacing import Pacer
-from extractor.endpoints.http.protocols.base import MAX_REPLY_BYTES, Protocol
+from extractor.endpoints.http.protocols.base import FORMS, MAX_REPLY_BYTES, Protocol
 from extractor.endpoints.http.redaction import Redactor
 from extractor.endpoints.interface import Account
 
 T = TypeVar("T")
 
-FIRST_BATCH = 4
 RETRIES = 10
 RETRIES_AT_FIRST = 5  # a server that has never answered is more likely to be the wrong one
+_RETRIES_IF_SUSPECT = 2  # enough to tell a refusal of the queries from bad luck
 _BACKOFF = tenacity.wait_random_exponential(multiplier=0.1, max=8, min=0.02)
 _INFO_BYTES = 2**20
+_SHOWN_BYTES = 300
+_ERROR_OBJECT = re.compile(rb'\s*\{[^\[]{0,200}?"error"\s*:\s*["{]')  # though the status was 200
+
+
+@dataclass
+class _Crew:
+    """The workers that share some batches."""
+
+    sending: set[asyncio.Task[Any] | None] = field(default_factory=set)
+    failures: list[Exception] = field(default_factory=list)
 
 
 class Session:
@@ -49,7 +68,7 @@ class Session:
         self._pacer = pacer
         self._redact = redact
         self._concurrency = concurrency
-        self._batch_size = batch_size
+        self._size = BatchSize(batch_size)
         self._retries = retries
         self._max_body_bytes: int | None = None
         self.answered = 0  # good replies so far
@@ -58,111 +77,155 @@ class Session:
         await self._connection.close()
 
     def obey(self, info: EndpointInfo) -> None:
-        self._batch_size = min(self._batch_size, info.max_batch or self._batch_size)
+        if most := info.max_batch or self._protocol.max_batch:
+            self._size.limit_to(most, stated=True)
         self._max_body_bytes = info.max_body_bytes
         self._pacer.rate = info.rate
         if info.rate:  # well below a second's allowance, so that uneven arrival does no harm
-            self._batch_size = min(self._batch_size, max(1, int(info.rate / 4)))
+            self._size.limit_to(max(1, int(info.rate / 4)))
 
-    async def get(self, path: str) -> dict[str, Any]:
+    async def get(self, path: str, *, optional: bool = False) -> dict[str, Any]:
+        """A page of metadata. Its header `Accept-Post` is among the fields."""
+
         async def attempt() -> dict[str, Any]:
             await self._pacer.turn(0)
-            content = await self._connection.exchange(path, None, _INFO_BYTES)
-            return self._parsed(content, _json_object)
+            reply = await self._connection.exchange(path, None, _INFO_BYTES)
+            return self._parsed(reply, _json_object) | {FORMS: reply.headers.get(FORMS, "")}
 
-        return await self._retried(attempt)
+        return await (attempt() if optional else self._retried(attempt))
 
     async def ask(self, queries: Queries, account: Account) -> None:
-        batches = Batches(queries, self._protocol, self._max_body_bytes)
-        while batches and not self.answered:
-            await self._send(batches, min(FIRST_BATCH, self._batch_size), account, set())
-        failures: list[Exception] = []
-        sending: set[asyncio.Task[Any] | None] = set()
+        size, manner = self._size, account.manner
+        most = manner.batch_size or len(queries)
+        kinds = queries.lengths * self._protocol.one_length_per_batch
+        for kind in np.unique(kinds):
+            positions = np.flatnonzero(kinds == kind)
+            batches = Batches(queries, positions, self._protocol, self._max_body_bytes)
+            while batches and (wanted := min(most, size.to_try)) > size.known_good:
+                if await self._send_alone(batches, wanted, account) in range(1, wanted):
+                    break  # no larger batch fits in a request
+            await self._send_together(batches, most, account)
+
+    async def _send_alone(self, batches: Batches, max_count: int, account: Account) -> int:
+        """Until the first answer, a refusal may be about the form of the request."""
+        batch, protocol = batches.take(max_count), self._protocol
+        try:
+            return await self._send(batch, batches, account, _Crew())
+        except faults.Fault as fault:
+            if self.answered or not (protocol.has_other_form and fault.may_be_the_queries):
+                raise
+            protocol.switch_form()
+            batches.put_back(batch.positions)
+            try:
+                return await self._send(batches.take(1), batches, account, _Crew())
+            except faults.Fault as other:
+                protocol.switch_form()
+                if other.said != fault.said:
+                    fault.args = (f"{fault}; to binary tensors it {other}",)
+                    fault.said += f" {other.said}"
+                raise fault from None
+
+    async def _send_together(self, batches: Batches, most: int, account: Account) -> None:
+        crew = _Crew()
 
         async def work() -> None:
             try:
-                while batches and not failures:
-                    await self._send(batches, self._batch_size, account, sending, failures)
+                while batches and not crew.failures:
+                    batch = batches.take(min(most, self._size.known_good))
+                    await self._send(batch, batches, account, crew)
             except Exception as error:
-                failures.append(error)
+                crew.failures.append(error)
                 # Requests in flight are paid for, so their answers are awaited and kept.
-                for worker in set(workers) - sending - {asyncio.current_task()}:
+                for worker in set(workers) - crew.sending - {asyncio.current_task()}:
                     assert worker is not None
                     worker.cancel()
 
-        workers = [asyncio.create_task(work()) for _ in range(self._concurrency)]
+        count = account.manner.in_flight or self._concurrency
+        workers = [asyncio.create_task(work()) for _ in range(count)]
         await asyncio.gather(*workers, return_exceptions=True)
-        if failures:
-            raise failures[0]
+        if crew.failures:
+            raise crew.failures[0]
 
-    async def _send(
-        self,
-        batches: Batches,
-        max_count: int,
-        account: Account,
-        sending: set[asyncio.Task[Any] | None],
-        failures: list[Exception] | None = None,
-    ) -> None:
-        batch = batches.take(max_count)
+    async def _send(self, batch: Batch, batches: Batches, account: Account, crew: _Crew) -> int:
+        """How many queries were answered. A batch that was too large is put back."""
+        untried, trying = self._size.may_be_too_large(batch), account.manner.trying
 
         async def attempt() -> Answers:
-            await self._pacer.turn(len(batch.positions))
-            sending.add(asyncio.current_task())
+            await self._pacer.turn(len(batch))
+            crew.sending.add(asyncio.current_task())
             try:
                 return await self._post(batch, account)
             finally:
-                sending.discard(asyncio.current_task())
+                crew.sending.discard(asyncio.current_task())
+
+        def is_about_size(fault: faults.Fault) -> bool:
+            cut_short = type(fault) in (faults.Garbled, faults.Stalled)
+            return untried and (fault.may_be_the_queries or cut_short)
+
+        def retries_for(fault: faults.Fault) -> float:
+            if crew.failures or (trying and isinstance(fault, faults.WrongShape)):
+                return 0
+            suspect = is_about_size(fault) or (trying and fault.may_be_the_queries)
+            return _RETRIES_IF_SUSPECT if suspect else math.inf
 
         try:
-            answers = await self._retried(attempt, lambda: bool(failures))
-        except faults.TooLarge:
-            if len(batch.positions) == 1:
+            answers = await self._retried(attempt, retries_for)
+        except faults.Fault as fault:
+            too_large = is_about_size(fault) or isinstance(fault, faults.TooLarge)
+            if len(batch) == 1 or not too_large:
                 raise
-            self._batch_size = min(self._batch_size, len(batch.positions) // 2)
+            self._size.refused(batch)
             batches.put_back(batch.positions)
-        else:
-            self.answered += 1
-            account.keep(batch.positions, answers)
+            return 0
+        self.answered += 1
+        self._size.answered(batch)
+        account.keep(batch.positions, answers)
+        return len(batch)
 
     async def _post(self, batch: Batch, account: Account) -> Answers:
-        protocol, count = self._protocol, len(batch.positions)
-        content = await self._connection.exchange(
+        protocol, count = self._protocol, len(batch)
+        reply = await self._connection.exchange(
             protocol.query_path,
-            batch.body,
+            batch.message,
             MAX_REPLY_BYTES if account.arrays else protocol.reply_limit(count),
             before_sending=lambda: account.spend(count),
         )
-        return self._parsed(
-            content, lambda text: protocol.decode(_json_as_text(text), count, account.arrays)
-        )
+        return self._parsed(reply, lambda reply: protocol.decode(reply, count, account.arrays))
 
-    def _parsed(self, content: bytes, parse: Callable[[bytes], T]) -> T:
+    def _parsed(self, reply: Message, parse: Callable[[Message], T]) -> T:
         try:
-            return parse(content)
+            return parse(reply)
         except faults.Garbled as fault:
             kind, problem = type(fault), self._redact(fault)
         except (ValueError, RecursionError):
             kind, problem = faults.Garbled, "not whole JSON"
-        shown = self._redact(content[:2000].decode(errors="replace")) or "an empty body"
-        raise kind(f"sent an unusable reply ({problem}): {shown}")
+        if kind is faults.WrongShape and _ERROR_OBJECT.match(reply.body):
+            said = self._redact(complaint(reply.body))
+            raise faults.Transient(f"answered with an error: {said}", 500, said)
+        is_text = b"\0" not in reply.body[:_SHOWN_BYTES] and b"binary_data" not in reply.body
+        shown = reply.body[:_SHOWN_BYTES].decode(errors="replace") if is_text else "binary data"
+        raise kind(f"sent an unusable reply ({problem}): {self._redact(shown) or 'an empty body'}")
 
     async def _retried(
-        self, attempt: Callable[[], Awaitable[T]], abandoned: Callable[[], bool] = lambda: False
+        self,
+        attempt: Callable[[], Awaitable[T]],
+        retries_for: Callable[[faults.Fault], float] = lambda fault: math.inf,
     ) -> T:
         answered, excused = self.answered, 0
 
         def gives_up(state: tenacity.RetryCallState) -> bool:
             nonlocal answered, excused
             fault = state.outcome.exception() if state.outcome else None
+            assert isinstance(fault, faults.Fault)
             # Losing the race for a rate limit to our own other requests is not a failure.
             excused += isinstance(fault, faults.Throttled) and self.answered > answered
             answered = self.answered
-            if abandoned() or (isinstance(fault, faults.WrongShape) and not answered):
+            if isinstance(fault, faults.WrongShape) and not answered:
                 return True
             patient = answered or isinstance(fault, faults.Throttled)
             usual = RETRIES if patient else RETRIES_AT_FIRST
             retries = usual if self._retries is None else self._retries
-            return state.attempt_number - excused > retries
+            return state.attempt_number - excused > min(retries, retries_for(fault))
 
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type(faults.Transient),
@@ -173,13 +236,8 @@ class Session:
         return await retrying(attempt)
 
 
-def _json_as_text(content: bytes) -> Any:
-    """Numbers stay text, or they would pass through a double."""
-    return json.loads(content, parse_float=str, parse_int=str, parse_constant=str)
-
-
-def _json_object(content: bytes) -> dict[str, Any]:
-    data = json.loads(content)
+def _json_object(reply: Message) -> dict[str, Any]:
+    data = json.loads(reply.body)
     if not isinstance(data, dict):
         raise faults.WrongShape("not a JSON object")
     return data

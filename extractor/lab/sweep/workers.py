@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+import psutil
 from joblib import cpu_count
 from joblib.externals.loky import ProcessPoolExecutor
 
@@ -83,8 +84,11 @@ def _follow_parent(parent: int) -> None:
     """End with the parent, even if it is killed outright."""
 
     def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
+        # On Windows, `os.getppid` still names a parent that has died.
+        with suppress(psutil.Error):
+            process = psutil.Process(parent)
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.2)
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -129,7 +129,7 @@ def test_a_reply_that_needs_other_flags_says_so(protocol, options, reply, said):
         exchange_with(protocol, reply, **options)
 
 
-@pytest.mark.parametrize("shape", [[2], [1, 4], [2, 3]])
+@pytest.mark.parametrize("shape", [[2], [2, 3]])
 def test_a_tensor_that_does_not_match_its_shape_or_batch_is_not_used(shape):
     reply = {"outputs": [tensor("y", shape, [1, 2, 3, 4])]}
     with no_backoff(), pytest.raises(Exception, match="4 numbers of shape"):

@@ -3,13 +3,16 @@
 import re
 
 from attention_core.errors import InputError, excerpt
-from extractor.endpoints.http.protocols.base import Protocol
+from extractor.endpoints.http.protocols.any_json import AnyJson
+from extractor.endpoints.http.protocols.base import Protocol, Tensors
 from extractor.endpoints.http.protocols.kserve_v1 import KServeV1
 from extractor.endpoints.http.protocols.kserve_v2 import KServeV2
 from extractor.endpoints.http.protocols.mlflow import MLflow
 from extractor.endpoints.http.protocols.native import Native
+from extractor.endpoints.http.protocols.template import Template
 
-PROTOCOLS: dict[str, type[Protocol]] = {
+ANY_JSON = "json"
+_FIXED: dict[str, type[Protocol]] = {
     "native": Native,
     "kserve-v1": KServeV1,
     "kserve-v2": KServeV2,
@@ -19,6 +22,18 @@ PROTOCOLS: dict[str, type[Protocol]] = {
 
 def protocol_name(text: str) -> str:
     name = re.sub("[ _]", "-", str(text).strip().lower())
-    if name not in PROTOCOLS:
-        raise InputError(f"unknown protocol {excerpt(text)}: use {', '.join(PROTOCOLS)}")
+    if name not in (names := (*_FIXED, ANY_JSON)):
+        raise InputError(f"unknown protocol {excerpt(text)}: use {', '.join(names)}")
     return name
+
+
+def build_protocol(
+    name: str, path: str, tensors: Tensors, request: Template | None, response: str | None
+) -> Protocol:
+    if name != ANY_JSON:
+        if request or response:
+            raise InputError("--request and --response need --protocol json")
+        return _FIXED[name](path, tensors)
+    if request is None:
+        raise InputError("""--protocol json needs a template, like --request '{"x": "$batch"}'""")
+    return AnyJson(path, tensors, request, str(response or "@"))

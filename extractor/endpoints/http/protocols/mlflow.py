@@ -10,7 +10,7 @@ from extractor.endpoints.http.protocols.kserve_v1 import KServeV1
 
 
 class MLflow(KServeV1):
-    url_form = "the whole prediction URL, which ends in /invocations"
+    where_to_look = "--protocol, --input-name and the URL, which for mlflow ends in /invocations"
 
     def _request(self, batch: Queries) -> dict[str, Any]:
         name, rows = self._tensors.input_name, dense(batch)

@@ -5,11 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from attention_core import binary_form
+from attention_core.answers import Answers
 from attention_core.endpoint_info import EndpointInfo
 from attention_core.errors import InputError
 from attention_core.numbers import MAX_CHARACTERS
 from attention_core.queries import Queries
+from extractor.endpoints.http.faults import Garbled
+from extractor.endpoints.http.message import Message
 from extractor.endpoints.http.protocols.base import (
+    FORMS,
     Protocol,
     Tensors,
     list_in,
@@ -19,7 +24,7 @@ from extractor.endpoints.http.protocols.base import (
 class Native(Protocol):
     one_length_per_batch = False
     usual_batch = 1024
-    url_form = "the server's root, such as http://127.0.0.1:8000"
+    where_to_look = "--protocol and the URL, which is a victim's root, like http://127.0.0.1:8000"
 
     def __init__(self, path: str, tensors: Tensors) -> None:
         if tensors != Tensors(output_index=tensors.output_index):
@@ -27,9 +32,20 @@ class Native(Protocol):
         root = re.sub("/(v1(/query|/info)?|docs|healthz)$", "", path)
         super().__init__(f"{root}/v1/query", tensors)
         self.info_path = f"{root}/v1/info"
+        self._binary = False
 
-    def describe(self, stated: dict[str, Any]) -> EndpointInfo:
+    def describe(self, stated: dict[str, Any], more: dict[str, dict[str, Any]]) -> EndpointInfo:
+        self._binary = binary_form.MEDIA_TYPE in stated.get(FORMS, "")
         return EndpointInfo.from_json(stated)
+
+    def encode(self, batch: Queries) -> Message:
+        if not self._binary:
+            return super().encode(batch)
+        accept = {"accept": f"{binary_form.MEDIA_TYPE}, application/json"}
+        if batch.tokens.text is not None:  # they have more digits than a double
+            return Message(super().encode(batch).body, accept)
+        kind = {"content-type": binary_form.MEDIA_TYPE}
+        return Message(binary_form.pack_queries(batch), accept | kind)
 
     def numbers_in(self, batch: Queries) -> int:
         return batch.tokens.values.size + len(batch.indices)
@@ -44,6 +60,17 @@ class Native(Protocol):
         text = batch.tokens.text
         tokens = np.ascontiguousarray(batch.tokens.values) if text is None else text.tolist()
         return {"tokens": tokens, "sequences": batch.index_lists()}
+
+    def _answers(self, reply: Message, count: int) -> Answers:
+        if binary_form.MEDIA_TYPE not in reply.headers.get("content-type", ""):
+            return super()._answers(reply, count)
+        try:
+            outputs, sizes = binary_form.unpack(reply.body, binary_form.ANSWERS)
+        except InputError as error:
+            raise Garbled(str(error)) from None
+        if len(sizes) != count or sum(sizes.tolist()) != len(outputs):
+            raise Garbled(f"{len(outputs)} numbers in {len(sizes)} outputs for {count} queries")
+        return self._from_doubles(outputs, sizes)
 
     def _rows(self, reply: Any, count: int) -> list[Any]:
         return list_in(reply, "outputs")

@@ -1,0 +1,91 @@
+"""The user's request template: any JSON, with "$batch" or "$sequence" where the tokens go."""
+
+import json
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from attention_core.errors import InputError
+
+BATCH, SEQUENCE = "$batch", "$sequence"
+HIDDEN = "$secret"  # in a stored run, this stands for a value that was left out
+
+_SECRET_NAME = re.compile(
+    r"key|token|secret|pass|pwd|auth|credential|session|cookie|jwt|sig$", re.I
+)
+_LOOKS_RANDOM = re.compile(r"(?=.*[0-9].*[0-9])(?=.*[A-Za-z])\S{16,}|(Bearer|Basic) .+")
+_EXAMPLE = """as in --request '{"inputs": "$batch"}'"""
+
+
+@dataclass(frozen=True)
+class Template:
+    data: Any
+    placeholder: str
+
+    @classmethod
+    def parse(cls, given: Any) -> "Template":
+        """From JSON text, or the value itself. No error quotes it, since it may hold a key."""
+        if isinstance(given, str) and given.strip() in (BATCH, SEQUENCE):
+            given = json.dumps(given.strip())
+        try:
+            data = orjson.loads(
+                given.lstrip("\ufeff") if isinstance(given, str) else _dumped(given)
+            )
+        except orjson.JSONDecodeError as error:
+            raise InputError(
+                f"--request is not JSON: {error.msg} at character {error.pos + 1}. Names and "
+                f"placeholders need double quotes, {_EXAMPLE}"
+            ) from None
+        texts = [text for _, text in _strings(data)]
+        used = {BATCH, SEQUENCE} & set(texts)
+        if HIDDEN in texts:
+            raise InputError(
+                "the run's request had a secret, which is never stored: give --request"
+            )
+        if len(used) != 1:
+            raise InputError(
+                f'--request needs either "{BATCH}" or "{SEQUENCE}" as a value. Put it in single '
+                f"quotes, or the shell removes that word, {_EXAMPLE}"
+            )
+        return cls(data, used.pop())
+
+    def filled(self, tokens: Any) -> Any:
+        return _mapped(self.data, lambda _, text: tokens if text == self.placeholder else text)
+
+    @property
+    def secrets(self) -> set[str]:
+        """Text under a name like `api_key`, and text that looks like a key."""
+        found = _strings(self.data)
+        hidden = {t for path, t in found if _SECRET_NAME.search(path) or _LOOKS_RANDOM.fullmatch(t)}
+        return hidden - {self.placeholder, ""}
+
+    def without(self, secrets: Collection[str]) -> str:
+        """As JSON, for a stored run."""
+        return json.dumps(_mapped(self.data, lambda _, t: HIDDEN if t and t in secrets else t))
+
+
+def _dumped(value: Any) -> bytes:
+    try:
+        return orjson.dumps(value)
+    except TypeError as error:
+        raise InputError(f"the request template cannot be written as JSON: {error}") from None
+
+
+def _mapped(data: Any, change: Callable[[str, str], Any], path: str = "") -> Any:
+    """Each string replaced by `change(the names that lead to it, the string)`."""
+    if path.count(" ") > 100:
+        raise InputError("--request is nested too deeply")
+    if isinstance(data, dict):
+        return {name: _mapped(value, change, f"{path} {name}") for name, value in data.items()}
+    if isinstance(data, list):
+        return [_mapped(value, change, f" {path}") for value in data]
+    return change(path, data) if isinstance(data, str) else data
+
+
+def _strings(data: Any) -> list[tuple[str, str]]:
+    found: list[tuple[str, str]] = []
+    _mapped(data, lambda path, text: found.append((path, text)))
+    return found

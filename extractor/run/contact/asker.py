@@ -1,0 +1,45 @@
+"""Asking in order to see what happens. A refusal is an answer here."""
+
+import numpy as np
+
+from attacks.conversation import Target
+from attention_core.numbers import Floats, Numbers
+from attention_core.queries import Queries
+from extractor.endpoints.interface import Manner, Refused
+from extractor.run.collector import Collector
+from extractor.run.progress import Progress
+
+START = (0.0, 0.25)  # entries that suit pixels, standardised features and most norm caps
+
+
+class Asker:
+    def __init__(self, target: Target, collector: Collector, progress: Progress) -> None:
+        self.target = target
+        self.rng = target.random("first contact")
+        self.remarks: list[str] = []
+        self._collector, self._progress = collector, progress
+
+    def tell(self, remark: str) -> None:
+        """At once, and again with the result."""
+        self.remarks.append(remark)
+        self._progress.note(remark)
+
+    def ask(self, sequences: list[Floats], batch_size: int, in_flight: int | None = 1) -> Numbers:
+        queries = Queries.of(map(self.target.admissible, sequences))
+        manner = Manner(batch_size, in_flight, trying=True)
+        return self._collector.ask_unstored(queries, manner).numbers
+
+    def refusal_of(self, sequence: Floats) -> Refused | None:
+        try:
+            self.ask([sequence], 1)
+        except Refused as refusal:
+            return refusal
+        return None
+
+    def tokens(self, length: int, within: tuple[float, float]) -> Floats:
+        """Random entries, within the endpoint's own range if that is known to lie elsewhere."""
+        known = self.target.input_range or within
+        low, high = max(within[0], known[0]), min(within[1], known[1])
+        low, high = (low, high) if low < high else known
+        shares = self.rng.integers(1, 64, (length, self.target.dim)) / 64
+        return np.asarray(low + shares * (high - low))
