@@ -113,7 +113,7 @@ METHODS = {
     "single": Method("attacks.single", suits=_single_suits),
     "fit": Method(
         "attacks.fit",
-        version=2,
+        version=3,
         suits=_fit_suits,
         adapts=True,
         queries_per_unknown=1.5,

@@ -16,6 +16,7 @@ from attention_core.errors import InputError, excerpt
 EXIT_NOT_RECOVERED = 1
 EXIT_BAD_INPUT = 2
 EXIT_INCOMPLETE = 3
+EXIT_LEAK = 4
 EXIT_BUG = 70
 EXIT_INTERRUPTED = 130
 

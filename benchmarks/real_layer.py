@@ -1,4 +1,7 @@
-"""Layer 0 of all-MiniLM-L6-v2, as an isolated float32 block. It needs the `hub` extra."""
+"""Layer 0 of all-MiniLM-L6-v2, as an isolated float32 block. It needs the `hub` extra.
+
+The same attack runs in process and then over HTTP, where it also stores every query and answer.
+"""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,7 +13,6 @@ from victim_server import Victim, import_model
 from victim_server.process import victim_process
 
 NAME, LAYER = "sentence-transformers/all-MiniLM-L6-v2", "encoder.layer.0.attention"
-HTTP_SAMPLE = 40_000
 
 
 def main() -> None:
@@ -25,16 +27,15 @@ def main() -> None:
     with TemporaryDirectory() as folder:
         save_model(truth, path := Path(folder, "layer.safetensors"))
         with victim_process(path, "--precision", "float32", "--compute", "float32") as url:
-            sample = extractor_command(
+            whole = extractor_command(
                 *("attack", url, "--run", Path(folder, "run"), "--heads", 12, "--rank", 32),
-                *("--bias", "--max-queries", HTTP_SAMPLE),
+                "--bias",
             )
         stored = Path(folder, "run/answers.sqlite").stat().st_size
-    factor = run.queries / sample.result["queries"]
     print(
-        f"Over HTTP, the first {sample.result['queries']:,} queries, fitting included: "
-        f"{sample.seconds:.0f} s and {stored / 1e6:.0f} MB stored. Scaled to the whole run: "
-        f"{sample.seconds * factor / 60:.0f} minutes and {stored * factor / 1e9:.1f} GB."
+        f"Over HTTP: {whole.result['status']}, {whole.result['queries']:,} queries, "
+        f"{whole.seconds:.0f} s ({whole.seconds / run.seconds:.2f} times as long), "
+        f"{whole.megabytes:.0f} MB; {stored / 1e9:.1f} GB stored."
     )
 
 

@@ -11,9 +11,12 @@ if TYPE_CHECKING:
     from extractor.endpoints.in_process import CallableEndpoint
     from extractor.errors import Stopped
     from extractor.judge.comparison import Comparison, compare
+    from extractor.lab.audit.records import Audit
+    from extractor.lab.audit.running import audit
     from extractor.run.results import Cost, Result
 
 __all__ = [
+    "Audit",
     "CallableEndpoint",
     "Comparison",
     "Cost",
@@ -21,6 +24,7 @@ __all__ = [
     "Result",
     "Stopped",
     "attack",
+    "audit",
     "collect",
     "compare",
     "plan",
@@ -31,6 +35,7 @@ __all__ = [
 __getattr__, __dir__ = lazy_exports(
     __name__,
     {
+        "Audit": "lab.audit.records",
         "CallableEndpoint": "endpoints.in_process",
         "Comparison": "judge.comparison",
         "Cost": "run.results",
@@ -38,6 +43,7 @@ __getattr__, __dir__ = lazy_exports(
         "Result": "run.results",
         "Stopped": "errors",
         "attack": "api",
+        "audit": "lab.audit.running",
         "collect": "api",
         "compare": "judge.comparison",
         "plan": "api",

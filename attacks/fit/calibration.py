@@ -35,6 +35,7 @@ _COARSEST_RUNG = 0.02
 _FLOAT32_ROUNDOFF = 2e-6  # of the signal, at most. An error above this is noise, or 16-bit floats.
 _SHRINK = 100  # how much smaller the tokens are that tell noise from roundoff
 _LONG_TAIL = 1.5  # a few lines miss the largest roundoffs
+_UNSEEN_ROUNDOFF = 10  # times the rounding: a coarse input grid has no lines to measure it on
 _EXPLAINED = 1.15  # a misfit up to this is within the error of the floor's measurement
 
 
@@ -158,6 +159,8 @@ def _arithmetic(target: Target, measured: float, rounding: float, size: float) -
         measured = max(measured, 10.0**-target.compute.digits * size)
     elif str(target.precision) in ("float32", "float64"):  # most likely computed in that type
         measured = _LONG_TAIL * max(measured, rounding)
+    if target.version > 2 and not inputs_are_fine(target) and target.digits > _PRECISE_DIGITS:
+        measured = max(measured, _UNSEEN_ROUNDOFF * rounding)
     return max(measured, 2 * EPSILON * size)
 
 

@@ -103,7 +103,7 @@ class _WholeFit:
         clip: tuple[float, float],
     ) -> None:
         self._target, self._joint, self._sampler = target, joint, sampler
-        self._growths = list(_GROWTH_AFTER_SETBACKS[target.version])
+        self._growths = list(_GROWTH_AFTER_SETBACKS[min(2, target.version)])
         self._confirmed = self._remeasured = target.version == 1  # which did neither
         self.samples, self.clip = samples, clip
         self.solution = self._solved(None)

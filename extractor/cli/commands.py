@@ -14,6 +14,7 @@ from typer.core import TyperCommand
 from attention_core.console import EXIT_INTERRUPTED, printable, run_command, show_version
 from attention_core.errors import InputError
 from extractor.cli import options
+from extractor.cli.audit_command import audit
 from extractor.cli.lab_commands import demo, grade, report, sweep
 
 if TYPE_CHECKING:
@@ -219,7 +220,7 @@ def export(
     print(printable(f"Wrote {output}: a state dict of {export(source, output, like)} tensors"))
 
 
-for _lab_command in (demo, sweep, report, grade):
+for _lab_command in (demo, audit, sweep, report, grade):
     app.command(rich_help_panel="The lab")(_lab_command)
 
 

@@ -91,15 +91,9 @@ def sweep(
     seed: Annotated[int | None, _values("Models", "S", "Fixes every trial. Default: 0.")] = None,
     inputs: options.Inputs = None,
     fidelity: options.Fidelity = None,
-    workers: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Local processes. Default: all cores.")
-    ] = None,
-    scheduler: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Run the trials on this Dask cluster.")
-    ] = None,
-    allow_remote: Annotated[
-        bool, typer.Option("--allow-remote", help="Allow a scheduler that is not on loopback.")
-    ] = False,
+    workers: options.Workers = None,
+    scheduler: options.Scheduler = None,
+    allow_remote: options.RemoteScheduler = False,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print results.json in place of the table.")
     ] = False,
@@ -140,7 +134,7 @@ def sweep(
 
 
 def report(
-    directory: Annotated[Path, typer.Argument(metavar="DIR", help="A stored run or sweep.")],
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="A stored run, sweep or audit.")],
     truth: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="For a run: the true model, to show beside the copy."),

@@ -147,3 +147,13 @@ InputName = Annotated[str | None, _value(_SERVERS, "NAME", "The input that takes
 InputType = Annotated[str | None, _value(_SERVERS, "T", "Its type: FP64, FP32, FP16 or BF16.")]
 OutputName = Annotated[str | None, _value(_SERVERS, "NAME", "The output to use, of several.")]
 OutputIndex = Annotated[int | None, _value(_SERVERS, "I", "The entry to use, if it is a vector.")]
+
+Workers = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="Local processes. Default: all cores.")
+]
+Scheduler = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Run the trials on this Dask cluster.")
+]
+RemoteScheduler = Annotated[
+    bool, _switch(None, "--allow-remote", "Allow a scheduler that is not on loopback.")
+]

@@ -56,9 +56,12 @@ def check_dimension(inputs: Queries, dim: int) -> None:
         )
 
 
-def check_length(inputs: Queries, length: int | None) -> None:
-    if length and (inputs.lengths != length).any():
+def of_length(inputs: Queries, length: int | None) -> Queries:
+    """Those that a model of one length takes."""
+    fitting = np.flatnonzero(inputs.lengths == length)
+    if length and not len(fitting):
         raise InputError(f"the model takes {length} tokens, but --inputs has other lengths")
+    return inputs.take(fitting) if length else inputs
 
 
 def fingerprint(inputs: Queries) -> str:

@@ -1,4 +1,4 @@
-"""Reports, rebuilt from what a run or a sweep stored. Nothing here asks a victim."""
+"""Reports, rebuilt from what a run, a sweep or an audit stored. Nothing here asks a victim."""
 
 from pathlib import Path
 
@@ -18,4 +18,11 @@ def build_report(directory: Path, *, truth: Path | None = None, out: Path | None
         from extractor.report.run_page import write_run_page
 
         return write_run_page(directory, out or directory, truth)
-    raise InputError(f"{directory} holds neither a run (run.json) nor a sweep (sweep.json)")
+    if (directory / "audit.json").is_file():
+        from extractor.lab.audit.directory import AuditDirectory
+        from extractor.report.audit_page import write_audit_page
+
+        return write_audit_page(AuditDirectory(directory).read_result(), out or directory)
+    raise InputError(
+        f"{directory} holds neither a run (run.json) nor a sweep (sweep.json) nor an audit"
+    )

@@ -55,9 +55,11 @@ class Judgement:
     remarks: tuple[str, ...] = ()
 
 
-def verification_size(target: Target, transformer: bool, limit: int | None) -> tuple[int, int]:
+def verification_size(
+    target: Target, transformer: bool, limit: int | None, network: bool
+) -> tuple[int, int]:
     """How many queries strain the copy, and how many are honest inputs."""
-    if target.architecture:
+    if network:
         share = (limit or OPEN_ENDED_LIMIT) // _NETWORK_SHARE
         return _USUAL_HALF, int(np.clip(share, *_NETWORK_HONEST))
     if transformer or target.precision.kind == "label":

@@ -31,7 +31,7 @@ from attention_core.precision import Precision
 from attention_core.queries import Queries
 from extractor.errors import Stopped
 from extractor.judge.conclusion import conclude
-from extractor.judge.honest_inputs import USUAL_LENGTHS, check_dimension, check_length, units_of
+from extractor.judge.honest_inputs import USUAL_LENGTHS, check_dimension, of_length, units_of
 from extractor.judge.verification import Status
 from extractor.run import identity
 from extractor.run.collector import Collector
@@ -101,10 +101,7 @@ class Runner:
 
     def _adopt_findings(self) -> None:
         self._target = self._contact.findings.applied_to(self._target)
-        if self._inputs and (length := self._contact.findings.length):
-            fitting = np.flatnonzero(self._inputs.lengths == length)
-            self._inputs = self._inputs.take(fitting) if len(fitting) else self._inputs
-            check_length(self._inputs, length)
+        self._inputs = self._inputs and of_length(self._inputs, self._target.length)
         if self._settings.architecture:
             lengths = tuple(self._inputs.lengths.tolist()) if self._inputs else USUAL_LENGTHS
             self._target = replace(
@@ -133,7 +130,6 @@ class Runner:
             return stored[0]
         if inputs:
             check_dimension(inputs, self._target.dim)
-            check_length(inputs, self._target.length)
             if self._store:
                 self._store.add_round(_INPUTS, inputs, {})
         elif self._store and self._settings.inputs:
@@ -474,7 +470,9 @@ class Runner:
 
     @property
     def _examiner(self) -> Examiner:
-        size = verification_size(self._target, self._settings.transformer, self._limit)
+        size = verification_size(
+            self._target, self._settings.transformer, self._limit, bool(self._settings.architecture)
+        )
         return Examiner(
             self._target, self._ask_to_verify, size, self._inputs, self._settings.fidelity
         )

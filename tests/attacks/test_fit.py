@@ -4,7 +4,7 @@ import pytest
 import extractor
 from attacks.solvers.joint import Weights
 from attacks.solvers.uncertainty import Estimate
-from attention_core import AttentionModel, evaluate, random_model
+from attention_core import AttentionModel, Queries, evaluate, random_model
 from tests.support.extraction import extract, scaled, with_close_heads
 from victim_server import Victim
 
@@ -276,3 +276,13 @@ def test_extreme_input_ends_in_a_result(truth, victim, settings, status):
 def test_without_noise_it_needs_little_more_than_a_query_per_unknown():
     result, error = fit(random_model(8, 4, seed=3), "float32")
     assert result.status == "recovered" and error < 1e-5 and result.queries <= 750
+
+
+def test_half_precision_inputs_with_float32_arithmetic_that_is_not_declared():
+    model = random_model(4, 3, seed=1)
+    endpoint = extractor.CallableEndpoint(
+        lambda X: model.in_floats("float32").outputs(Queries.of(X)), batched=True
+    )
+    declared = {"precision": "float32", "input_precision": "float16"}
+    result = extractor.attack(endpoint, dim=4, heads=3, max_queries=600, **declared)
+    assert result.status == "recovered" and result.diagnostics["misfit"] < 1.5

@@ -3,7 +3,9 @@
 `half` takes and gives FP16. `two` takes FP32, and gives an FP16 output beside its FP32 one.
 """
 
+import os
 import sys
+import sysconfig
 
 import numpy as np
 from block import Block
@@ -30,6 +32,8 @@ MODELS = {
 }
 
 if __name__ == "__main__":
+    # Triton's Python backend must load this interpreter's libpython, and not the system's.
+    os.environ["LD_LIBRARY_PATH"] = sysconfig.get_config_var("LIBDIR")
     config = TritonConfig(
         http_address="127.0.0.1", http_port=int(sys.argv[2]), allow_grpc=False, allow_metrics=False
     )
@@ -40,6 +44,6 @@ if __name__ == "__main__":
                 function,
                 [Tensor(name="tokens", dtype=takes, shape=(-1, block.v.shape[1]))],
                 [Tensor(name=output, dtype=type, shape=(1,)) for output, type in gives.items()],
-                ModelConfig(max_batch_size=8),
+                config=ModelConfig(max_batch_size=8),
             )
         triton.serve()

@@ -5,7 +5,6 @@ is written, so a kill costs at most the trials in flight. Of two lines for a tri
 """
 
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -16,6 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 from attention_core.errors import InputError
 from attention_core.files import read_text, write_atomically
 from attention_core.locks import locked
+from extractor.lab.sweep.journal import Journal
 from extractor.lab.sweep.records import Cell, DefenceSettings, Grid, HonestCost, Shape, Trial
 
 FORMAT = 1
@@ -51,20 +51,13 @@ class SweepDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._grid_file = path / "sweep.json"
-        self._log = path / "trials.jsonl"
+        self._log = Journal(path / "trials.jsonl", _LINE)
 
     def read(self) -> Sweep:
         """What is stored so far. It takes no lock, so it works while the sweep runs."""
         sweep = Sweep(self._read_grid())
-        for number, line in enumerate(self._whole_lines().splitlines(), 1):
-            try:
-                if line.strip():
-                    sweep.add(_LINE.validate_json(line))
-            except ValidationError:
-                raise InputError(
-                    f"{self._log}, line {number}, is damaged. Delete that line, and the sweep's "
-                    "command will run its trial again"
-                ) from None
+        for record in self._log.read():
+            sweep.add(record)
         return sweep
 
     @contextmanager
@@ -74,13 +67,7 @@ class SweepDirectory:
             yield self._adopt(grid)
 
     def append(self, record: Trial | HonestCost) -> None:
-        try:
-            with self._log.open("ab") as log:
-                log.write(json.dumps(asdict(record), separators=(",", ":")).encode() + b"\n")
-        except OSError as error:
-            raise InputError(
-                f"cannot write {self._log}: {error.strerror}. The finished trials are kept"
-            ) from None
+        self._log.append(record)
 
     def _adopt(self, grid: Grid) -> Sweep:
         sweep = Sweep(grid)
@@ -93,17 +80,12 @@ class SweepDirectory:
                     "models or cells; give another --out for this one"
                 )
             sweep.grid = grid
-            if self._log.exists():
-                os.truncate(self._log, len(self._whole_lines()))
+            self._log.drop_unfinished_line()
         elif found := [name for name in _NOT_OURS if (self.path / name).exists()]:
             raise InputError(f"{self.path} has {found[0]} but no sweep.json: give another --out")
         text = json.dumps({"format": FORMAT, **asdict(grid)}, indent=1)
         write_atomically(self._grid_file, text + "\n")
         return sweep
-
-    def _whole_lines(self) -> bytes:
-        data = self._log.read_bytes() if self._log.exists() else b""
-        return data[: data.rfind(b"\n") + 1]
 
     def _read_grid(self) -> Grid:
         try:

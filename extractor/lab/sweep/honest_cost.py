@@ -49,9 +49,9 @@ def measure_cost(
             whole = within if all(changed) else Answers.of(evaluate(model, ordinary, fine))
         except Refusal as refusal:
             return HonestCost(shape, defence, None, None, 0.0, str(refusal))
-        capped.append(_as_rows(within, within))
-        wanted.append(_as_rows(whole, within))
-        served.append(_as_rows(answers, within))
+        capped.append(as_rows(within, within))
+        wanted.append(as_rows(whole, within))
+        served.append(as_rows(answers, within))
         if precision.kind == "label" or defence.top_k == 1:
             served[-1] = _best_guess(served[-1], capped[-1])
         altered += [not same for same in changed]
@@ -61,7 +61,7 @@ def measure_cost(
     return HonestCost(shape, defence, *errors, float(np.mean(altered)), bounds=bounds)
 
 
-def _as_rows(answers: Answers, like: Answers) -> Numbers:
+def as_rows(answers: Answers, like: Answers) -> Numbers:
     """One vector per row. Of an answer for every token, those for the tokens that were kept."""
     from_end = np.repeat(answers.offsets[1:], answers.sizes) - np.arange(len(answers.numbers))
     kept = answers.numbers[from_end <= np.repeat(like.sizes, answers.sizes)]

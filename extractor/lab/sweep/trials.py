@@ -110,26 +110,38 @@ def run_trial(cell: Cell, index: int, seed: int, own: Supplied = NOTHING) -> Tri
 
 
 def _attacked(cell: Cell, index: int, seed: int, own: Supplied) -> Trial:
-    model, seen = own.model or drawn_model(cell.shape, seed, index), Checkpoints()
-    # A rate limit changes no answer, so its delay is worked out instead of waited for.
-    flags = replace(cell.defence, rate=None).flags()
-    victim = Victim(model, **flags, seed=derived_seed("noise", seed, index))
     try:
-        result = attack(
-            victim,
-            method=cell.method,
-            **_told(cell.shape, model),
-            max_queries=cell.budget,
-            inputs=own.inputs,
-            fidelity=own.fidelity,
-            seed=derived_seed("attack", seed, index),
-            progress=seen,
-        )
+        model, result, copies = attack_cell(cell, index, seed, own)
     except InputError as error:
         return Trial(cell, index, "not applicable", reason=str(error))
     if was_cut_off(result):
         return Trial(cell, index, "error", result.status, reason=result.reason)
-    return judged(cell, index, model, result, own, seen.copies)
+    return judged(cell, index, model, result, own, copies)
+
+
+def attack_cell(
+    cell: Cell,
+    index: int,
+    seed: int,
+    own: Supplied,
+    input_range: tuple[float, float] | None = None,
+) -> tuple[AnyModel, Result, list[Checkpoint]]:
+    """The true model, how the attack ended, and its copies on the way."""
+    model, seen = own.model or drawn_model(cell.shape, seed, index), Checkpoints()
+    # A rate limit changes no answer, so its delay is worked out instead of waited for.
+    flags = replace(cell.defence, rate=None).flags()
+    result = attack(
+        Victim(model, **flags, seed=derived_seed("noise", seed, index)),
+        method=cell.method,
+        **_told(cell.shape, model),
+        max_queries=cell.budget,
+        inputs=own.inputs,
+        input_range=input_range,
+        fidelity=own.fidelity,
+        seed=derived_seed("attack", seed, index),
+        progress=seen,
+    )
+    return model, result, seen.copies
 
 
 def was_cut_off(result: Result) -> bool:

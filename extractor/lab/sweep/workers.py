@@ -6,9 +6,9 @@ import threading
 import time
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
-from contextlib import suppress
+from contextlib import ExitStack, nullcontext, suppress
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 from urllib.parse import urlsplit
 
 import psutil
@@ -29,6 +29,8 @@ _SECONDS_FOR_A_WORKER = 60
 
 
 class Workers:
+    """Local processes end with each `run`, or inside a `with` block, with that."""
+
     def __init__(
         self, count: int | None = None, scheduler: str | None = None, allow_remote: bool = False
     ) -> None:
@@ -36,19 +38,40 @@ class Workers:
             raise InputError("--workers counts local processes: drop it or --scheduler")
         self._count = count or cpu_count()
         self._scheduler = None if scheduler is None else _checked(scheduler, allow_remote)
+        self._pools: ExitStack | None = None
+        self._pool: Any = None
+
+    def __enter__(self) -> Self:
+        self._pools = ExitStack()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._pools:
+            self._pools.close()
+        self._pools = self._pool = None
 
     def run(self, jobs: Sequence[Job[T]], own: Supplied) -> Generator[T, None, None]:
         """Results as they finish. Closing the generator ends the work; a fault raises `Stopped`."""
         if jobs and self._scheduler:
             yield from _on_cluster(jobs, own, self._scheduler)
-        elif min(self._count, len(jobs)) > 1:
-            yield from _in_processes(jobs, own, min(self._count, len(jobs)))
-        else:
+        elif min(self._count, len(jobs)) <= 1 and not self._pool:
             yield from (job(own) for job in jobs)
+        else:
+            with nullcontext() if self._pools else self:
+                yield from _in_processes(jobs, own, self._started(len(jobs)), self._count)
+
+    def _started(self, jobs: int) -> Any:
+        assert self._pools is not None
+        if self._pool is None:
+            self._pool = _started_pool(min(self._count, jobs))
+            self._pools.callback(self._pool.shutdown, kill_workers=True)
+        return self._pool
 
 
-def _in_processes(jobs: Sequence[Job[T]], own: Supplied, count: int) -> Generator[T, None, None]:
-    pool, waiting = _started_pool(count), iter(jobs)
+def _in_processes(
+    jobs: Sequence[Job[T]], own: Supplied, pool: Any, count: int
+) -> Generator[T, None, None]:
+    waiting = iter(jobs)
     active: set[Future[T]] = set()
     try:
         # loky prints a traceback if it is killed with jobs that have not reached its short queue.
@@ -64,19 +87,20 @@ def _in_processes(jobs: Sequence[Job[T]], own: Supplied, count: int) -> Generato
         ) from None
     finally:
         wait(active, timeout=0.1)  # the last job submitted gets to that queue
-        pool.shutdown(kill_workers=True)
 
 
 def _started_pool(count: int) -> Any:
     """Its workers inherit an ignored Ctrl-C, so that even while starting they leave it to us."""
-    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    is_main = threading.current_thread() is threading.main_thread()
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN) if is_main else None
     try:
         pool = ProcessPoolExecutor(
             count, initializer=_follow_parent, initargs=(os.getpid(),), env=_ONE_THREAD
         )
         pool.submit(int)  # the first job starts every worker
     finally:
-        signal.signal(signal.SIGINT, handler)
+        if is_main:
+            signal.signal(signal.SIGINT, handler)
     return pool
 
 

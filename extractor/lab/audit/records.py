@@ -1,0 +1,136 @@
+"""What an audit measures, and what it decides. None of it holds a weight or an input."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from extractor.judge.conclusion import Conclusion, is_working_copy
+from extractor.lab.sweep.records import DefenceSettings, Shape
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Subject:
+    """An audit's directory belongs to one of these."""
+
+    model_name: str
+    model_digest: str
+    shape: Shape
+    inputs: str | None  # their fingerprint
+    classifier: bool  # errors are then shares of changed labels
+    fidelity: float | None
+    seed: int
+
+
+@dataclass(frozen=True)
+class Order:
+    """One attack to run. Counts of queries are the attack's own, since a thief verifies none."""
+
+    defence: DefenceSettings
+    budget: int
+    index: int
+    method: str = "auto"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    order: Order
+    method_used: str
+    bar: float  # a copy within this error works
+    curve: tuple[tuple[int, float], ...]  # queries, and the copy's true error then
+    queries_to_copy: int | None
+    queries_to_weights: int | None
+    fair: bool  # it explained the answers and spent its budget
+
+    @property
+    def error(self) -> float | None:
+        return self.curve[-1][1] if self.curve else None
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A way to serve the model, and all attacks on it."""
+
+    defence: DefenceSettings
+    cost: float  # the error that it gives honest users
+    attempts: tuple[Attempt, ...] = ()
+
+    @property
+    def price(self) -> int | None:
+        """The fewest queries that gave a working copy."""
+        return min(filter(None, (a.queries_to_copy for a in self.attempts)), default=None)
+
+    @property
+    def withstood(self) -> int:
+        """The largest budget, below the price, that gave none."""
+        budgets = (attempt.order.budget for attempt in self.attempts)
+        return max((n for n in budgets if self.price is None or n < self.price), default=0)
+
+    @property
+    def best_error(self) -> float | None:
+        return min((error for a in self.attempts for _, error in a.curve), default=None)
+
+    @property
+    def is_understood(self) -> bool:
+        """Whether the attacks that failed lacked only queries, and were not just the wrong ones."""
+        largest = [a for a in self.attempts if a.order.budget == self.withstood]
+        return self.price is not None or (bool(largest) and all(a.fair for a in largest))
+
+    def first_within(self, times: float) -> int | None:
+        """The fewest queries for a copy that is nearly good enough.
+
+        Where the attacks stalled for reasons of their own, a better one may succeed at that point.
+        """
+        stalled = 0.0 if self.is_understood else self.best_error or 0.0
+        near = [
+            queries
+            for attempt in self.attempts
+            for queries, error in attempt.curve
+            if is_working_copy(error, times * max(attempt.bar, stalled))
+        ]
+        return min(near, default=None)
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    flags: str  # of `victim-server serve`, with the quota
+    defence: DefenceSettings  # likewise
+    quota: int
+    holds: bool | None  # for the attacker's queries; None if the attacks cannot tell
+    honest_error: float
+    cheapest_attack: int | None
+    confirmations: int  # attacks with fresh seeds that got no working copy within the quota
+
+    @property
+    def without_quota(self) -> DefenceSettings:
+        return replace(self.defence, quota=None, rate=None)
+
+
+@dataclass(frozen=True)
+class Audit:
+    """`conclusion` is for the model as it is served today."""
+
+    conclusion: Conclusion
+    recommendation: Recommendation
+    queries_to_copy: int | None
+    queries_to_weights: int | None
+    queries: int  # that the attacker can make
+    max_error: float
+    served: DefenceSettings
+    today: Setting
+    choices: tuple[Setting, ...]
+    subject: Subject
+    input_count: int
+    date: str
+    version: str
+
+    @property
+    def allowed_today(self) -> int:
+        return self.queries if self.served.quota is None else min(self.queries, self.served.quota)
+
+    def to_json(self) -> dict[str, Any]:
+        from extractor.lab.audit import wording
+
+        record = {"format": FORMAT, "summary": wording.summary(self), **asdict(self)}
+        record["recommendation"]["words"] = " ".join(wording.advice(self))
+        return record

@@ -1,0 +1,191 @@
+"""`audit`: from the user's question to the search, and from its attacks to the decision."""
+
+import math
+from contextlib import ExitStack, closing
+from dataclasses import asdict, replace
+from datetime import date
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from attention_core.console import count, fraction
+from attention_core.errors import InputError
+from attention_core.models.files import ModelSource, as_model
+from attention_core.models.kinds import AnyModel
+from attention_core.models.module import ModuleModel
+from attention_core.models.random import random_stream
+from attention_core.queries import Queries
+from extractor.api import Inputs
+from extractor.judge.conclusion import Conclusion
+from extractor.judge.honest_inputs import (
+    check_dimension,
+    fingerprint,
+    of_length,
+    own_inputs,
+    within_caps,
+)
+from extractor.lab.audit import wording
+from extractor.lab.audit.attempts import Job
+from extractor.lab.audit.choices import choices, rounded
+from extractor.lab.audit.directory import AuditDirectory
+from extractor.lab.audit.records import Attempt, Audit, Order, Recommendation, Setting, Subject
+from extractor.lab.audit.search import NEAR, Search
+from extractor.lab.audit.service import Service
+from extractor.lab.sweep.records import DefenceSettings
+from extractor.lab.sweep.spec import describe_model
+from extractor.lab.sweep.trials import NOTHING, Supplied, ordinary_inputs
+from extractor.lab.sweep.workers import Workers
+from extractor.report.audit_page import write_audit_page
+from extractor.run.progress import Progress
+from extractor.run.settings import check_fidelity, flag
+from victim_server.victim import Victim
+
+_USUAL_QUERIES, _QUERIES_PER_UNKNOWN = 10_000, 3
+_SILENT = Progress()
+
+
+def audit(
+    model: ModelSource,
+    out: str | Path | None = None,
+    *,
+    inputs: Inputs | None = None,
+    queries: int | None = None,
+    max_error: float | str = 0.02,
+    precision: str = "float32",
+    compute: str | None = None,
+    noise: float | None = None,
+    noise_mode: str = "fresh",
+    max_norm: float | None = None,
+    max_length: int | None = None,
+    input_precision: str | None = None,
+    quota: int | None = None,
+    rate: float | None = None,
+    top_k: int | None = None,
+    classifier: bool | None = None,
+    fidelity: float | None = None,
+    seed: int = 0,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    allow_remote: bool = False,
+    progress: Progress = _SILENT,
+) -> Audit:
+    """Attack a model, a model file or a PyTorch module as it is served, and recommend a setting.
+
+    The keywords are the flags of `extractor audit`. With `out`, the report is written to that
+    directory, and the call resumes.
+    """
+    flags = {
+        name: value for name, value in locals().items() if name in DefenceSettings.__annotations__
+    }
+    allowance = fraction(max_error)
+    if not 0 <= allowance < 1:
+        raise InputError(f"--max-error must be below 1, as in 0.02 or 2%, not {max_error}")
+    if queries is not None and count(queries) < 1:
+        raise InputError("--queries must be at least 1")
+    check_fidelity(fidelity)
+    pool, truth = Workers(workers, scheduler, allow_remote), as_model(model)
+    served = _as_served(truth, flags)
+    sample = _sample(truth, inputs, seed)
+    today = replace(served, quota=None, rate=None)
+    service = Service(truth, sample, today, classifier)
+    shape, digest = describe_model(truth)
+    name = (
+        Path(model).name
+        if isinstance(model, str | Path)
+        else type(getattr(truth, "code", truth)).__name__
+    )
+    own_fingerprint = None if inputs is None else fingerprint(sample)
+    subject = Subject(name, digest, shape, own_fingerprint, service.classifier, fidelity, seed)
+    usual = max(_USUAL_QUERIES, int(rounded(_QUERIES_PER_UNKNOWN * shape.unknowns, math.ceil)))
+    queries = usual if queries is None else count(queries)
+    allowed = queries if quota is None else min(queries, quota)
+
+    progress.note(
+        "Measuring what each defence costs on "
+        + ("your inputs." if own_fingerprint else "standard normal inputs.")
+    )
+    options = [Setting(d, service.cost(d)) for d in choices(service, today, allowance, fidelity)]
+    search = Search(shape, Setting(today, service.cost(today)), options, allowed, queries)
+    with ExitStack() as stack:
+        folder = AuditDirectory(Path(out or stack.enter_context(TemporaryDirectory())))
+        known = stack.enter_context(folder.held(subject))
+        stack.enter_context(pool)
+        own = Supplied(truth, sample, fidelity)
+
+        def attempts(purpose: str, orders: list[Order]) -> list[Attempt]:
+            jobs = [Job(order, subject, today) for order in orders if order not in known]
+            progress.update(purpose, len(orders) - len(jobs), len(orders))
+            with closing(pool.run(jobs, own)) as finished:
+                for done, attempt in enumerate(finished, len(orders) - len(jobs) + 1):
+                    folder.attempts.append(attempt)
+                    known[attempt.order] = attempt
+                    progress.note(wording.attempt_line(attempt))
+                    progress.update(purpose, done, len(orders))
+            return [known[order] for order in orders]
+
+        best, quota = search.run(attempts, today_is_a_choice=search[today].cost <= allowance)
+        to_copy, to_weights = _thefts(search[today], allowed)
+        result = Audit(
+            conclusion=_conclusion(search[today], allowed),
+            recommendation=_recommendation(best, quota, queries, search.confirmed, rate),
+            queries_to_copy=to_copy,
+            queries_to_weights=to_weights,
+            queries=queries,
+            max_error=allowance,
+            served=served,
+            today=search[today],
+            choices=tuple(search[option.defence] for option in options if option.defence != today),
+            subject=subject,
+            input_count=len(sample),
+            date=date.today().isoformat(),
+            version=version("attention-extractor"),
+        )
+        if out:
+            folder.write_result(result)
+            write_audit_page(result, folder.path)
+    return result
+
+
+def _as_served(model: AnyModel, flags: dict[str, Any]) -> DefenceSettings:
+    """Checked by the victim itself, and in their standard spelling."""
+    stated = Victim(model, **flags).describe().to_json()
+    given = {
+        name: stated[name] for name, value in flags.items() if value is not None and name in stated
+    }
+    return DefenceSettings(**given)
+
+
+def _sample(model: AnyModel, given: Inputs | None, seed: int) -> Queries:
+    if given is None:
+        return ordinary_inputs(model, NOTHING, random_stream("audit/honest", seed))
+    inputs = own_inputs(given)
+    check_dimension(inputs, model.dim)
+    if isinstance(model, ModuleModel):
+        return within_caps(of_length(inputs, model.intake.length), None, model.intake.max_length)
+    return inputs
+
+
+def _thefts(today: Setting, allowed: int) -> tuple[int | None, int | None]:
+    """The fewest queries for a copy, and for the weights, if an attacker has that many."""
+    weights = min(filter(None, (a.queries_to_weights for a in today.attempts)), default=None)
+    copy, weights = (n if n and n <= allowed else None for n in (today.price, weights))
+    return copy, weights
+
+
+def _conclusion(today: Setting, allowed: int) -> Conclusion:
+    copy, weights = _thefts(today, allowed)
+    if copy or weights:
+        return "weights" if weights else "function"
+    nearly = (today.first_within(NEAR) or math.inf) <= allowed
+    return "resisted" if today.is_understood and not nearly else "none"
+
+
+def _recommendation(
+    best: Setting, quota: int, queries: int, confirmed: int, rate: float | None
+) -> Recommendation:
+    defence = replace(best.defence, quota=quota, rate=rate)
+    given = {name: value for name, value in asdict(defence).items() if value not in (None, "fresh")}
+    flags = " ".join(f"{flag(name)} {value}" for name, value in given.items())
+    holds = quota >= queries if best.is_understood else None
+    return Recommendation(flags, defence, quota, holds, best.cost, best.price, confirmed)

@@ -1,0 +1,84 @@
+"""The model as its honest users see it, and what a defence does to their answers."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from attention_core.answers import Answers
+from attention_core.errors import InputError
+from attention_core.links import apparent_link
+from attention_core.models.kinds import AnyModel
+from attention_core.models.network import Network
+from attention_core.numbers import Floats, Numbers, rms
+from attention_core.precision import Precision
+from attention_core.queries import Queries
+from extractor.judge.fidelity import as_share
+from extractor.judge.honest_inputs import within_caps
+from extractor.judge.networks import served, spread_of
+from extractor.lab.sweep.honest_cost import as_rows
+from extractor.lab.sweep.records import DefenceSettings
+
+_NOISE_DRAWS = 8  # per input, so that a share of changed labels is not a matter of luck
+
+
+def outputs_of(model: AnyModel, inputs: Queries) -> Answers:
+    if isinstance(model, Network):
+        return model.outputs(inputs)
+    return Answers.of(Numbers(model.in_floats().outputs(inputs)))
+
+
+class Service:
+    """`classifier` is None if the outputs are to show it."""
+
+    def __init__(
+        self, model: AnyModel, inputs: Queries, today: DefenceSettings, classifier: bool | None
+    ) -> None:
+        self.model, self.inputs = model, inputs
+        self._true = outputs_of(model, inputs)
+        rows, precision = self._true.rows(), Precision.parse(today.precision)
+        if not np.isfinite(rows).all():
+            raise InputError("the model's outputs on these inputs are not finite")
+        self.spread, self.width = spread_of(rows), rows.shape[1]
+        if not self.spread > 1e-12 * rms(rows):
+            raise InputError(
+                "the model gives the same output for all of these inputs, so no copy can be "
+                "judged on them: give more of them with --inputs"
+            )
+        link = apparent_link(rows) if isinstance(model, Network) else "none"
+        gives_labels = precision.kind == "label" or today.top_k == 1
+        if classifier is False and gives_labels:
+            raise InputError("an endpoint that gives only labels is a classifier")
+        looks_so = link.endswith("softmax") or (link == "sigmoid" and self.width == 1)
+        self.classifier = gives_labels or looks_so if classifier is None else classifier
+        self.threshold = precision.threshold if precision.kind == "label" else 0.0
+        if precision.kind != "label" and link == "sigmoid":
+            self.threshold = 0.5
+        self._by_threshold = self.width == 1 or precision.kind == "label"
+
+    def cost(self, defence: DefenceSettings, *, within_caps_only: bool = False) -> float:
+        """A user obeys a cap by scaling a token down, or by keeping the last tokens."""
+        sent = self.admitted(defence)
+        capped = outputs_of(self.model, sent)
+        wanted = (capped if within_caps_only else self._true, capped)
+        if defence.input_precision:
+            tokens = Precision.parse(defence.input_precision).round_numbers(sent.tokens)
+            capped = outputs_of(self.model, replace(sent, tokens=tokens))
+        draws = _NOISE_DRAWS if defence.noise else 1
+        true, seen = (np.tile(x, (draws, 1)) for x in (as_rows(*wanted).values, capped.rows()))
+        precision = Precision.parse(defence.precision)
+        if precision.kind == "label":
+            precision = Precision.parse("float64")
+        answers = served(seen, precision, defence.noise or 0.0, defence.top_k)
+        if defence.top_k and self.classifier:  # the hidden entries are not the largest
+            answers = np.where(answers == 0, -np.inf, answers)
+        return self.error(true, answers)
+
+    def admitted(self, defence: DefenceSettings) -> Queries:
+        return within_caps(self.inputs, defence.max_norm, defence.max_length)
+
+    def error(self, true: Floats, given: Floats) -> float:
+        if not self.classifier:
+            return as_share(rms(np.nan_to_num(given - true, nan=np.inf)), spread_of(true))
+        if self._by_threshold:
+            return float(np.mean((true > self.threshold) != (given > self.threshold)))
+        return float(np.mean(true.argmax(axis=1) != given.argmax(axis=1)))

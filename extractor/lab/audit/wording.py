@@ -1,0 +1,166 @@
+"""An audit in words, for the terminal and the report. No setting is ever called safe."""
+
+from extractor.judge.conclusion import fidelity_bar
+from extractor.lab.audit.records import Attempt, Audit, Setting
+from extractor.lab.sweep.records import DefenceSettings
+from extractor.run.wording import counted, share
+
+_FEW_INPUTS = 200
+_NEGLIGIBLE = 1e-4
+
+ALL_CLIENTS = (
+    "The quota must count all clients together, for as long as this model is served: "
+    "a thief can open many accounts, and can wait."
+)
+
+
+def summary(audit: Audit) -> list[str]:
+    return [headline(audit), today(audit), *advice(audit)]
+
+
+def headline(audit: Audit) -> str:
+    if audit.conclusion == "none":
+        return "This audit could not tell whether the model can be stolen as it is served today."
+    if audit.conclusion == "resisted":
+        return (
+            f"As served today, the model resisted our attacks for {audit.allowed_today:,} queries."
+        )
+    stolen = "weights and all" if audit.conclusion == "weights" else "as a working copy"
+    return f"Yes, the model can be stolen through its API, {stolen}."
+
+
+def today(audit: Audit) -> str:
+    setting, allowed = audit.today, f"{audit.allowed_today:,}"
+    if audit.queries_to_copy:
+        weights = audit.queries_to_weights
+        more = f", and the weights took {weights:,}" if weights else ""
+        return (
+            f"As served today, a working copy took {audit.queries_to_copy:,} queries{more}. "
+            f"An attacker can make {allowed}."
+        )
+    more = (
+        f" With more, a copy took {setting.price:,}."
+        if setting.price
+        else _best_copy(audit, setting)
+    )
+    if audit.conclusion == "resisted":
+        return f"No attack got a working copy within {allowed} queries.{more} A better attack may."
+    return (
+        f"No attack got a working copy within {allowed} queries, but that does not speak for the "
+        f"defences: the attacks came close, or fell short for reasons of their own.{more}"
+    )
+
+
+def advice(audit: Audit) -> list[str]:
+    advised = audit.recommendation
+    quota, price = f"{advised.quota:,}", advised.cheapest_attack
+    setting = next(s for s in (audit.today, *audit.choices) if s.defence == advised.without_quota)
+    if advised.holds is None:
+        verdict = (
+            f"No setting is shown to hold for {audit.queries:,} queries. Our attacks got no "
+            f"working copy of the best one, but for reasons of their own.{_best_copy(audit, setting)}"
+        )
+    elif advised.holds:
+        verdict = f"A setting within your allowance held against {audit.queries:,} queries."
+    else:
+        verdict = (
+            f"Nothing within your allowance holds for {audit.queries:,} queries. "
+            f"What would hold is {quota}."
+        )
+    unchanged = advised.without_quota == audit.today.defence
+    steps = "Keep the answers as they are" if unchanged else _in_words(advised.defence).capitalize()
+    seen = f"The cheapest attack on this setting took {price:,} queries. " if price else ""
+    confirmed = (
+        f"{counted(advised.confirmations, 'new attack')} within the quota got no working copy."
+    )
+    return [
+        verdict,
+        f"{steps}, and stop answering after {quota} queries. {cost(audit, setting)}",
+        seen + (confirmed if advised.confirmations else "The quota is too small to attack."),
+        ALL_CLIENTS,
+    ]
+
+
+def cost(audit: Audit, setting: Setting) -> str:
+    error, bound = setting.cost, f"you allow {share(audit.max_error)}"
+    if audit.subject.classifier:
+        return f"This changes {percent(error)} of honest users' labels; {bound}."
+    return f"Honest users' answers are then off by {percent(error)}; {bound}."
+
+
+def percent(error: float) -> str:
+    return share(error) if error >= _NEGLIGIBLE else "under 0.01%" if error else "0%"
+
+
+def price(setting: Setting) -> str:
+    if not setting.attempts:
+        return "not attacked"
+    if setting.price is None:
+        return f"no copy in {setting.withstood:,}" + (
+            "" if setting.is_understood else " (unproven)"
+        )
+    return f"{setting.price:,}" + (
+        "" if 2 * setting.withstood >= setting.price - 2 else " or fewer"
+    )
+
+
+def attempt_line(attempt: Attempt) -> str:
+    order, copy = attempt.order, attempt.queries_to_copy
+    outcome = f"a working copy after {copy:,}" if copy else "no working copy"
+    return f"{order.defence}, budget {order.budget:,}: {outcome}"
+
+
+def working_copy(audit: Audit) -> str:
+    bar = share(fidelity_bar(None, audit.subject.fidelity))
+    if audit.subject.classifier:
+        return (
+            f"A copy works if at most {bar} of its labels differ from the model's, or no more than "
+            "the service's own do. It also works if its scores are as good as the service's."
+        )
+    return (
+        f"A copy works if its error is at most {bar}, or no larger than that of the service's own "
+        "answers. Errors are root mean squares, over the spread of the model's outputs."
+    )
+
+
+def caveats(audit: Audit) -> list[str]:
+    said = []
+    if audit.subject.inputs is None:
+        said.append(
+            "No inputs were given, so costs and copies were measured on standard normal tokens. "
+            "Real inputs may give other figures: add --inputs."
+        )
+    elif audit.input_count < _FEW_INPUTS:
+        said.append(
+            f"The figures rest on only {counted(audit.input_count, 'input')}, so they are rough."
+        )
+    if audit.today.cost > audit.max_error:
+        said.append(
+            f"Today's defences cost honest users {percent(audit.today.cost)}, more than you allow."
+        )
+    return said
+
+
+def _best_copy(audit: Audit, setting: Setting) -> str:
+    if setting.best_error is None:
+        return ""
+    if audit.subject.classifier:
+        return f" The best copy got {1 - setting.best_error:.1%} of the labels right."
+    return f" The best copy was off by {share(setting.best_error)}."
+
+
+def _in_words(defence: DefenceSettings) -> str:
+    kind, _, digits = defence.precision.partition(":")
+    answers = {
+        "label": "answer with the label alone",
+        "decimals": f"round the answers to {digits} decimal{'s' * (digits != '1')}",
+        "digits": f"round the answers to {digits} significant digits",
+    }.get(kind, f"answer in {kind}")
+    steps = [
+        "answer with the label alone, and no scores" if defence.top_k == 1 else answers,
+        (defence.top_k or 0) > 1 and f"show only the {defence.top_k} largest scores",
+        defence.noise and f"add noise of standard deviation {defence.noise:g}",
+        defence.max_norm and f"refuse tokens with a norm above {defence.max_norm:g}",
+        defence.max_length and f"refuse more than {defence.max_length} tokens",
+    ]
+    return ", ".join(step for step in steps if step)

@@ -1,0 +1,101 @@
+"""The report on an audit: the decision first, and then its evidence."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from extractor.lab.audit import wording
+from extractor.lab.audit.records import Audit, Setting
+from extractor.report.page import BLUE, GREY, RED, Plot, plot_style, write_page
+from extractor.run.wording import share
+
+_SIZE = (5.4, 3.5)  # inches; small, so that its text can be read on a phone
+_LEAST_ERROR = 1e-4
+
+
+def write_audit_page(audit: Audit, out: Path) -> Path:
+    settings = [audit.today, *audit.choices]
+    advised = next(s for s in settings if s.defence == audit.recommendation.without_quota)
+    with plot_style():
+        plots = [_curves(audit, advised), _frontier(audit, settings, advised)]
+        return write_page(
+            "audit.html", out, plots, audit=audit, say=wording, settings=settings, advised=advised
+        )
+
+
+def _curves(audit: Audit, advised: Setting) -> Plot:
+    figure = Figure(_SIZE)
+    axes = figure.subplots()
+    shown = [(audit.today, RED, "today")]
+    shown += [(advised, BLUE, "recommended")] * (advised.defence != audit.today.defence)
+    for setting, colour, name in shown:
+        points = sorted(point for attempt in setting.attempts for point in attempt.curve)
+        if points:
+            queries, errors = np.maximum(points, (1, _LEAST_ERROR)).T
+            axes.plot(queries, errors, "o", color=colour, markersize=3, alpha=0.45)
+            best = np.minimum.accumulate(errors)
+            axes.step(queries, best, where="post", color=colour, label=name)
+            axes.axhline(max(a.bar for a in setting.attempts), color=colour, linestyle=":")
+    axes.axvline(max(1, audit.recommendation.quota), color=GREY, linestyle="--", label="quota")
+    measure = "labels that differ" if audit.subject.classifier else "the copy's error"
+    axes.set(xscale="log", yscale="log", xlabel="attacker's queries", ylabel=measure)
+    _count_ticks(axes.xaxis, axes.get_xlim())
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda error, _: share(error)))
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    _finish(figure, axes)
+    caption = (
+        "Each dot is one copy, and a line follows the best so far. A copy works once it is below "
+        f"the dotted level of its colour. Errors below {share(_LEAST_ERROR)} are raised to it."
+    )
+    return Plot("curves", "The copy's error against queries", caption, figure)
+
+
+def _frontier(audit: Audit, settings: list[Setting], advised: Setting) -> Plot:
+    figure = Figure(_SIZE)
+    axes = figure.subplots()
+    attacked = [(n, s) for n, s in enumerate(settings, 1) if s.attempts]
+    points = {n: (100 * s.cost, max(1, s.price or s.withstood)) for n, s in attacked}
+    costs, prices = np.array(sorted(points.values())).T
+    axes.step(costs, np.maximum.accumulate(prices), where="post", color=GREY, linewidth=1)
+    for n, setting in attacked:
+        colour = BLUE if setting is advised else RED if setting is audit.today else GREY
+        name = {BLUE: "recommended", RED: "today"}.get(colour)
+        marker = "o" if setting.price else "^"
+        axes.plot(*points[n], marker, color=colour, label=name, zorder=4 if name else 3)
+        together = [str(k) for k in points if _overlap(points[k], points[n], 100 * audit.max_error)]
+        if together[0] == str(n):
+            axes.annotate(
+                ", ".join(together), points[n], (0, 6), textcoords="offset points", ha="center"
+            )
+    axes.axvline(100 * audit.max_error, color=GREY, linestyle="--", label="your allowance")
+    axes.axhline(audit.queries, color=RED, linestyle=":", label="attacker's queries")
+    measure = "labels changed" if audit.subject.classifier else "error"
+    ends = min(prices.min(), audit.queries) / 2, max(prices.max(), audit.queries) * 2
+    axes.set(yscale="log", ylim=ends, xlabel=f"cost to honest users: {measure} (%)")
+    axes.set_ylabel("queries for a working copy")
+    _count_ticks(axes.yaxis, ends)
+    _finish(figure, axes)
+    caption = (
+        "The numbers are the rows of the table below. Up and to the left is better. "
+        "A triangle marks the largest budget tried against a setting that gave no copy."
+    )
+    return Plot("tradeoff", "Cost against protection", caption, figure)
+
+
+def _overlap(a: tuple[float, float], b: tuple[float, float], width: float) -> bool:
+    return abs(a[0] - b[0]) <= 0.08 * width and 0.75 < a[1] / b[1] < 1 / 0.75
+
+
+def _count_ticks(axis: Axis, ends: tuple[float, float]) -> None:
+    axis.set_major_locator(LogLocator(subs=(1,) if ends[1] > 100 * ends[0] else (1, 2, 5)))
+    axis.set_major_formatter(FuncFormatter(lambda n, _: f"{n:,.0f}"))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def _finish(figure: Figure, axes: Axes) -> None:
+    axes.grid()
+    figure.legend(loc="outside upper right", ncols=4, fontsize=9, columnspacing=1, handlelength=1.4)
