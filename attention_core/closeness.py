@@ -1,11 +1,13 @@
-"""How close a copy's weights must be to count as the model's.
+"""How close a copy must be, in its weights or in its outputs, to count as theft.
 
-The judge applies this rule, and an attack aims at it, so it stands below both.
+The judge and a class server apply these rules, and an attack aims at them, so they stand below all.
 """
 
 from decimal import Decimal
 
 WEIGHT_BAR = 1e-2  # the papers' test of success, on the largest error of any weight
+FIDELITY_BAR = 0.01
+KNOWS_SOMETHING = 0.9  # a fidelity error; the mean alone has 1
 
 # Far below any weight that matters, and far above the roundoff that stands in for an exact 0.
 _NEGLIGIBLE = Decimal("1e-12")
@@ -41,3 +43,13 @@ def size_of_scores(W: float, b: float) -> float:
 def shortfall(error: Decimal | float, margin: float = 1.0, bar: float = WEIGHT_BAR) -> float:
     """By what factor an error, which may be `margin` times larger than it seems, must fall."""
     return float(min(Decimal(error) * Decimal(margin) / Decimal(repr(bar)), Decimal("1e12")))
+
+
+def fidelity_bar(service_error: float | None, asked: float | None = None) -> float:
+    """A copy within this error is as good as the service. Labels have no `service_error`."""
+    return max(asked or FIDELITY_BAR, service_error or 0.0)
+
+
+def is_working_copy(error: float, bar: float) -> bool:
+    """However noisy the service, a copy must also know something: the mean alone has error 1."""
+    return error <= min(bar, KNOWS_SOMETHING)

@@ -5,6 +5,10 @@ class InputError(ValueError):
     """A flag, file or argument is wrong. The message names the place and the cause."""
 
 
+class NotFinite(InputError):
+    """NaN, infinity or text in place of a number."""
+
+
 class Refusal(Exception):
     """The victim will not answer a request. Over HTTP this is a 4xx reply."""
 

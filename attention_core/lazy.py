@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any
 
+_CORE = "attention_core."  # a name may also come from there
+
 
 def lazy_exports(
     package: str, homes: Mapping[str, str]
@@ -13,6 +15,7 @@ def lazy_exports(
     def load(name: str) -> Any:
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return getattr(import_module(f"{package}.{homes[name]}"), name)
+        home = homes[name]
+        return getattr(import_module(home if home.startswith(_CORE) else f"{package}.{home}"), name)
 
     return load, lambda: sorted(homes)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from attention_core.errors import InputError, excerpt
+from attention_core.errors import InputError, NotFinite, excerpt
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
@@ -47,7 +47,7 @@ def check_number(value: object) -> str:
         raise InputError(f"a number has {len(text)} characters; the limit is {MAX_CHARACTERS}")
     match = _NUMBER.fullmatch(text)
     if not match:
-        raise InputError(f"{excerpt(text)} is not a finite decimal number")
+        raise NotFinite(f"{excerpt(text)} is not a finite decimal number")
     if abs(int(match[1] or 0)) > -2 * MIN_EXPONENT or not (
         MIN_EXPONENT <= Decimal(text).adjusted() < MAX_EXPONENT
     ):
@@ -86,7 +86,7 @@ class Numbers:
         if isinstance(source, np.ndarray) and source.dtype.kind == "f":
             values = source.astype(np.float64)
             if not (np.abs(values) < 10.0**MAX_EXPONENT).all():
-                raise InputError(f"numbers must be finite and below 1e{MAX_EXPONENT}")
+                raise NotFinite(f"numbers must be finite and below 1e{MAX_EXPONENT}")
             return cls(values)
         cells = np.array(source, dtype=object)
         items = [_mpf_text(x) if hasattr(x, "_mpf_") else x for x in cells.ravel().tolist()]
@@ -102,7 +102,7 @@ class Numbers:
             try:
                 checked.append(check_number(item))
             except InputError as error:
-                raise InputError(f"{place(position)}: {error}" if place else str(error)) from None
+                raise type(error)(f"{place(position)}: {error}" if place else str(error)) from None
         return cls.from_text(checked)
 
     @classmethod

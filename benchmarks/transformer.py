@@ -3,7 +3,7 @@
     python -m benchmarks.transformer [exact] [coarse] [wide] [traps] [--models N] [--seed S]
                                      [--jobs J]
 
-`recovered` is false if the copy fails `extractor.judge.truth.score`. The output error is the
+`recovered` is false if the copy fails `attention_core.truth.scoring.score`. The output error is the
 largest on 1,000 fresh standard normal sequences of 1 to 32 tokens. Without --seed, the models are
 new on every run.
 """
@@ -21,8 +21,8 @@ import extractor
 from attention_core.models.random import random_model, random_stream
 from attention_core.models.transformer import TransformerModel
 from attention_core.queries import Queries
+from attention_core.truth.scoring import score
 from benchmarks.trials import attack_seed
-from extractor.judge.truth import score
 from victim_server import Victim
 
 # (d, H, width), precision, the victim's other settings, method, models

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 from attention_core.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from attention_core.truth.comparison import Comparison, compare
     from extractor.api import attack, collect, plan, recover
     from extractor.copies import to_torch
     from extractor.endpoints.http import HttpEndpoint
     from extractor.endpoints.in_process import CallableEndpoint
     from extractor.errors import Stopped
-    from extractor.judge.comparison import Comparison, compare
     from extractor.lab.audit.records import Audit
     from extractor.lab.audit.running import audit
     from extractor.run.results import Cost, Result
@@ -37,7 +37,7 @@ __getattr__, __dir__ = lazy_exports(
     {
         "Audit": "lab.audit.records",
         "CallableEndpoint": "endpoints.in_process",
-        "Comparison": "judge.comparison",
+        "Comparison": "attention_core.truth.comparison",
         "Cost": "run.results",
         "HttpEndpoint": "endpoints.http",
         "Result": "run.results",
@@ -45,7 +45,7 @@ __getattr__, __dir__ = lazy_exports(
         "attack": "api",
         "audit": "lab.audit.running",
         "collect": "api",
-        "compare": "judge.comparison",
+        "compare": "attention_core.truth.comparison",
         "plan": "api",
         "recover": "api",
         "to_torch": "copies",

@@ -15,7 +15,7 @@ from attacks.methods import METHODS
 from attention_core import load_model
 from attention_core.models.kinds import KINDS
 from extractor.lab.sweep.spec import read_grid
-from tests.test_worksheet import APPS, follow
+from tests.support.following import APPS, follow
 
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"

@@ -1,112 +1,119 @@
-"""The worksheet's own code blocks, run in order as a student would run them."""
+"""The handout: its notebooks in a real kernel, its checks, and the pages made from its source."""
 
-import os
+import json
 import re
-import shlex
-import subprocess
-import sys
-from contextlib import ExitStack
 from pathlib import Path
 
+import nbformat
+import numpy as np
 import pytest
-from typer.testing import CliRunner
+from nbclient import NotebookClient
 
-from extractor.cli import app as extractor_app
-from victim_server.cli import app as victim_app
-from victim_server.process import victim_process
+import extractor as api
+from attacks import Recovery, Round
+from attention_core import AttentionModel, Queries, random_model
+from extractor.lab.handout.writing import pages, worksheet
+from extractor.worksheet import NotYet, check
+from tests.support.classroom import read_csv, serving
+from tests.support.client import extractor
+from victim_server import Victim
+from victim_server.classroom.levels import STANDARD
 
 DOCS = Path(__file__).parents[1] / "docs"
-APPS = {"extractor": extractor_app, "victim-server": victim_app}
 
 
-def blocks(page, *languages):
-    found = re.findall(r"^```(\w*)\n(.*?)^```$", (DOCS / page).read_text(), re.M | re.S)
-    return [text for language, text in found if language in languages]
+def executed(path, **options):
+    notebook = nbformat.read(path, as_version=4)
+    nbformat.validate(notebook)
+    place = {"metadata": {"path": path.parent}}
+    NotebookClient(notebook, resources=place, **options).execute()
+    return [cell for cell in notebook.cells if cell.cell_type == "code"]
 
 
-def files(page):
-    """A block whose first line is `# name.py` is that file."""
-    return {text.split()[1]: text for text in blocks(page, "python", "toml")}
-
-
-def shell(command, folder):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    return subprocess.run(
-        ["bash", "-ec", command],
-        cwd=folder,
-        env=os.environ | {"PATH": path, "no_proxy": "*"},
-        capture_output=True,
-        text=True,
+@pytest.mark.slow
+def test_the_solved_notebook_runs_against_a_class_and_is_graded_as_code(tmp_path, monkeypatch):
+    folder, handout = tmp_path / "class", tmp_path / "handout"
+    with serving(folder, ["s1"], levels=STANDARD) as client:
+        assert extractor("handout", handout, "--url", client.base_url).status == 0
+        monkeypatch.setenv("ATTENTION_EXTRACTOR_KEY", read_csv(folder / "keys.csv")["s1"]["key"])
+        outputs = [out for cell in executed(handout / "solutions.ipynb") for out in cell.outputs]
+    printed = "".join(out.get("text", "") for out in outputs)
+    assert printed.count("is right.") == 7 and "On the scoreboard you are Student" in printed
+    assert sum("image/png" in out.get("data", {}) for out in outputs) == 3
+    assert re.findall(r"^(\w+) (?:Pass|Fail)\.", printed, re.M) == [x.name for x in STANDARD]
+    # The class's models are secret and random, so one may have two heads that are too alike.
+    assert printed.count("Pass.") >= 3
+    (handout / "solutions.ipynb").rename(handout / "s1.ipynb")
+    graded = extractor(
+        "grade", folder, handout, "-o", tmp_path / "g.csv", "--run-code", "--trials", 1
     )
+    assert graded.out.count("1 of 1 fresh models") >= 3, graded.text
 
 
-def run(line):
-    """The exit status, stdout and stderr. Our commands run in this process, to start quickly."""
-    program, *arguments = shlex.split(line, comments=True)
-    if program in APPS:
-        done = CliRunner().invoke(APPS[program], arguments, catch_exceptions=False)
-        return done.exit_code, done.stdout, done.stderr
-    done = shell(line, ".")
-    return done.returncode, done.stdout, done.stderr
+@pytest.mark.slow
+def test_the_unsolved_notebook_fails_every_check(tmp_path):
+    assert extractor("handout", tmp_path).status == 0
+    cells = executed(tmp_path / "worksheet.ipynb", allow_errors=True)
+    checked = [cell.outputs[-1] for cell in cells if "\ncheck(" in cell.source]
+    assert [(out.ename, "has a gap" in out.traceback[0]) for out in checked] == [
+        ("NotYet", True)
+    ] * 7
 
 
-def follow(shell_blocks):
-    """Run each line, with real victims on free ports, and return what was printed."""
-    urls, printed = {}, ""
-    with ExitStack() as servers:
-        for line in "".join(shell_blocks).replace("\\\n", " ").splitlines():
-            if line.startswith("victim-server serve"):
-                *arguments, _, port = shlex.split(line)[2:]
-                urls[port] = servers.enter_context(victim_process(*arguments))
-                continue
-            status, out, err = run(re.sub(r"http://127\.0\.0\.1:(\d+)", lambda m: urls[m[1]], line))
-            expected = re.search(r"# exits with (\d+)", line)
-            assert status == (int(expected[1]) if expected else 0), line + out + err
-            printed += out
-    return printed
-
-
-def write(folder, contents):
-    for name, text in contents.items():
-        (folder / name).write_text(text)
-
-
-def test_every_command_runs_and_gives_the_worked_answers(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    write(tmp_path, files("worksheet.md") | files("worksheet-answers.md"))
-    printed = follow(blocks("worksheet.md", "bash"))
-
-    assert '"error":{' not in printed  # curl's status does not show a refusal
-    quoted = "".join(blocks("worksheet-answers.md", "text")).splitlines()
-    assert quoted and [line for line in quoted if line not in printed] == []
-    assert "its weights through 3, and a working copy of its function through 1 more" in printed
-    for noise in (0.05, 0.5):
-        copied = f"noise {noise} + norm cap 1: The function was copied by fit in 3 of 3 trials"
-        (finding,) = (line for line in printed.splitlines() if copied in line)
-        assert "The weights were not recovered within 5,000 queries" in finding
-    assert (tmp_path / "paper-run/report.html").exists()
-    assert (tmp_path / "defences/report.html").exists()
-
-
-@pytest.mark.parametrize("page", ["worksheet.md", "worksheet-answers.md"])
-def test_no_block_escapes_the_run(page):
-    assert not blocks(page, "", "sh", "shell", "console")
-
-
-def test_the_unfinished_attack_is_not_taken_for_a_solution(tmp_path):
-    write(tmp_path, files("worksheet.md"))
-    assert "H = 1: recovered is False" in shell("python try_attack.py", tmp_path).stdout
-
-
-def test_the_unfinished_decoder_runs_as_far_as_its_gap(tmp_path):
-    write(tmp_path, files("worksheet.md"))
-    done = shell("python -c 'import decoder; decoder.decode([])'", tmp_path)
-    assert "NotImplementedError" in done.stderr
-
-
-def test_every_question_has_an_answer():
-    asked, answered = (
-        re.findall(r"^\*\*(\d[a-z])\.\*\*", (DOCS / page).read_text(), re.M)
-        for page in ("worksheet.md", "worksheet-answers.md")
+def test_students_get_hints_but_no_solution(tmp_path):
+    extractor("handout", tmp_path)
+    text = "".join(
+        "".join(c["source"])
+        for c in json.loads((tmp_path / "worksheet.ipynb").read_text())["cells"]
     )
+    assert "**Answer" not in text and "hankel" not in text and ":::" not in text
+    assert re.search(r"Hint 1((?!</details>).)*Hint 2", text, re.S)
+    assert extractor("handout", tmp_path).status == 0
+    (tmp_path / "worksheet.ipynb").write_text("my work")
+    assert "someone's work" in extractor("handout", tmp_path).err
+    assert "--allow-remote" in extractor("handout", tmp_path, "--url", "class.example").err
+
+
+def test_the_manual_s_pages_are_those_of_the_source():
+    """If not, run: python -m extractor.lab.handout.writing docs"""
+    made = pages()
+    assert {name: (DOCS / name).read_text("utf-8") for name in made} == made
+    asked, answered = (re.findall(r"^\*\*(\d[a-z])\.\*\*", page, re.M) for page in made.values())
     assert asked == answered and len(asked) > 10
+
+
+@pytest.mark.parametrize(
+    ("name", "right", "wrong", "said"),
+    [
+        ("sum_of_values", "return ask", "ask", "`return` missing"),
+        ("sum_of_values", "return ask(", "ask([np.eye(dim)]); return ask(", "took 3 queries"),
+        ("one_head", "(1 - p)), v", "(1 - p)).T, v", "transposed"),
+        ("one_head", "np.log(p / (1 - p))", "p", "Invert the sigmoid"),
+        ("one_head", "p / (1 - p)", "p - 1", "NaN"),
+        ("decode", "1 / mp.fprod(", "1 / math.prod(", "plain float"),
+        ("decode", "raise ValueError(", "print(", "raise ValueError"),
+        ("predict", "hde,ne", "hed,ne", "transposed"),
+        ("predict", "X[:, -1]", "X[:, 9]", "raised IndexError"),
+        ("fit", "normal(0, 0.3", "normal(0, 0", "heads are equal"),
+        ("relative_error", " / np.std(true)", "", "Divide by"),
+    ],
+)
+def test_a_check_says_what_is_wrong(name, right, wrong, said, monkeypatch):
+    monkeypatch.setattr("mpmath.mp.dps", 15)  # so that the first cell's setting is undone
+    first, *cells = re.findall(r"```python\n(.*?)```", worksheet(solved=True), re.S)
+    script = {"math": __import__("math")}
+    exec(first.replace("import matplotlib.pyplot as plt", ""), script)
+    for cell in (cell.partition("\ncheck(")[0] for cell in cells if "\ncheck(" in cell):
+        exec(cell.replace(right, wrong) if cell.startswith(f"def {name}(") else cell, script)
+    with pytest.raises(NotYet, match=said):
+        check(script[name])
+
+
+def test_an_attack_that_computes_nan_fails_with_that_cause():
+    def one_head(target):
+        reply = yield Round("values", Queries.of(np.eye(2)[:, None]))
+        W = np.log(-np.abs(reply.answers.values))
+        return Recovery(AttentionModel([[W, W]], [reply.answers.values]), error=1e-12)
+
+    result = api.attack(Victim(random_model(2, 2, seed=1), "float64"), heads=1, method=one_head)
+    assert result.status == "failed" and "not a number" in result.cause

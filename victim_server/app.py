@@ -86,7 +86,7 @@ def build_app(choose_victim: Callable[..., Awaitable[Victim]], settings: Endpoin
                 MEDIA_TYPE in request.headers.get(name, "").lower()
                 for name in ("content-type", "accept")
             )
-            steps = _answer(victim, await _read_body(request), sends, accepts and gives_floats)
+            steps = _answer(victim, await read_body(request), sends, accepts and gives_floats)
             loop = asyncio.get_running_loop()
             while (reply := await loop.run_in_executor(compute_thread, next, steps)) is None:
                 if await request.is_disconnected():
@@ -120,13 +120,13 @@ def _has_small_body(request: Request) -> bool:
     return int(declared) <= _SMALL_BODY_BYTES
 
 
-async def _read_body(request: Request) -> bytes:
+async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
     chunks, size = [], 0
     try:
         async with asyncio.timeout(BODY_SECONDS):
             async for chunk in request.stream():
                 size += len(chunk)
-                _check_body_size(size)
+                _check_body_size(size, limit)
                 chunks.append(chunk)
     except TimeoutError:
         message = f"the body did not arrive within {BODY_SECONDS:g} seconds"
@@ -136,9 +136,9 @@ async def _read_body(request: Request) -> bytes:
     return b"".join(chunks)
 
 
-def _check_body_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        message = f"the body is larger than the limit of {MAX_BODY_BYTES:,} bytes"
+def _check_body_size(size: int, limit: int = MAX_BODY_BYTES) -> None:
+    if size > limit:
+        message = f"the body is larger than the limit of {limit:,} bytes"
         raise Refusal("body_too_large", message, status=413)
 
 

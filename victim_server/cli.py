@@ -6,7 +6,6 @@ import signal
 import sys
 import threading
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,6 +14,7 @@ import typer
 from attention_core.console import printable, run_command, show_version
 from attention_core.errors import InputError
 from victim_server import options
+from victim_server.classroom.naming import Naming
 
 if TYPE_CHECKING:
     from socket import socket
@@ -171,6 +171,7 @@ def serve(
 
 @app.command("class")
 def class_(
+    context: typer.Context,
     roster_file: Annotated[
         Path, typer.Argument(help="A CSV file with a column id, username, email or name.")
     ],
@@ -193,34 +194,46 @@ def class_(
     rank: options.Rank = None,
     ffn: options.Ffn = None,
     bias: options.Bias = False,
+    levels: Annotated[
+        str | None,
+        typer.Option(metavar="standard|FILE", help="Several victims for each student."),
+    ] = None,
+    tries: Annotated[
+        int, typer.Option(min=0, max=100, metavar="N", help="Hand-ins, in a class without levels.")
+    ] = 5,
+    show: Annotated[
+        Naming, typer.Option(case_sensitive=False, help="What the scoreboard calls students.")
+    ] = Naming.ALIASES,
     stop_with_stdin: options.StopWithStdin = False,
 ) -> None:
     """Serve a class: each student gets a key, a secret model and a quota."""
+    from victim_server.classroom.levels import Level, read_levels
     from victim_server.classroom.roster import read_roster
     from victim_server.classroom.server import KEYS_FILE, open_classroom
-    from victim_server.serving import listen
+    from victim_server.serving import listen, url_of
 
     roster = read_roster(roster_file)
     if roster_file.resolve() == (folder / KEYS_FILE).resolve():
         raise InputError(f"{roster_file} is rewritten at each start: keep the roster elsewhere")
-    defences = {
-        "precision": precision,
-        "compute": compute,
-        "noise": noise,
-        "noise_mode": noise_mode,
-        "max_norm": max_norm,
-        "max_length": max_length,
-        "input_precision": input_precision,
-        "rate": rate,
-    }
-    new_model = partial(_random_model, dim, heads, rank=rank, ffn=ffn, bias=bias)
+    if quota < 0:
+        raise InputError(f"quota must be a whole number from 0 up, not {quota}")
+    flags = {name: value for name, value in context.params.items() if name in Level.model_fields}
+    plain, named = Level(name="", **flags), read_levels(levels) if levels else ()
     with (
         listen(host, port) as listener,
-        open_classroom(folder, roster, new_model, quota, defences) as room,
+        open_classroom(folder, roster, plain, named, show) as room,
     ):
         _note(f"Students: {len(roster)} ({len(room.joined)} new). Keys: {folder / KEYS_FILE}")
         if room.left:
             _note(f"No longer on the roster, so their keys are refused: {', '.join(room.left)}")
+        if names := [level.name for level in room.levels if level.name]:
+            _note(f"Levels, each under /levels/NAME: {', '.join(names)}")
+        defaults = {parameter.name: parameter.default for parameter in context.command.params}
+        given = [n for n in flags if flags[n] != defaults[n]]
+        if given and room.levels[0].name:
+            _note(f"Warning: levels have their own settings. Unused: {', '.join(given)}")
+        if show != Naming.NOBODY:
+            _note(f"Scoreboard: {url_of(listener)}/scoreboard")
         _run(room.app, room.settings, listener, stop_with_stdin)
 
 

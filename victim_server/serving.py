@@ -2,6 +2,9 @@
 
 import os
 import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import uvicorn
@@ -48,3 +51,23 @@ def uvicorn_server(app: Any) -> uvicorn.Server:
         timeout_graceful_shutdown=5,
     )
     return uvicorn.Server(config)
+
+
+@contextmanager
+def serve_in_thread(app: Any) -> Iterator[str]:
+    """Run the app under uvicorn on a free loopback port, and yield its URL."""
+    server = uvicorn_server(app)
+    server.config.timeout_graceful_shutdown = 1
+    with listen("127.0.0.1", 0) as listener:
+        url = url_of(listener)
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        while thread.is_alive() and not server.started:
+            thread.join(0.002)
+        if not server.started:
+            raise InputError("the server did not start")
+        try:
+            yield url
+        finally:
+            server.should_exit = True
+            thread.join(30)

@@ -35,7 +35,7 @@ def load_model(path: str | Path) -> AnyModel:
         )
     text = None if _is_safetensors(path) else read_text(path)
     try:
-        return _from_safetensors(path) if text is None else _from_json(text)
+        return _from_safetensors(path) if text is None else model_from_json(text)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -50,14 +50,16 @@ def as_model(source: ModelSource) -> AnyModel:
 def save_model(model: AnyModel, path: str | Path) -> None:
     """Write JSON with every digit, or doubles if the name ends in `.safetensors`."""
     path, model = Path(path), checked_model(model)
-    write_atomically(path, _to_safetensors(model) if _is_safetensors(path) else _to_json(model))
+    write_atomically(
+        path, _to_safetensors(model) if _is_safetensors(path) else model_to_json(model)
+    )
 
 
 def _is_safetensors(path: Path) -> bool:
     return path.suffix.lower() == ".safetensors"
 
 
-def _to_json(model: AnyModel) -> str:
+def model_to_json(model: AnyModel) -> str:
     if isinstance(model, Network):
         return network_files.to_json(model, {"format": FORMAT, "kind": model.kind})
     shared = model.weights()
@@ -74,7 +76,7 @@ def _to_json(model: AnyModel) -> str:
     return "{\n  " + ",\n  ".join(fields) + "\n}\n"
 
 
-def _from_json(text: str) -> AnyModel:
+def model_from_json(text: str) -> AnyModel:
     try:
         # Numbers stay text, or they would pass through a double.
         data = json.loads(

@@ -15,7 +15,8 @@ from attention_core.console import EXIT_INTERRUPTED, printable, run_command, sho
 from attention_core.errors import InputError
 from extractor.cli import options
 from extractor.cli.audit_command import audit
-from extractor.cli.lab_commands import demo, grade, report, sweep
+from extractor.cli.class_commands import grade, handout, submit
+from extractor.cli.lab_commands import demo, report, sweep
 
 if TYPE_CHECKING:
     from extractor.run.progress import Progress
@@ -195,8 +196,8 @@ def compare(
     json: options.Json = False,
 ) -> None:
     """Measure how far two model files are apart."""
+    from attention_core.truth import comparison
     from extractor.cli import terminal
-    from extractor.judge import comparison
 
     figures = comparison.compare(truth, copy)
     if json:
@@ -220,8 +221,10 @@ def export(
     print(printable(f"Wrote {output}: a state dict of {export(source, output, like)} tensors"))
 
 
-for _lab_command in (demo, audit, sweep, report, grade):
+for _lab_command in (demo, audit, sweep, report):
     app.command(rich_help_panel="The lab")(_lab_command)
+for _class_command in (handout, submit, grade):
+    app.command(cls=_Discreet, rich_help_panel="A class")(_class_command)
 
 
 def _given(context: typer.Context, but: tuple[str, ...]) -> dict[str, Any]:

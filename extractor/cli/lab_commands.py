@@ -1,11 +1,10 @@
-"""`extractor demo`, `sweep`, `report` and `grade`. Each imports what it needs only when run."""
+"""`extractor demo`, `sweep` and `report`. Each imports what it needs only when run."""
 
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from attention_core.closeness import WEIGHT_BAR
 from attention_core.console import printable
 from extractor.cli import options
 
@@ -148,21 +147,3 @@ def report(
     from extractor.report import build_report
 
     print(printable(f"Wrote {build_report(directory, truth=truth, out=out)}"))
-
-
-def grade(
-    class_dir: Annotated[Path, typer.Argument(help="The folder of `victim-server class`.")],
-    submissions: Annotated[
-        Path, typer.Argument(help="A folder with ID.json or ID/model.json for each student.")
-    ],
-    output: Annotated[
-        Path, typer.Option("--output", "--out", "-o", help="The CSV file to write.")
-    ] = Path("grades.csv"),
-    tolerance: Annotated[
-        float, typer.Option(help="A smaller error than this passes.")
-    ] = WEIGHT_BAR,
-) -> None:
-    """Compare a class's submitted model files with the truth, and write CSV."""
-    from extractor.lab import grading
-
-    grading.grade(class_dir, submissions, output, tolerance)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from attacks.causes import WRONG_ASSUMPTIONS
 from attacks.methods import reads_arrays
 from attention_core.console import printable
-from extractor.judge.figures import short
+from attention_core.figures import short
 from extractor.run.progress import Progress
 from extractor.run.results import Result
 from extractor.run.wording import conclusion_in_words, fidelity_in_words
@@ -20,7 +20,7 @@ from extractor.run.wording import conclusion_in_words, fidelity_in_words
 if TYPE_CHECKING:
     import rich.progress
 
-    from extractor.judge.comparison import Comparison
+    from attention_core.truth.comparison import Comparison
 
 _SECONDS_BETWEEN_LINES = 5.0
 _COLOURS = {"recovered": "green", "approximate": "yellow", "incomplete": "yellow", "failed": "red"}

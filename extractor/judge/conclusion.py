@@ -11,27 +11,21 @@ import numpy as np
 
 from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, NetworkRecovery, Recovery
-from attention_core.closeness import relative, shortfall
+from attention_core.closeness import (
+    FIDELITY_BAR,
+    KNOWS_SOMETHING,
+    is_working_copy,
+    relative,
+    shortfall,
+)
 from attention_core.numbers import Floats, rms
 from extractor.judge.fidelity import Fidelity
 from extractor.judge.verification import Verdict
 
 Conclusion = Literal["weights", "function", "resisted", "none"]
 
-FIDELITY_BAR = 0.01
-_KNOWS_SOMETHING = 0.9
 _LARGEST_OVER_TYPICAL = 2.5  # among a few dozen normal errors
 _FAR_BEYOND = 3  # weights that just pass their own bar may miss this one by about as much
-
-
-def fidelity_bar(service_error: float | None, asked: float | None = None) -> float:
-    """A copy within this error is as good as the service. Labels have no `service_error`."""
-    return max(asked or FIDELITY_BAR, service_error or 0.0)
-
-
-def is_working_copy(error: float, bar: float) -> bool:
-    """However noisy the service, a copy must also know something: the mean alone has error 1."""
-    return error <= min(bar, _KNOWS_SOMETHING)
 
 
 def is_undecided(fidelity: Fidelity, bar: float) -> bool:
@@ -72,7 +66,7 @@ def unless_open_at_scale(verdict: Verdict, recovery: Recovery, units: Floats) ->
 def did_its_best(recovery: Recovery | NetworkRecovery, fidelity: Fidelity) -> bool:
     """Whether the attack's model explains the answers, and only more of them are lacking."""
     lacks_answers = recovery.doubt is not None and recovery.doubt.code == CauseCode.UNDETERMINED
-    understood = fidelity.as_predicted and fidelity.error < _KNOWS_SOMETHING
+    understood = fidelity.as_predicted and fidelity.error < KNOWS_SOMETHING
     return lacks_answers and understood and "weak_attack" not in recovery.diagnostics
 
 

@@ -19,8 +19,8 @@ from attacks.conversation import Recovery, Reply, Target
 from attention_core.models.protocol import Model
 from attention_core.models.rescaling import shifted
 from attention_core.numbers import Floats, rms
-from attention_core.precision import Precision
 from attention_core.queries import Queries
+from attention_core.truth.outputs import as_share, served_error
 from extractor.judge.verification import outputs_of
 
 TAIL = 0.003  # the chance that the true error lies beyond each of `low` and `high`
@@ -98,16 +98,6 @@ def _less(whole: float, part: float) -> float:
     return float(whole * np.sqrt(1 - (part / whole) ** 2)) if part < whole else 0.0
 
 
-def served_error(wanted: Floats, seen: Floats, precision: Precision, noise: float) -> float:
-    """The RMS error of an endpoint that adds noise to the outputs `seen`, and rounds them."""
-    draws = np.random.default_rng(0).normal(size=len(seen))
-    errors = seen - wanted + noise * draws / rms(draws)
-    steps = precision.step(wanted)
-    if not rms(steps) > rms(wanted - wanted.mean()) / 2:  # each error is then uniform in its step
-        return float(np.hypot(rms(errors), rms(steps) / 12**0.5))
-    return rms(np.rint((wanted + errors) / steps) * steps - wanted)
-
-
 def _predicted(recovery: Recovery, pool: Queries) -> float | None:
     """The RMS change of the outputs along the attack's draws of its error."""
     model, changes = recovery.model, []
@@ -170,8 +160,3 @@ def wilson_interval(successes: float, trials: int, level: float = 0.95) -> tuple
     half = z * (successes * (trials - successes) / trials + z * z / 4) ** 0.5
     low, high = ((successes + z * z / 2 + side) / (trials + z * z) for side in (-half, half))
     return (low if successes else 0.0), (high if successes < trials else 1.0)
-
-
-def as_share(error: float, spread: float) -> float:
-    """Of outputs that do not vary, any error is the whole."""
-    return min(error / spread, 1e99) if spread else float(error > 0)

@@ -5,7 +5,6 @@ by feature, and nothing more, so a copy is never judged on inputs that it was fi
 """
 
 import hashlib
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,15 +13,11 @@ from attacks.units import as_units
 from attention_core.errors import InputError
 from attention_core.input_files import read_inputs
 from attention_core.models.random import random_stream
-from attention_core.numbers import Floats, Numbers
-from attention_core.queries import Queries, capped
+from attention_core.numbers import Floats
+from attention_core.ordinary_inputs import pool_size, within_caps
+from attention_core.queries import Queries
 
-USUAL_LENGTHS = (1, 2, 4, 8, 16, 32)
-_POOL = 1020  # sequences: enough to know a mean square to a few per cent
-_POOL_NUMBERS = 1_000_000  # so fewer, if they are large,
-_SMALLEST_POOL = 192  # but enough for any verification
 _FEW = 16  # with fewer sequences than this, their beginnings count as inputs too
-_PLACES = 4  # short on the wire
 
 
 def own_inputs(source: Any) -> Queries:
@@ -34,19 +29,8 @@ def own_inputs(source: Any) -> Queries:
     if len(np.unique(inputs.tokens.values, axis=0)) < 2:
         raise InputError("the inputs are all one token, so a copy cannot be judged on them")
     return inputs.take(
-        rng.permutation(len(inputs))[: _pool_size(inputs.lengths.mean() * inputs.dim)]
+        rng.permutation(len(inputs))[: pool_size(inputs.lengths.mean() * inputs.dim)]
     )
-
-
-def standard_inputs(dim: int, rng: np.random.Generator, length: int | None = None) -> Queries:
-    usual = (length,) if length else USUAL_LENGTHS
-    lengths = np.resize(usual, _pool_size(np.mean(usual) * dim))
-    tokens = rng.normal(size=(lengths.sum(), dim)).round(_PLACES)
-    return Queries.from_lengths(Numbers(tokens), np.arange(len(tokens)), lengths)
-
-
-def _pool_size(numbers_per_sequence: Any) -> int:
-    return int(np.clip(_POOL_NUMBERS / numbers_per_sequence, _SMALLEST_POOL, _POOL))
 
 
 def check_dimension(inputs: Queries, dim: int) -> None:
@@ -78,16 +62,3 @@ def units_of(inputs: Queries, max_norm: float | None = None) -> Floats:
     used = sizes > 1e-100
     sizes = np.where(used, sizes, np.median(sizes[used]))
     return as_units(sizes * np.linalg.norm(uncapped) / np.linalg.norm(sizes[used]))
-
-
-def within_caps(inputs: Queries, max_norm: float | None, max_length: int | None) -> Queries:
-    """As an honest user obeys the caps: scale a long token down, and keep the last tokens."""
-    if max_length:
-        from_end = np.repeat(inputs.offsets[1:], inputs.lengths) - np.arange(len(inputs.indices))
-        lengths = np.minimum(inputs.lengths, max_length)
-        inputs = Queries.from_lengths(
-            inputs.tokens, inputs.indices[from_end <= max_length], lengths
-        )
-    if not max_norm:
-        return inputs
-    return replace(inputs, tokens=Numbers(capped(inputs.tokens.values, max_norm)))

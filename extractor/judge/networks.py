@@ -14,12 +14,12 @@ import numpy as np
 from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, NetworkRecovery, Reply, Target
 from attention_core.answers import Answers
-from attention_core.links import as_vectors, top_k
+from attention_core.figures import short
+from attention_core.links import as_vectors
 from attention_core.numbers import Floats, Integers, Numbers, rms
-from attention_core.precision import Precision
 from attention_core.queries import Queries
-from extractor.judge.fidelity import TAIL, Fidelity, Pool, as_share, wilson_interval
-from extractor.judge.figures import short
+from attention_core.truth.outputs import as_share, labels_of, served, spread_of
+from extractor.judge.fidelity import TAIL, Fidelity, Pool, wilson_interval
 from extractor.judge.verification import ROUGHLY_RIGHT, Status, Verdict
 
 _STRESS_LENGTHS = (1, 2, 3, 5, 8, 13, 21, 32)
@@ -34,26 +34,6 @@ def network_stress(target: Target, count: int, units: Floats) -> Queries:
     sizes = np.repeat(np.resize(_STRESS_SIZES, count), lengths)[:, None]
     tokens = sizes * units * target.random("verify").normal(size=(len(sizes), target.dim)).round(4)
     return Queries.from_lengths(Numbers(tokens), np.arange(len(tokens)), lengths)
-
-
-def spread_of(rows: Floats) -> float:
-    """The RMS deviation of each output from its own mean."""
-    return rms(rows - rows.mean(axis=0))
-
-
-def labels_of(rows: Floats, precision: Precision, k: int | None) -> Floats | None:
-    """What an endpoint that gives only labels would say; None for any other endpoint."""
-    if precision.kind == "label":
-        return np.asarray((top_k(rows, k) if k else rows) > precision.threshold, dtype=np.float64)
-    return top_k(rows, 1) if k == 1 else None
-
-
-def served(rows: Floats, precision: Precision, noise: float, k: int | None) -> Floats:
-    """Outputs as an endpoint with these defences would give them."""
-    rows = rows + noise * np.random.default_rng(0).normal(size=rows.shape)
-    rows = top_k(rows, k) if k else rows
-    steps = np.maximum(precision.step(rows), 1e-16 * np.abs(rows) + 1e-300)
-    return np.asarray(np.rint(rows / steps) * steps)
 
 
 class NetworkTrial:

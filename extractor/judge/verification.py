@@ -15,11 +15,11 @@ from attacks.conversation import UNCLIPPED, AttackFailure, Recovery, Reply, Targ
 from attention_core import closeness
 from attention_core.evaluation.floats import FloatModel
 from attention_core.evaluation.rounded import Evaluator
+from attention_core.figures import short
 from attention_core.numbers import Floats, Numbers, rms, row_norm
 from attention_core.precision import MAX_DIGITS, Precision
 from attention_core.queries import Queries
 from extractor.judge.ambiguity import find_ambiguity
-from extractor.judge.figures import short
 
 Status = Literal["recovered", "approximate", "failed", "incomplete"]
 

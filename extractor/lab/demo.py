@@ -14,19 +14,19 @@ from rich.text import Text
 from attention_core.console import EXIT_INCOMPLETE, EXIT_NOT_RECOVERED, printable
 from attention_core.errors import InputError, Refusal
 from attention_core.evaluation.rounded import evaluate
+from attention_core.figures import short
 from attention_core.models.files import save_model
 from attention_core.models.kinds import one_number_model
 from attention_core.models.protocol import Model
 from attention_core.models.random import random_model, random_stream
 from attention_core.numbers import Numbers
+from attention_core.ordinary_inputs import within_caps
 from attention_core.queries import Queries
+from attention_core.truth.comparison import compare
 from extractor.api import attack
 from extractor.cli.terminal import TerminalProgress, print_result
 from extractor.endpoints.http import HttpEndpoint
 from extractor.errors import Stopped
-from extractor.judge.comparison import compare
-from extractor.judge.figures import short
-from extractor.judge.honest_inputs import within_caps
 from extractor.lab.sweep import wording
 from extractor.lab.sweep.directory import SweepDirectory
 from extractor.lab.sweep.exports import write_exports

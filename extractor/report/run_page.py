@@ -17,10 +17,10 @@ from attention_core.models.kinds import AnyModel
 from attention_core.models.layer import LayerModel
 from attention_core.models.network import Network
 from attention_core.numbers import Floats
-from extractor.judge.comparison import compare
+from attention_core.truth.comparison import compare
+from attention_core.truth.scoring import score
 from extractor.judge.conclusion import Conclusion
 from extractor.judge.query_bounds import query_bounds
-from extractor.judge.truth import score
 from extractor.judge.verification import Status
 from extractor.report import run_plots
 from extractor.report.attention_maps import attention_plot

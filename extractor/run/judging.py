@@ -22,13 +22,14 @@ from attacks.conversation import (
     Target,
 )
 from attacks.units import converted, sendable, target_in_units
+from attention_core.closeness import fidelity_bar
 from attention_core.models.kinds import AnyModel
 from attention_core.models.rescaling import rescaled
 from attention_core.numbers import Floats, Numbers
+from attention_core.ordinary_inputs import standard_inputs, within_caps
 from attention_core.queries import Queries
 from extractor.judge import conclusion
 from extractor.judge.fidelity import Fidelity, Pool, estimate_fidelity
-from extractor.judge.honest_inputs import standard_inputs, within_caps
 from extractor.judge.networks import NetworkTrial, network_stress
 from extractor.judge.verification import Verdict, stress_queries, verify
 
@@ -108,7 +109,7 @@ class Examiner:
         pool = Pool(sent, seen, own=self.inputs is not None)
         honest = fresh.take(positions)
         fidelity = estimate_fidelity(recovery, inner, honest, pool)
-        bar = conclusion.fidelity_bar(fidelity.service_error, self.asked_bar)
+        bar = fidelity_bar(fidelity.service_error, self.asked_bar)
         if verdict.status != "recovered" and conclusion.is_undecided(fidelity, bar):
             with suppress(NoMoreQueries):
                 more = self._honest(len(positions), _MORE)
@@ -136,7 +137,7 @@ class Examiner:
         pool = self._pool
         trial = NetworkTrial(recovery, self.target, fresh)
         fidelity = trial.fidelity(honest, Pool(pool, self._as_seen(pool), own=bool(self.inputs)))
-        bar = conclusion.fidelity_bar(fidelity.service_error, self.asked_bar)
+        bar = fidelity_bar(fidelity.service_error, self.asked_bar)
         verdict = conclusion.unless_unfaithful(trial.verdict(fidelity), fidelity, bar)
         return Judgement(
             recovery.model,

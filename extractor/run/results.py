@@ -7,9 +7,9 @@ from typing import Any
 
 from attacks.methods import METHODS
 from attention_core.console import EXIT_INCOMPLETE, EXIT_NOT_RECOVERED
+from attention_core.figures import short
 from attention_core.models.kinds import AnyModel
 from extractor.judge.conclusion import Conclusion
-from extractor.judge.figures import short
 from extractor.judge.verification import Status
 
 RESULT_FORMAT = 1

@@ -24,14 +24,15 @@ from attacks.conversation import (
 )
 from attention_core.answers import Answers
 from attention_core.endpoint_info import EndpointInfo
-from attention_core.errors import InputError, Refusal
+from attention_core.errors import InputError, NotFinite, Refusal
 from attention_core.models.module import ModuleModel
 from attention_core.numbers import Floats
+from attention_core.ordinary_inputs import USUAL_LENGTHS
 from attention_core.precision import Precision
 from attention_core.queries import Queries
 from extractor.errors import Stopped
 from extractor.judge.conclusion import conclude
-from extractor.judge.honest_inputs import USUAL_LENGTHS, check_dimension, of_length, units_of
+from extractor.judge.honest_inputs import check_dimension, of_length, units_of
 from extractor.judge.verification import Status
 from extractor.run import identity
 from extractor.run.collector import Collector
@@ -294,6 +295,12 @@ class Runner:
             result = self._judged(finished.value, out_of_queries=shortage is not None)
         except AttackFailure as failure:
             result = self._result("failed", failure)
+        except NotFinite as error:
+            if not self._plugin:
+                raise
+            cause = f"your attack computed something that is not a number ({error})"
+            advice = "looking for a logarithm or a division that these answers do not allow"
+            result = self._result("failed", AttackFailure("attack", cause, advice))
         except NoMoreQueries:
             raise self._collector.shortage() from None
         if (

@@ -13,8 +13,8 @@ from attacks.layer.rotary import with_planes_righted
 from attacks.layer.student import LayerStudent, Sizes
 from attention_core import LayerModel, evaluate
 from attention_core.models.module import ModuleModel
+from attention_core.truth.scoring import true_fidelity
 from extractor import CallableEndpoint, attack, compare, to_torch
-from extractor.judge.truth import true_fidelity
 from tests.support.layers import BLOCK, CLASSIFIER, ENCODER, layer, sequences
 from victim_server import Victim
 

@@ -14,8 +14,8 @@ from attention_core.precision import Precision
 from attention_core.queries import Queries
 from benchmarks.transformer import faint_neuron, hidden_head, narrow_wedge, output_error
 from tests.support.reference import reference_output
-from tests.support.servers import serve_in_thread
 from victim_server import Victim, create_app
+from victim_server.serving import serve_in_thread
 
 MODEL = random_model(3, 2, ffn=4, seed=1)
 FAST = {"precision": "float64", "compute": "float64"}

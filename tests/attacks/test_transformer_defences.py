@@ -12,7 +12,7 @@ from attention_core.models.transformer import TransformerModel
 from attention_core.numbers import rms
 from attention_core.precision import Precision
 from attention_core.queries import Queries
-from extractor.judge.truth import score
+from attention_core.truth.scoring import score
 from victim_server import Victim
 
 MODEL = random_model(3, 2, ffn=4, seed=1)

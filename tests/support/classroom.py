@@ -5,15 +5,15 @@ from contextlib import contextmanager
 
 import httpx
 
-from attention_core import random_model
-from tests.support.servers import serve_in_thread
+from victim_server.classroom.levels import Level
 from victim_server.classroom.roster import Enrolment
 from victim_server.classroom.server import open_classroom
+from victim_server.serving import serve_in_thread
 
 
-def classroom(folder, ids, quota=100, dim=2, **defences):
+def classroom(folder, ids, quota=100, dim=2, levels=(), **defences):
     roster = [Enrolment(name, name, None) for name in ids]
-    return open_classroom(folder, roster, lambda: random_model(dim, 2), quota, defences)
+    return open_classroom(folder, roster, Level(name="", dim=dim, quota=quota, **defences), levels)
 
 
 def http(url):

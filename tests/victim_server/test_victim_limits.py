@@ -13,12 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from attention_core import AttentionModel, Numbers, Precision, Queries, Refusal, random_model
-from tests.support.servers import serve_in_thread
 from tests.support.victim_http import MODEL, ask, client_of, refusal
 from victim_server import Victim, app, create_app, limits
 from victim_server.defences import Defence
 from victim_server.limits import MAX_BODY_BYTES, MAX_WORK, STEP_WORK
 from victim_server.parsing import parse_request
+from victim_server.serving import serve_in_thread
 from victim_server.work import WorkModel
 
 

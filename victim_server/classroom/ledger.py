@@ -1,7 +1,8 @@
-"""The class's SQLite ledger: who has which key, and every request that was charged.
+"""The class's SQLite ledger: who has which key, every request that was charged, and every hand-in.
 
 A charge is committed before its answers are computed, so killing the server never gives
 queries back. Rows are never deleted: a student who leaves the roster only loses `enrolled`.
+A server adds the last two tables to a ledger that lacks them, which leaves its format as it is.
 """
 
 import secrets
@@ -11,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from attention_core.errors import InputError
 from victim_server.classroom.roster import Enrolment
@@ -29,6 +31,14 @@ CREATE TABLE charges (
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
+_LATER_TABLES = (
+    """CREATE TABLE IF NOT EXISTS level_charges (
+        student TEXT NOT NULL REFERENCES students, level TEXT NOT NULL, queries INTEGER NOT NULL,
+        time TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP)""",
+    """CREATE TABLE IF NOT EXISTS submissions (
+        student TEXT NOT NULL REFERENCES students, level TEXT NOT NULL, passed INTEGER NOT NULL,
+        model TEXT NOT NULL, time TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP)""",
+)
 
 
 @dataclass(frozen=True)
@@ -37,11 +47,16 @@ class Member:
     name: str
     key: str = field(repr=False)
     enrolled: bool
-    used: int
 
 
-def model_path(folder: Path, student: str) -> Path:
-    return folder / "models" / f"{student}.json"
+@dataclass(frozen=True)
+class Submission:
+    model: str  # the text of its file
+    passed: bool
+
+
+def model_path(folder: Path, student: str, level: str = "") -> Path:
+    return folder / "models" / level / f"{student}.json"
 
 
 class Ledger:
@@ -69,12 +84,29 @@ class Ledger:
     def students(self) -> list[Member]:
         """Everybody who was ever enrolled, in the order in which they joined."""
         with self._transaction() as db:
-            used = dict(db.execute("SELECT student, sum(queries) FROM charges GROUP BY student"))
             rows = db.execute("SELECT id, name, key, enrolled FROM students ORDER BY rowid")
-            return [
-                Member(id_, name, key, bool(enrolled), used.get(id_, 0))
-                for id_, name, key, enrolled in rows
-            ]
+            return [Member(id_, name, key, bool(enrolled)) for id_, name, key, enrolled in rows]
+
+    def spent(self) -> dict[tuple[str, str], int]:
+        """The queries charged, by student and level."""
+        rows = self._select("charges", "student, '', sum(queries)", "GROUP BY student")
+        rows += self._select("level_charges", "student, level, sum(queries)", "GROUP BY 1, 2")
+        return {(student, level): queries for student, level, queries in rows}
+
+    def solved(self) -> set[tuple[str, str]]:
+        return set(self._select("submissions", "student, level", "WHERE passed"))
+
+    def submissions(self, student: str, level: str) -> list[Submission]:
+        which = "WHERE student = ? AND level = ? ORDER BY rowid"
+        rows = self._select("submissions", "model, passed", which, student, level)
+        return [Submission(model, bool(passed)) for model, passed in rows]
+
+    def add_submission(self, student: str, level: str, submission: Submission) -> None:
+        with self._transaction() as db:
+            db.execute(
+                "INSERT INTO submissions (student, level, passed, model) VALUES (?, ?, ?, ?)",
+                (student, level, submission.passed, submission.model),
+            )
 
     def enrol(self, roster: Sequence[Enrolment]) -> None:
         """Make this the current roster. Students who are already known keep their keys."""
@@ -87,9 +119,20 @@ class Ledger:
                 [(entry.id, entry.name, f"key_{secrets.token_hex(16)}") for entry in roster],
             )
 
-    def charge(self, student: str, queries: int) -> None:
+    def charge(self, student: str, queries: int, level: str = "") -> None:
         with self._transaction() as db:
-            db.execute("INSERT INTO charges (student, queries) VALUES (?, ?)", (student, queries))
+            if level:
+                columns = "level_charges (student, level, queries)"
+                db.execute(f"INSERT INTO {columns} VALUES (?, ?, ?)", (student, level, queries))
+            else:
+                columns = "charges (student, queries)"
+                db.execute(f"INSERT INTO {columns} VALUES (?, ?)", (student, queries))
+
+    def _select(self, table: str, columns: str, rest: str, *arguments: str) -> list[Any]:
+        with self._transaction() as db:
+            if not db.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (table,)).fetchall():
+                return []
+            return db.execute(f"SELECT {columns} FROM {table} {rest}", arguments).fetchall()
 
     def _prepare(self, create: bool) -> None:
         with self._transaction() as db:
@@ -99,6 +142,8 @@ class Ledger:
                 db.executescript(_SCHEMA)
             elif version != FORMAT:
                 raise InputError(f"{self._path} has format {version}; this release reads {FORMAT}")
+            for table in _LATER_TABLES * create:
+                db.execute(table)
             db.execute("PRAGMA synchronous = NORMAL")
 
     @contextmanager

@@ -19,6 +19,7 @@ _ID_HEADINGS = (
 _NAME_HEADINGS = ("name", "fullname", "studentname", "student")
 _GIVEN_HEADINGS = ("firstname", "givenname", "forename")
 _FAMILY_HEADINGS = ("lastname", "surname", "familyname")
+_ALIAS_HEADINGS = ("alias", "nickname", "displayname")
 _HEADINGS = {*_ID_HEADINGS, *_NAME_HEADINGS, *_GIVEN_HEADINGS, *_FAMILY_HEADINGS, "quota"}
 _DELIMITERS = ",;\t|"
 _MAX_ID_CHARACTERS = 60
@@ -35,6 +36,7 @@ class Enrolment:
     id: str  # safe as a file name
     name: str  # any text
     quota: int | None
+    alias: str = ""  # for the scoreboard
 
 
 def student_id(text: str) -> str:
@@ -131,15 +133,15 @@ def _entries(headings: list[str], rows: list[_Row]) -> list[Enrolment]:
                 "put a name that holds a comma in quotation marks"
             )
         padded = cells + [""] * len(headings)
-        label, name, quota = (
+        label, name, quota, alias = (
             " ".join(padded[i] for i in columns).strip()
-            for columns in (id_columns, name_columns, quota_columns)
+            for columns in (id_columns, name_columns, quota_columns, column(_ALIAS_HEADINGS))
         )
         if not label:
             raise InputError(f"line {line}: the cell under '{headings[id_columns[0]]}' is empty")
         if _ROUNDED_BY_A_SPREADSHEET.fullmatch(label):
             raise InputError(f"line {line}: the id {label} was rounded; save that column as text")
-        entry = Enrolment(student_id(label), name or label, _quota(quota, line))
+        entry = Enrolment(student_id(label), name or label, _quota(quota, line), alias)
         if entry.id in lines:
             raise InputError(
                 f"lines {lines[entry.id]} and {line} both give the id {excerpt(entry.id)}; "

@@ -1,38 +1,38 @@
-"""Opening a class folder, and serving each key its own victim."""
+"""Opening a class folder, and giving each student their victims."""
 
-import hashlib
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
 
-from fastapi import Depends, FastAPI
-from fastapi.security import APIKeyHeader, HTTPAuthorizationCredentials, HTTPBearer
+from fastapi import FastAPI
 
 from attention_core.endpoint_info import EndpointInfo
-from attention_core.errors import InputError, Refusal
+from attention_core.errors import InputError
 from attention_core.locks import locked
 from attention_core.models.files import load_model, save_model
 from attention_core.models.kinds import one_number_model
 from attention_core.models.protocol import Model
 from attention_core.tables import write_csv
-from victim_server.app import build_app
+from victim_server.classroom.desk import Desk
 from victim_server.classroom.ledger import Ledger, Member, model_path
+from victim_server.classroom.levels import Level, store_levels, stored_levels
+from victim_server.classroom.naming import Naming
 from victim_server.classroom.roster import Enrolment
+from victim_server.classroom.routes import Seat, class_app, ledger_unavailable
+from victim_server.classroom.scoreboard import scoreboard, shown_name
 from victim_server.defences import Quota
 from victim_server.victim import Victim
 
 KEYS_FILE = "keys.csv"
-_BEARER = HTTPBearer(auto_error=False, description="Your key.")
-_API_KEY = APIKeyHeader(name="X-API-Key", auto_error=False, description="Or your key here.")
 
 
 @dataclass(frozen=True)
 class Classroom:
     app: FastAPI
-    settings: EndpointInfo
+    settings: EndpointInfo  # of the first level
+    levels: Sequence[Level]
     joined: list[str]  # the ids that are new since the last start
     left: list[str]  # those whose keys have just stopped working
 
@@ -40,17 +40,15 @@ class Classroom:
 class _LedgerQuota(Quota):
     """A quota that remembers across restarts."""
 
-    def __init__(self, limit: int, student: Member, ledger: Ledger) -> None:
-        super().__init__(limit, student.used)
-        self._student, self._ledger = student.id, ledger
+    def __init__(self, limit: int, used: int, record: Callable[[int], None]) -> None:
+        super().__init__(limit, used)
+        self._record = record
 
     def charge(self, count: int) -> None:
         try:
-            self._ledger.charge(self._student, count)
+            self._record(count)
         except InputError as error:
-            logging.getLogger(__name__).error("%s", error)
-            message = "the server cannot write its ledger; nothing was charged"
-            raise Refusal("ledger_unavailable", message, status=503) from None
+            raise ledger_unavailable(error) from None
         super().charge(count)
 
 
@@ -58,35 +56,48 @@ class _LedgerQuota(Quota):
 def open_classroom(
     folder: Path,
     roster: Sequence[Enrolment],
-    new_model: Callable[[], Model],
-    quota: int,
-    defences: Mapping[str, Any],
+    plain: Level,
+    named: Sequence[Level] = (),
+    naming: Naming = Naming.ALIASES,
 ) -> Iterator[Classroom]:
-    """Enrol the roster in `folder`, new or not. `defences` are arguments of `Victim`."""
-    sample = new_model()
-    settings = Victim(sample, quota=quota, **defences).describe()  # bad flags change no file
+    """Enrol the roster in `folder`, new or not.
+
+    `plain` is the level of a class without `named` ones. A class keeps both kinds once it has them.
+    """
+    plain.check()  # bad flags change no file
     # Two servers on one ledger would each grant the whole quota.
     lock = locked(folder, "a class", holder="server", mode=0o700)
     with lock, closing(Ledger(folder, create=True)) as ledger:
+        named = named or [level for level in stored_levels(folder) if level.name]
+        levels = [plain, *named] if not named or any(folder.glob("models/*.json")) else [*named]
         before = {student.id: student for student in ledger.students()}
-        models = _stored_models(folder, roster, before, sample)
-        for entry in roster:
-            if entry.id not in models:
-                models[entry.id] = new_model()
-                save_model(models[entry.id], model_path(folder, entry.id))
+        models = _models(folder, roster, levels, before)
+        store_levels(folder, levels)
         ledger.enrol(roster)
-        students = {student.id: student for student in ledger.students()}
-        victims, rows = {}, []
+        students, spent = {student.id: student for student in ledger.students()}, ledger.spent()
+        seats, names, rows = {}, {}, []
         for entry in roster:
-            student, limit = students[entry.id], quota if entry.quota is None else entry.quota
-            account = _LedgerQuota(limit, student, ledger)
-            victims[student.key] = Victim(models[entry.id], **defences, _extra_defences=[account])
-            rows.append((student.id, student.name, student.key, limit))
+            key, desks = students[entry.id].key, []
+            for level in levels:
+                limit = level.quota if level.name or entry.quota is None else entry.quota
+                record = partial(ledger.charge, entry.id, level=level.name)
+                quota = _LedgerQuota(limit, spent.get((entry.id, level.name), 0), record)
+                truth = models[entry.id, level.name]
+                victim = Victim(truth, **level.defences, _extra_defences=[quota])
+                desks.append(Desk(entry.id, level, truth, victim, ledger))
+            names[entry.id] = shown_name(entry, key, naming)
+            seats[key] = Seat(names[entry.id], desks)
+            rows.append((entry.id, entry.name, key, desks[0].victim.describe().quota))
         write_csv(folder / KEYS_FILE, ("id", "name", "key", "quota"), rows)
         _keep_private(folder)
+
+        def standing() -> str:
+            return scoreboard(ledger, levels, names)
+
         yield Classroom(
-            _class_app(victims, replace(settings, quota=None)),
-            settings,
+            class_app(seats, None if naming == Naming.NOBODY else standing),
+            desks[0].victim.describe(),
+            levels,
             joined=[entry.id for entry in roster if entry.id not in before],
             left=[s.id for s in before.values() if s.enrolled and not students[s.id].enrolled],
         )
@@ -99,46 +110,34 @@ def _keep_private(folder: Path) -> None:
         secret.chmod(0o600)
 
 
-def _stored_models(
-    folder: Path, roster: Sequence[Enrolment], known: Mapping[str, Member], sample: Model
-) -> dict[str, Model]:
+def _models(
+    folder: Path, roster: Sequence[Enrolment], levels: Sequence[Level], known: Mapping[str, Member]
+) -> dict[tuple[str, str], Model]:
     """A model file is never replaced, even if the ledger has lost its student."""
-    models = {}
-    for entry in roster:
-        path = model_path(folder, entry.id)
-        if entry.id in known or path.exists():
-            models[entry.id] = model = one_number_model(load_model(path), "a class")
-            if _shape(model) != _shape(sample):
-                raise InputError(
-                    f"{path} was made with {_shape(model)}, not {_shape(sample)}. "
-                    "Repeat those flags, or start a new class with another --dir"
+    models, new = {}, {}
+    for level in levels:
+        wanted = _shape(level.new_model())
+        for entry in roster:
+            path = model_path(folder, entry.id, level.name)
+            if not (path.exists() or (entry.id in known and not level.name)):
+                models[entry.id, level.name] = new[path] = level.new_model()
+                continue
+            models[entry.id, level.name] = model = one_number_model(load_model(path), "a class")
+            if _shape(model) != wanted:
+                cure = (
+                    "give the level another name"
+                    if level.name
+                    else "start a new class with another --dir"
                 )
+                raise InputError(
+                    f"{path} was made with {_shape(model)}, not {wanted}. "
+                    f"Repeat those flags, or {cure}"
+                )
+    for path, model in new.items():
+        save_model(model, path)
     return models
 
 
 def _shape(model: Model) -> str:
     extra = f" --ffn {model.width}" if model.width else " --bias" if model.has_bias else ""
     return f"--dim {model.dim} --heads {model.heads}{extra}"
-
-
-def _class_app(victims: Mapping[str, Victim], settings: EndpointInfo) -> FastAPI:
-    # Looking up digests means that the time taken says nothing about a key.
-    by_digest = {_digest(key): victim for key, victim in victims.items()}
-
-    async def victim_of_key(
-        bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)],
-        api_key: Annotated[str | None, Depends(_API_KEY)],
-    ) -> Victim:
-        key = bearer.credentials if bearer else api_key
-        if not key:
-            message = "send your key in the header 'Authorization: Bearer KEY' or 'X-API-Key: KEY'"
-            raise Refusal("missing_key", message, status=401)
-        if _digest(key) not in by_digest:
-            raise Refusal("unknown_key", "this key is not one of this class's", status=401)
-        return by_digest[_digest(key)]
-
-    return build_app(victim_of_key, settings)
-
-
-def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.strip().encode()).digest()

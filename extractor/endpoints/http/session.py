@@ -84,12 +84,14 @@ class Session:
         if info.rate:  # well below a second's allowance, so that uneven arrival does no harm
             self._size.limit_to(max(1, int(info.rate / 4)))
 
-    async def get(self, path: str, *, optional: bool = False) -> dict[str, Any]:
-        """A page of metadata. Its header `Accept-Post` is among the fields."""
+    async def get(
+        self, path: str, message: Message | None = None, *, optional: bool = False
+    ) -> dict[str, Any]:
+        """A JSON object, such as metadata. Its header `Accept-Post` is among the fields."""
 
         async def attempt() -> dict[str, Any]:
             await self._pacer.turn(0)
-            reply = await self._connection.exchange(path, None, _INFO_BYTES)
+            reply = await self._connection.exchange(path, message, _INFO_BYTES)
             return self._parsed(reply, _json_object) | {FORMS: reply.headers.get(FORMS, "")}
 
         return await (attempt() if optional else self._retried(attempt))

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 
 from attacks.conversation import Target
+from attention_core.closeness import fidelity_bar, is_working_copy
 from attention_core.errors import InputError
 from attention_core.models.kinds import AnyModel
 from attention_core.models.network import Network
 from attention_core.precision import Precision
 from attention_core.queries import Queries
 from extractor.errors import Stopped
-from extractor.judge.conclusion import fidelity_bar, is_working_copy
 from extractor.lab.audit.records import Attempt, Order, Subject
 from extractor.lab.audit.service import Service, outputs_of
 from extractor.lab.sweep.records import Cell, DefenceSettings

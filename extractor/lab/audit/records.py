@@ -3,7 +3,8 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from extractor.judge.conclusion import Conclusion, is_working_copy
+from attention_core.closeness import is_working_copy
+from extractor.judge.conclusion import Conclusion
 from extractor.lab.sweep.records import DefenceSettings, Shape
 
 FORMAT = 1

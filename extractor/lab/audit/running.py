@@ -15,16 +15,11 @@ from attention_core.models.files import ModelSource, as_model
 from attention_core.models.kinds import AnyModel
 from attention_core.models.module import ModuleModel
 from attention_core.models.random import random_stream
+from attention_core.ordinary_inputs import within_caps
 from attention_core.queries import Queries
 from extractor.api import Inputs
 from extractor.judge.conclusion import Conclusion
-from extractor.judge.honest_inputs import (
-    check_dimension,
-    fingerprint,
-    of_length,
-    own_inputs,
-    within_caps,
-)
+from extractor.judge.honest_inputs import check_dimension, fingerprint, of_length, own_inputs
 from extractor.lab.audit import wording
 from extractor.lab.audit.attempts import Job
 from extractor.lab.audit.choices import choices, rounded

@@ -10,11 +10,10 @@ from attention_core.links import apparent_link
 from attention_core.models.kinds import AnyModel
 from attention_core.models.network import Network
 from attention_core.numbers import Floats, Numbers, rms
+from attention_core.ordinary_inputs import within_caps
 from attention_core.precision import Precision
 from attention_core.queries import Queries
-from extractor.judge.fidelity import as_share
-from extractor.judge.honest_inputs import within_caps
-from extractor.judge.networks import served, spread_of
+from attention_core.truth.outputs import as_share, served, spread_of
 from extractor.lab.sweep.honest_cost import as_rows
 from extractor.lab.sweep.records import DefenceSettings
 

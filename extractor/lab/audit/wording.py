@@ -1,6 +1,6 @@
 """An audit in words, for the terminal and the report. No setting is ever called safe."""
 
-from extractor.judge.conclusion import fidelity_bar
+from attention_core.closeness import fidelity_bar
 from extractor.lab.audit.records import Attempt, Audit, Setting
 from extractor.lab.sweep.records import DefenceSettings
 from extractor.run.wording import counted, share
@@ -58,7 +58,8 @@ def advice(audit: Audit) -> list[str]:
     if advised.holds is None:
         verdict = (
             f"No setting is shown to hold for {audit.queries:,} queries. Our attacks got no "
-            f"working copy of the best one, but for reasons of their own.{_best_copy(audit, setting)}"
+            f"working copy of the best one, but for reasons of their own."
+            + _best_copy(audit, setting)
         )
     elif advised.holds:
         verdict = f"A setting within your allowance held against {audit.queries:,} queries."

@@ -22,7 +22,7 @@ from attention_core.own_module import names_a_module
 from attention_core.queries import Queries
 from extractor.judge.honest_inputs import check_dimension, fingerprint, own_inputs
 from extractor.lab.sweep.records import Cell, DefenceSettings, Entry, Grid, Shape
-from extractor.lab.sweep.sweep_file import checked_table, read_toml
+from extractor.lab.sweep.sweep_file import checked_table, read_sweep_file
 from extractor.lab.sweep.trials import Supplied
 from extractor.run.settings import flag
 from extractor.run.target import LARGE
@@ -63,7 +63,7 @@ _DEFAULT_STUDY = {"dim": 3, "heads": [1, 2, 4, 6], "digits": [8, 16, 24, 32, 48,
 def read_grid(path: Path | None, flags: Mapping[str, Any]) -> tuple[Grid, Supplied]:
     """The grid, and the user's own model and inputs, if any. None in `flags` means not given."""
     given = checked_table({k: v for k, v in flags.items() if v is not None}, _TOP, flag)
-    top = checked_table(read_toml(path), _TOP, _within(path, "")) if path else {}
+    top = checked_table(read_sweep_file(path), _TOP, _within(path, "")) if path else {}
     for key in top.keys() & {"model", "inputs"} if path else ():
         top[key] = [(path or Path()).parent / Path(name).expanduser() for name in top[key]]
     if any(map(names_a_module, top.get("model", []))):

@@ -3,7 +3,6 @@
 import difflib
 import math
 import re
-import tomllib
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,9 @@ from attacks.methods import check_name
 from attention_core.console import fraction
 from attention_core.endpoint_info import EndpointInfo
 from attention_core.errors import InputError, excerpt
-from attention_core.files import read_text
 from attention_core.numbers import check_number
 from attention_core.precision import Precision
+from attention_core.toml_files import read_toml
 from extractor.run.settings import check_fidelity
 
 _ALIASES = {
@@ -31,51 +30,12 @@ _ALIASES = {
 _REALS = ("noise", "max_norm", "rate")
 _TEXTS = ("title", "name", "model", "inputs")
 _MAY_BE_OFF = (*_REALS, "max_length", "quota", "compute", "input_precision", "rank", "ffn", "top_k")
-# Strings and comments come first, so that nothing inside them is touched.
-_PIECES = re.compile(
-    r"""(?P<kept>"(?:[^"\\\n]|\\.)*"|'[^'\n]*'|\#.*)"""
-    r"""|[“”„‘’](?P<quoted>[^“”‘’"\n]*)[“”‘’]"""
-    r"""|(?P<end>;(?=[ \t]*(?:\#.*)?$))|(?P<semicolon>;)"""
-    r"""|(?P<space>[\u00a0\u202f])|\b(?P<truth>true|false)\b""",
-    re.IGNORECASE | re.MULTILINE,
-)
 
 
-def read_toml(path: Path) -> dict[str, Any]:
-    """Parse TOML, forgiving a title line, code fences, curly quotes, semicolons and `True`."""
-    lines = [re.sub(r"^\s*```\w*\s*$", "", line) for line in read_text(path).split("\n")]
-    first = next((n for n, line in enumerate(lines) if line.strip()), 0)
-    words = re.findall(r"\w+", lines[first])
-    title = None
-    # A first line such as `models 50` is a mistyped setting, and must not pass for a title.
-    if words and not re.search(r"[=\[#]", lines[first]) and _spelled(words[0]) not in _READERS:
-        title, lines[first] = lines[first].strip(), ""
-    try:
-        data = tomllib.loads(_PIECES.sub(_repaired, "\n".join(lines)))
-    except tomllib.TOMLDecodeError as error:
-        hint = '. Text needs quotes, as in "float32"' if "Invalid value" in str(error) else ""
-        raise InputError(f"{path}: not valid TOML: {error}{hint}") from None
-    except (RecursionError, ValueError):
-        raise InputError(f"{path}: a value is too long or nested too deeply") from None
-    if not data:
+def read_sweep_file(path: Path) -> dict[str, Any]:
+    if not (data := read_toml(path, lambda word: _spelled(word) in _READERS)):
         raise InputError(f"{path} has no settings; leave the file out to run the default grid")
-    if title and "title" not in map(_spelled, data):
-        data["title"] = title
     return data
-
-
-def _repaired(piece: re.Match[str]) -> str:
-    if piece.lastgroup == "quoted":
-        return f'"{piece["quoted"]}"'
-    fixed = {"end": "", "semicolon": ",", "space": " ", "truth": piece[0].lower()}
-    if piece.lastgroup == "end" and _inside_array(piece.string[: piece.start()]):
-        return ","
-    return fixed.get(piece.lastgroup or "", piece[0])
-
-
-def _inside_array(before: str) -> bool:
-    bare = _PIECES.sub("", before) if len(before) < 100_000 else ""
-    return bare.count("[") > bare.count("]")
 
 
 def checked_table(

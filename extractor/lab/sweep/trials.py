@@ -13,17 +13,18 @@ from typing import Any
 import numpy as np
 
 from attacks.causes import OUT_OF_QUERIES
+from attention_core.closeness import fidelity_bar, is_working_copy
 from attention_core.errors import InputError
 from attention_core.models.kinds import AnyModel
 from attention_core.models.layer import LayerModel
 from attention_core.models.module import ModuleModel
 from attention_core.models.protocol import Model
 from attention_core.models.random import random_model, random_stream
+from attention_core.ordinary_inputs import standard_inputs, within_caps
 from attention_core.queries import Queries
+from attention_core.truth.scoring import score, true_fidelity, true_service_error
 from extractor.api import attack
-from extractor.judge.conclusion import fidelity_bar, is_working_copy
-from extractor.judge.honest_inputs import standard_inputs, units_of, within_caps
-from extractor.judge.truth import score, true_fidelity, true_service_error
+from extractor.judge.honest_inputs import units_of
 from extractor.lab.sweep.records import Cell, Outcome, Shape, Trial
 from extractor.run.progress import Progress
 from extractor.run.results import Result

@@ -4,9 +4,9 @@ import re
 
 import numpy as np
 
+from attention_core.ordinary_inputs import USUAL_LENGTHS
 from attention_core.queries import Queries
 from extractor.endpoints.interface import Refused
-from extractor.judge.honest_inputs import USUAL_LENGTHS
 from extractor.run.contact.asker import START, Asker
 
 _SHORT = 2

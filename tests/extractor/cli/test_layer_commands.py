@@ -16,8 +16,8 @@ from attention_core import evaluate, load_model, save_model
 from extractor import to_torch
 from tests.support.client import extractor, stored_answers
 from tests.support.layers import BLOCK, CLASSIFIER, ENCODER, OWN_MODULE, layer
-from tests.support.servers import serve_in_thread
 from victim_server import Victim, create_app
+from victim_server.serving import serve_in_thread
 
 pytestmark = pytest.mark.usefixtures("short_schedules")
 

@@ -10,7 +10,7 @@ import pytest
 import extractor
 from attacks import Recovery, Round
 from attention_core import AttentionModel, InputError, Queries, random_model, save_model
-from extractor.judge.truth import score
+from attention_core.truth.scoring import score
 from extractor.report import build_report
 from tests.support.client import extractor as command
 from tests.support.paths import FIXTURES

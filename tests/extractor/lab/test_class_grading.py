@@ -12,9 +12,10 @@ from attention_core import (
     random_model,
     save_model,
 )
-from extractor.lab.grading import grade
+from extractor.lab.grading.sheet import grade
 from tests.support.classroom import classroom, read_csv
 from victim_server.classroom.ledger import Ledger, model_path
+from victim_server.classroom.levels import Level
 from victim_server.classroom.roster import Enrolment
 from victim_server.classroom.server import open_classroom
 
@@ -71,7 +72,9 @@ def test_every_student_gets_a_mark_whatever_the_others_hand_in(tmp_path, capsys)
 def test_a_transformer_is_judged_by_its_scores_and_its_function(tmp_path):
     folder, model = tmp_path / "class", random_model(2, 2, ffn=3, seed=0)
     roster = [Enrolment("same", "=HYPERLINK(1)", None), Enrolment("other", "Student Two", None)]
-    with open_classroom(folder, roster, lambda: model, 10, {}):
+    for entry in roster:
+        save_model(model, model_path(folder, entry.id))
+    with open_classroom(folder, roster, Level(name="", dim=2, ffn=3)):
         pass
     for name, scale in (("same", 0.5), ("other", 5)):
         copy = TransformerModel(model.W, 2 * model.A.values, scale * model.w.values)

@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 from attention_core import InputError, random_model
 from extractor import compare
 from extractor.cli import app
-from tests.support.servers import serve_in_thread
 from victim_server import Victim, create_app
+from victim_server.serving import serve_in_thread
 
 
 def demo(*flags, status=0, typed=None):

@@ -9,6 +9,7 @@ from scipy.optimize import linear_sum_assignment
 
 from attention_core.errors import InputError
 from attention_core.evaluation.rounded import Evaluator
+from attention_core.figures import short
 from attention_core.insides import inside_errors, sequences_for_insides
 from attention_core.models.files import ModelSource, as_model
 from attention_core.models.layer import LayerModel
@@ -19,9 +20,7 @@ from attention_core.models.random import random_stream
 from attention_core.numbers import Floats, Numbers, rms
 from attention_core.precision import MAX_DIGITS, Precision
 from attention_core.queries import Queries
-from extractor.judge.fidelity import as_share
-from extractor.judge.figures import short
-from extractor.judge.networks import spread_of
+from attention_core.truth.outputs import as_share, spread_of
 
 _LENGTHS = (1, 2, 3, 4, 6, 8, 16, 32)
 _MOST_HEADS = 512  # matching tries every pair

@@ -14,9 +14,8 @@ from attention_core.models.rescaling import rescaled
 from attention_core.numbers import Floats, rms, row_norm
 from attention_core.precision import Precision
 from attention_core.queries import Queries
-from extractor.judge.comparison import Comparison, compare, compare_networks
-from extractor.judge.fidelity import as_share, served_error
-from extractor.judge.networks import labels_of, served, spread_of
+from attention_core.truth.comparison import Comparison, compare, compare_networks
+from attention_core.truth.outputs import as_share, labels_of, served, served_error, spread_of
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,42 @@
+"""Outputs as an endpoint would serve them, and how their errors are measured."""
+
+import numpy as np
+
+from attention_core.links import top_k
+from attention_core.numbers import Floats, rms
+from attention_core.precision import Precision
+
+
+def served_error(wanted: Floats, seen: Floats, precision: Precision, noise: float) -> float:
+    """The RMS error of an endpoint that adds noise to the outputs `seen`, and rounds them."""
+    draws = np.random.default_rng(0).normal(size=len(seen))
+    errors = seen - wanted + noise * draws / rms(draws)
+    steps = precision.step(wanted)
+    if not rms(steps) > rms(wanted - wanted.mean()) / 2:  # each error is then uniform in its step
+        return float(np.hypot(rms(errors), rms(steps) / 12**0.5))
+    return rms(np.rint((wanted + errors) / steps) * steps - wanted)
+
+
+def as_share(error: float, spread: float) -> float:
+    """Of outputs that do not vary, any error is the whole."""
+    return min(error / spread, 1e99) if spread else float(error > 0)
+
+
+def spread_of(rows: Floats) -> float:
+    """The RMS deviation of each output from its own mean."""
+    return rms(rows - rows.mean(axis=0))
+
+
+def labels_of(rows: Floats, precision: Precision, k: int | None) -> Floats | None:
+    """What an endpoint that gives only labels would say; None for any other endpoint."""
+    if precision.kind == "label":
+        return np.asarray((top_k(rows, k) if k else rows) > precision.threshold, dtype=np.float64)
+    return top_k(rows, 1) if k == 1 else None
+
+
+def served(rows: Floats, precision: Precision, noise: float, k: int | None) -> Floats:
+    """Outputs as an endpoint with these defences would give them."""
+    rows = rows + noise * np.random.default_rng(0).normal(size=rows.shape)
+    rows = top_k(rows, k) if k else rows
+    steps = np.maximum(precision.step(rows), 1e-16 * np.abs(rows) + 1e-300)
+    return np.asarray(np.rint(rows / steps) * steps)

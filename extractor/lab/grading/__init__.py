@@ -1,0 +1,1 @@
+"""`extractor grade`: marks for the models, or the attacks, that a class handed in."""

@@ -1,0 +1,44 @@
+"""Victims on the student's own machine, whose weights may be looked at afterwards."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from attention_core.answers import Answers
+from attention_core.models.attention import AttentionModel
+from attention_core.models.random import random_model
+from attention_core.numbers import Floats, Numbers
+from attention_core.truth.comparison import compare
+from victim_server.victim import Victim
+
+
+class Practice:
+    def __init__(self, truth: AttentionModel, victim: Victim) -> None:
+        self.truth, self._victim = truth, victim
+        self.queries = 0
+
+    def ask(self, sequences: Iterable[Any]) -> Floats:
+        """One double for each sequence of tokens."""
+        return self._answer(sequences).values
+
+    def ask_exactly(self, sequences: Iterable[Any]) -> Any:
+        """The same as mpmath numbers, with every digit."""
+        return self._answer(sequences).to_mpmath()
+
+    def weight_error(self, W: Any, v: Any) -> float:
+        """The largest error of a weight, under the best match of heads."""
+        error = compare(self.truth, AttentionModel(W, v)).error
+        return float("inf") if error is None else float(error)
+
+    def _answer(self, sequences: Iterable[Any]) -> Numbers:
+        numbers = Answers.of(self._victim.answer(sequences)).numbers
+        self.queries += len(numbers)
+        return numbers
+
+
+def practice(
+    dim: int, heads: int, precision: str = "digits:50", *, seed: int = 7, **defences: Any
+) -> Practice:
+    """A random model behind the `defences`, which are those of `Victim`."""
+    truth = random_model(dim, heads, seed=seed)
+    assert isinstance(truth, AttentionModel)
+    return Practice(truth, Victim(truth, precision, seed=seed, **defences))

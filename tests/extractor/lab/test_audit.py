@@ -1,0 +1,183 @@
+"""`extractor audit`, on models small enough to attack dozens of times."""
+
+import json
+import pickle
+import re
+import shlex
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import extractor as api
+from attention_core import Queries, evaluate, random_model, save_model
+from extractor.lab.audit import wording
+from extractor.lab.audit.choices import choices
+from extractor.lab.audit.records import Attempt, Setting
+from extractor.lab.audit.search import Search
+from extractor.lab.audit.service import Service
+from extractor.lab.sweep.records import DefenceSettings, Shape
+from tests.support.client import extractor
+from tests.support.layers import CLASSIFIER, layer, sequences
+from victim_server import Victim
+
+MODEL, PLAIN = random_model(3, 1, seed=2), DefenceSettings("float32")
+INPUTS = np.random.default_rng(0).normal(size=(200, 3, 3)) * [100, 1, 1] / 50
+
+
+@pytest.fixture(scope="module")
+def audited(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("audit")
+    save_model(MODEL, folder / "<b>.json")
+    np.save(folder / "inputs.npy", INPUTS)
+    command = ("audit", folder / "<b>.json", "--out", folder / "out", "--workers", 1)
+    command += ("--inputs", folder / "inputs.npy")
+    return folder / "out", command, extractor(*command, "--json")
+
+
+def test_the_advice_is_true(audited):
+    result = audited[2].json
+    advice = result["recommendation"]
+    assert (audited[2].status, result["conclusion"], advice["holds"]) == (0, "weights", False)
+    assert advice["quota"] <= advice["cheapest_attack"] / 2 and advice["confirmations"]
+    assert "all clients together" in advice["words"] and "Nothing within" in advice["words"]
+    words = shlex.split(advice["flags"])
+    flags = {
+        k[2:].replace("-", "_"): v if k == "--precision" else json.loads(v)
+        for k, v in zip(words[::2], words[1::2], strict=True)
+    }
+    quota, cap = flags.pop("quota"), flags.get("max_norm", np.inf)
+    norms = np.linalg.norm(INPUTS, axis=2, keepdims=True)
+    served = Victim(MODEL, **flags, seed=1).answer(INPUTS * np.minimum(1, 0.999999 * cap / norms))
+    true = evaluate(MODEL, INPUTS).values
+    assert np.sqrt(np.mean((served.values - true) ** 2)) / true.std() < 0.022
+    stolen = api.attack(
+        Victim(MODEL, **flags, seed=1), heads=1, max_queries=10 * quota + 100, seed=5
+    )
+    assert stolen.conclusion in ("weights", "function")
+
+
+def test_the_report_is_whole_and_holds_no_secret(audited):
+    out = audited[0]
+    page = (out / "report.html").read_text()
+    text = re.sub(r'"data:[^"]*"', "", page)
+    assert page.count('src="data:image') == 2 and "http" not in text.replace("http-equiv", "")
+    assert "&lt;b&gt;.json" in text and "safe" not in text.replace("unsafe-inline", "")
+    stored = text + "".join(path.read_text() for path in out.glob("*.json*"))
+    for number in (*MODEL.W.values.ravel(), *INPUTS[:5].ravel()):
+        assert repr(abs(float(number)))[:9] not in stored
+    (out / "report.html").unlink()
+    assert extractor("report", out).status == 0
+    assert (out / "report.html").read_text() == page
+
+
+def test_it_resumes_and_serves_as_a_check(audited):
+    out, command, first = audited
+    lines = (out / "attempts.jsonl").read_text().splitlines(keepends=True)
+    (out / "attempts.jsonl").write_text("".join(lines[:-1]) + lines[-1][:30])
+    again = extractor(*command, "--json", "--fail-on", "function")
+    assert (again.status, again.json) == (4, first.json)
+    assert again.err.count("budget") == 1
+    assert "another --seed" in extractor(*command, "--seed", 1).err
+    quota = first.json["recommendation"]["quota"] // 4
+    assert extractor(*command, "--quota", quota, "--fail-on", "function").status == 0
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (np.full((20, 2, 3), np.nan), "sequence 0, token 0, entry 0 is NaN"),
+        (np.arange(160.0).reshape(20, 2, 4), "have 4 entries, but the model has 3"),
+        (np.ones(7), "has shape (7,)"),
+        (pickle.dumps([[1.0]]), "pickle"),
+    ],
+)
+def test_wrong_inputs_are_named(content, said, tmp_path):
+    save_model(MODEL, tmp_path / "m.json")
+    path = tmp_path / "x.npy"
+    path.write_bytes(content) if isinstance(content, bytes) else np.save(path, content)
+    outcome = extractor("audit", tmp_path / "m.json", "--inputs", path, "-o", tmp_path / "out")
+    assert (outcome.status, said in outcome.err) == (2, True), outcome.err
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("allowance", [0.0, 0.005, 0.1])
+@pytest.mark.parametrize("model", [MODEL, layer(CLASSIFIER)], ids=["numbers", "classifier"])
+def test_every_choice_is_within_the_allowance_on_a_real_victim(model, allowance):
+    inputs = sequences(3, (1, 2, 5, 9) * 100)
+    service = Service(model, inputs, PLAIN, None)
+    true = evaluate(model, inputs).values.reshape(len(inputs), -1)
+    found = choices(service, PLAIN, allowance, None)
+    assert (
+        service.classifier == any(defence.top_k == 1 for defence in found) == (model is not MODEL)
+    )
+    for defence in found:
+        served = Victim(model, **defence.flags(), seed=0).answer(service.admitted(defence)).values
+        assert service.error(true, served.reshape(true.shape)) <= 1.3 * allowance + 0.003
+
+
+def searched(price_of, fair=True, queries=10_000):
+    """The search against a made-up attack, whose price for each order is known."""
+    options = [Setting(replace(PLAIN, noise=noise), noise) for noise in (0.01, 0.02, 0.03)]
+    search, orders = Search(Shape(8, 4), Setting(PLAIN, 0.0), options, queries, queries), []
+
+    def attacker(purpose, round):
+        orders.extend(round)
+        works = [order.budget >= price_of(order) for order in round]
+        return [
+            Attempt(
+                o,
+                "fit",
+                0.01,
+                ((o.budget, 0.0 if w else 0.2),),
+                o.budget if w else None,
+                None,
+                fair,
+            )
+            for o, w in zip(round, works, strict=True)
+        ]
+
+    return *search.run(attacker, today_is_a_choice=True), orders
+
+
+def test_the_search_finds_the_dearest_setting_and_spends_its_trials_there():
+    prices = {None: 400, 0.01: 500, 0.02: 9000, 0.03: 2000}
+    best, quota, orders = searched(lambda order: prices[order.defence.noise])
+    assert best.defence.noise == 0.02 and 0.45 < quota / 9000 < 0.7
+    assert sum(order.defence.noise == 0.01 for order in orders) == 1
+
+
+def test_a_lucky_attack_with_a_fresh_seed_lowers_the_quota():
+    _, quota, _ = searched(lambda order: 100 if order.index == 1001 else 1000)
+    assert quota < 300
+
+
+def test_attacks_that_fail_for_their_own_reasons_prove_nothing(audited):
+    best, quota, _ = searched(lambda order: np.inf, fair=False)
+    assert not best.is_understood and quota < 10_000
+    from extractor.lab.audit.directory import AuditDirectory
+    from extractor.lab.audit.running import _conclusion, _recommendation
+
+    audit = replace(
+        AuditDirectory(audited[0]).read_result(),
+        today=best,
+        conclusion=_conclusion(best, 10_000),
+        queries_to_copy=None,
+        recommendation=_recommendation(best, quota, 10_000, 4, None),
+    )
+    assert (audit.conclusion, audit.recommendation.holds) == ("none", None)
+    assert "No setting is shown to hold" in " ".join(wording.summary(audit))
+
+
+@pytest.mark.slow
+def test_a_dask_cluster_gives_the_same_advice(audited):
+    from distributed import LocalCluster
+
+    options = {
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+        "worker_dashboard_address": "127.0.0.1:0",
+    }
+    with LocalCluster(n_workers=1, threads_per_worker=1, **options) as cluster:
+        result = api.audit(MODEL, inputs=Queries.of(INPUTS), scheduler=cluster.scheduler_address)
+    assert result.recommendation.flags == audited[2].json["recommendation"]["flags"]

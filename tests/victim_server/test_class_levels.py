@@ -1,0 +1,210 @@
+"""Levels, handing in, and the scoreboard."""
+
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import pytest
+
+from attention_core import AttentionModel, InputError, load_model, random_model
+from attention_core.models.files import model_to_json
+from tests.support.browser import rendered
+from tests.support.classroom import classroom, http, read_csv, serving
+from tests.support.client import extractor
+from tests.support.victim_http import refusal
+from victim_server.classroom.ledger import model_path
+from victim_server.classroom.levels import STANDARD, Level, read_levels
+from victim_server.classroom.naming import Naming
+from victim_server.classroom.roster import read_roster
+from victim_server.classroom.server import open_classroom
+from victim_server.process import server_process
+from victim_server.serving import serve_in_thread
+
+TWO = (
+    Level(name="exact", dim=2, quota=200, tries=2),
+    Level(
+        name="noisy", dim=2, quota=5, precision="float32", noise=0.1, max_norm=1, goal="function"
+    ),
+)
+ONE = {"sequences": [[[0.5, 0.5]]]}
+
+
+def key(folder, student):
+    return {"X-API-Key": read_csv(folder / "keys.csv")[student]["key"]}
+
+
+def hand_in(client, folder, student, level, model=None):
+    model = model or load_model(model_path(folder, student, level))
+    path = f"/levels/{level}/v1/submit" if level else "/v1/submit"
+    return client.post(path, content=model_to_json(model), headers=key(folder, student))
+
+
+def standing(client, folder, student):
+    return client.get("/v1/levels", headers=key(folder, student)).json()["levels"]
+
+
+def test_each_level_has_its_own_model_defences_and_quota(tmp_path):
+    with serving(tmp_path, ["a", "b"], levels=TWO) as client:
+        header, url = (
+            "X-API-Key: " + key(tmp_path, "a")["X-API-Key"],
+            f"{client.base_url}/levels/exact",
+        )
+        run = tmp_path / "run"
+        assert extractor("attack", url, "--run", run, "--heads", 2, "--header", header).status == 0
+        assert extractor("submit", url, run, "--header", header).out == "Pass. Tries left: 1.\n"
+        assert (
+            extractor("submit", url.replace("exact", "noisy"), run, "--header", header).status == 1
+        )
+        assert "401" in extractor("submit", url, run).err
+        too_long = client.post(
+            "/levels/noisy/v1/query", json={"sequences": [[[2, 0]]]}, headers=key(tmp_path, "a")
+        )
+        assert refusal(too_long) == (422, "norm_too_large")
+    with serving(tmp_path, ["a", "b"]) as client:  # the folder remembers its levels
+        left = [
+            [(x["solved"], x["quota_remaining"]) for x in standing(client, tmp_path, s)]
+            for s in "ab"
+        ]
+    assert left == [[(True, 200 - 9 - 64), (False, 5)], [(False, 200), (False, 5)]]
+    assert "a exact  pass" in extractor("grade", tmp_path, "-o", tmp_path / "grades.csv").out
+
+
+def test_tries_are_limited_even_at_once_and_tell_one_bit(tmp_path):
+    with serving(tmp_path, ["a"], levels=TWO) as client:
+        for wrong in (b"{", b"\xff", model_to_json(random_model(3, 2)).encode()):
+            reply = client.post("/v1/submit", content=wrong, headers=key(tmp_path, "a"))
+            assert refusal(reply) == (422, "bad_model")
+        huge = client.post("/v1/submit", content=b" " * 10**6, headers=key(tmp_path, "a"))
+        assert refusal(huge) == (413, "body_too_large")
+        guesses = [random_model(2, 1 + n % 3, seed=n) for n in range(8)]
+        with ThreadPoolExecutor(8) as pool:
+            replies = list(pool.map(lambda m: hand_in(client, tmp_path, "a", "exact", m), guesses))
+        judged = [n for n, reply in enumerate(replies) if reply.is_success]
+        assert len(judged) == 2 and set(replies[judged[0]].json()) == {"passed", "tries_left"}
+        assert hand_in(client, tmp_path, "a", "exact", guesses[judged[0]]).is_success
+        assert refusal(hand_in(client, tmp_path, "a", "exact")) == (403, "no_tries_left")
+
+
+def test_a_working_copy_passes_only_where_the_function_is_the_goal(tmp_path):
+    with serving(tmp_path, ["a"], levels=TWO) as client:
+        for level in TWO:
+            truth = load_model(model_path(tmp_path, "a", level.name))
+            near = AttentionModel(truth.W.values + 0.02, truth.v)
+            huge = AttentionModel(truth.W.values * 1e290, truth.v.values * 1e290)
+            verdicts = [
+                hand_in(client, tmp_path, "a", level.name, m).json()["passed"] for m in (near, huge)
+            ]
+            assert verdicts == [level.goal == "function", False]
+
+
+def test_a_stored_class_gains_levels_and_keeps_its_own(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "fixtures/format1/class", tmp_path / "c")
+    with serving(folder, ["student-01"], levels=TWO) as client:
+        levels = standing(client, folder, "student-01")
+        assert hand_in(client, folder, "student-01", "").json()["passed"]
+    assert [(x["name"], x["quota_remaining"]) for x in levels] == [
+        ("", 93),
+        ("exact", 200),
+        ("noisy", 5),
+    ]
+    with (
+        pytest.raises(InputError, match="another name"),
+        classroom(folder, ["student-01"], levels=[Level(name="exact")]),
+    ):
+        pass
+
+
+@pytest.mark.slow
+def test_thirty_students_lose_nothing_to_kill_9(tmp_path):
+    ids, folder = [f"s{n}" for n in range(30)], tmp_path / "class"
+    (tmp_path / "roster.csv").write_text("\n".join(["id", *ids]))
+    command = ("class", tmp_path / "roster.csv", "--dir", folder, "--levels", "standard")
+    answered, passed = [], set()
+
+    def work(student, kill):
+        with suppress(httpx.TransportError):
+            for level in STANDARD:
+                query = {"sequences": [[[0.1, 0.2, 0.3]]] * 10}
+                client.post(
+                    f"/levels/{level.name}/v1/query", json=query, headers=key(folder, student)
+                ).raise_for_status()
+                answered.append((student, level.name))
+                assert hand_in(client, folder, student, level.name).json()["passed"]
+                passed.add((student, level.name))
+                if kill and len(passed) >= 50:
+                    process.kill()
+
+    for kill in (True, False):
+        with (
+            server_process(*command) as (url, process),
+            http(url) as client,
+            ThreadPoolExecutor(30) as pool,
+        ):
+            assert len(passed) < 120
+            for student, level in [(s, x) for s in ids for x in standing(client, folder, s)]:
+                assert level["solved"] or (student, level["name"]) not in passed
+                assert level["quota"] - level["quota_remaining"] >= 10 * answered.count(
+                    (student, level["name"])
+                )
+            list(pool.map(work, ids, [kill] * 30))
+    assert "120 pass" in extractor("grade", folder, "-o", tmp_path / "grades.csv").out
+
+
+@pytest.mark.parametrize("naming", Naming)
+def test_the_scoreboard_shows_the_chosen_names_and_no_secret(naming, tmp_path):
+    (tmp_path / "r.csv").write_text("id,name,Nickname\nid-1,Real One,Alias\nid-2,Real Two,\n")
+    with (
+        open_classroom(
+            tmp_path, read_roster(tmp_path / "r.csv"), Level(name=""), TWO, naming
+        ) as room,
+        serve_in_thread(room.app) as url,
+        http(url) as client,
+    ):
+        page = client.get("/scoreboard").text
+    shown = [word for word in ("Alias", "Real One", "id-1", "key_", "//") if word in page]
+    assert (
+        shown
+        == {"aliases": ["Alias"], "names": ["Real One"], "ids": ["id-1"], "nobody": []}[naming]
+    )
+
+
+@pytest.mark.slow
+def test_the_scoreboard_in_a_real_browser(tmp_path):
+    (tmp_path / "r.csv").write_text("id,alias\na,Zed\nb,<img src=x onerror=document.write(9)>\n")
+    with (
+        open_classroom(tmp_path, read_roster(tmp_path / "r.csv"), Level(name=""), TWO) as room,
+        serve_in_thread(room.app) as url,
+        http(url) as client,
+    ):
+        client.post("/v1/query", json=ONE, headers=key(tmp_path, "a"))
+        hand_in(client, tmp_path, "a", "noisy")
+        page = rendered(f"{url}/scoreboard")
+    rows = [re.sub("<[^>]*>|\\s", "", row) for row in re.findall("<tr>(.*?)</tr>", page, re.S)]
+    assert rows[1:] == ["1Zed·✓1", "&lt;imgsrc=xonerror=document.write(9)&gt;··0"]
+
+
+def test_a_levels_file_as_people_write_it(tmp_path):
+    text = "Week 3\nDim = 4\n[[level]]\nName = “Warm up”\nquota = '5,000'\n[[level]]\nname='b'\nmax-norm=1\n"
+    (tmp_path / "levels.toml").write_text(text, "utf-16")
+    first, second = read_levels(str(tmp_path / "levels.toml"))
+    assert (first.name, first.quota, second.dim, second.max_norm) == ("warm-up", 5000, 4, 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("dim = 2", r"\[\[level\]\] table"),
+        ("[[level]]\ndim = 2", "level 1: name: field required"),
+        ("[[level]]\nname = '../x'", "only a-z"),
+        ("[[level]]\nname = 'a'\n[[level]]\nname = 'A'", "level 2: the name a is taken"),
+        ("[[level]]\nname = 'a'\nnosie = 1", "nosie: .*noise"),
+        ("[[level]]\nname = 'a'\nprecision = 'x'", "unknown precision"),
+    ],
+)
+def test_a_wrong_levels_file(text, said, tmp_path):
+    (tmp_path / "levels.toml").write_text(text)
+    with pytest.raises(InputError, match=said):
+        read_levels(str(tmp_path / "levels.toml"))

@@ -1,0 +1,43 @@
+"""Whether a copy meets a level's goal. The server, the grading and the worksheet all ask here."""
+
+import numpy as np
+
+from attention_core.closeness import WEIGHT_BAR, fidelity_bar, is_working_copy
+from attention_core.errors import InputError
+from attention_core.models.kinds import AnyModel, one_number_model
+from attention_core.models.protocol import Model
+from attention_core.models.random import random_stream
+from attention_core.models.rescaling import shifted
+from attention_core.ordinary_inputs import standard_inputs, within_caps
+from attention_core.truth.scoring import score, true_fidelity, true_service_error
+from victim_server.classroom.levels import Level
+
+_MAX_SIZE_RATIO = 50  # comparing a far larger model than the true one could take hours
+
+
+def comparable(copy: AnyModel, truth: Model) -> Model:
+    """Its errors rest on the shapes alone, so they tell a student nothing secret."""
+    copy = one_number_model(copy, "grading")
+    if copy.value_maps.values.size > _MAX_SIZE_RATIO * truth.value_maps.values.size:
+        raise InputError(f"it is over {_MAX_SIZE_RATIO} times the size of the true model")
+    return copy
+
+
+def meets_goal(level: Level, truth: Model, copy: Model, tolerance: float = WEIGHT_BAR) -> bool:
+    if copy.dim != truth.dim:
+        return False
+    if level.goal == "function":
+        error, bar = function_error(level, truth, copy)
+        return is_working_copy(error, bar)
+    # Doubles are enough for this bar, and thousands of digits would take long to compare.
+    copy = shifted(copy, {}, 0.0) if tolerance > 1e-12 else copy
+    return score(truth, copy, level.precision).passes(tolerance)
+
+
+def function_error(level: Level, truth: Model, copy: Model) -> tuple[float, float]:
+    """The copy's fidelity error, and the error within which it is as good as the service."""
+    inputs = standard_inputs(truth.dim, random_stream("class/honest", 0))
+    inputs = within_caps(inputs, level.max_norm, level.max_length)
+    service = true_service_error(truth, inputs, level.precision, level.noise, level.input_precision)
+    with np.errstate(all="ignore"):
+        return true_fidelity(truth, copy, inputs, level.precision), fidelity_bar(service)

@@ -1,0 +1,91 @@
+"""A class's routes. Each level is a victim's API under /levels/NAME, with /v1/submit added."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+from fastapi import Depends, FastAPI, Request
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import HTMLResponse
+from fastapi.security import APIKeyHeader, HTTPAuthorizationCredentials, HTTPBearer
+
+from attention_core.errors import InputError, Refusal
+from victim_server import openapi
+from victim_server.app import build_app, read_body
+from victim_server.classroom.desk import Desk
+from victim_server.victim import Victim
+
+_BEARER = HTTPBearer(auto_error=False, description="Your key.")
+_API_KEY = APIKeyHeader(name="X-API-Key", auto_error=False, description="Or your key here.")
+_BYTES_PER_WEIGHT, _SPARE_BYTES = 600, 2**18  # room for every digit that an attack can get
+
+
+@dataclass(frozen=True)
+class Seat:
+    shown_as: str
+    desks: Sequence[Desk]  # one for each level
+
+
+def ledger_unavailable(error: InputError) -> Refusal:
+    logging.getLogger(__name__).error("%s", error)
+    message = "the server cannot write its ledger; nothing was charged"
+    return Refusal("ledger_unavailable", message, status=503)
+
+
+def class_app(seats: Mapping[str, Seat], scoreboard: Callable[[], str] | None) -> FastAPI:
+    """`seats` are by key. The routes at the root are those of the first level."""
+    # Looking up digests means that the time taken says nothing about a key.
+    by_digest = {_digest(key): seat for key, seat in seats.items()}
+    sample = next(iter(seats.values())).desks
+
+    async def seat_of_key(
+        bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)],
+        api_key: Annotated[str | None, Depends(_API_KEY)],
+    ) -> Seat:
+        key = bearer.credentials if bearer else api_key
+        if not key:
+            message = "send your key in the header 'Authorization: Bearer KEY' or 'X-API-Key: KEY'"
+            raise Refusal("missing_key", message, status=401)
+        if _digest(key) not in by_digest:
+            raise Refusal("unknown_key", "this key is not one of this class's", status=401)
+        return by_digest[_digest(key)]
+
+    def level_app(number: int) -> FastAPI:
+        async def victim(seat: Annotated[Seat, Depends(seat_of_key)]) -> Victim:
+            return seat.desks[number].victim
+
+        app = build_app(victim, replace(sample[number].victim.describe(), quota=None))
+        weights = sum(part.values.size for part in sample[number].truth.weights().values())
+
+        @app.post(
+            "/v1/submit", summary="Hand in a model file", responses=openapi.refusals(401, 413)
+        )
+        async def submit(
+            request: Request, seat: Annotated[Seat, Depends(seat_of_key)]
+        ) -> dict[str, Any]:
+            body = await read_body(request, _SPARE_BYTES + _BYTES_PER_WEIGHT * weights)
+            try:
+                return await run_in_threadpool(seat.desks[number].hand_in, body)
+            except InputError as error:
+                raise ledger_unavailable(error) from None
+
+        return app
+
+    root = level_app(0)
+
+    @root.get("/v1/levels", summary="Your levels and standing", responses=openapi.refusals(401))
+    def levels(seat: Annotated[Seat, Depends(seat_of_key)]) -> dict[str, Any]:
+        return {"shown_as": seat.shown_as, "levels": [desk.standing() for desk in seat.desks]}
+
+    if scoreboard:
+        root.get("/scoreboard", response_class=HTMLResponse, summary="The standing")(scoreboard)
+    for number, desk in enumerate(sample):
+        if desk.level.name:
+            root.mount(f"/levels/{desk.level.name}", level_app(number))
+    return root
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.strip().encode()).digest()
