@@ -5,7 +5,8 @@ The method finds a good size for its probes (`calibration`), and then fits a sma
 once (`whole`) and a large one tile by tile (`large`).
 
 Version 2 looks for clipped answers first, and always confirms a fit with chosen queries.
-Version 3 allows for roundoff that coarse inputs keep it from measuring.
+Version 3 allows for roundoff that coarse inputs keep it from measuring, and calibrates on less of
+a small budget.
 """
 
 from attacks.conversation import UNCLIPPED, Conversation, NoMoreQueries, Reply, Target

@@ -27,6 +27,7 @@ _LARGEST_ANSWER = 1e100  # its square, summed over many answers, must fit a doub
 _WANTED_FLOOR = 1e-5  # of the signal; stretching the probes stops here
 _MURKY = 0.01  # with an error above this share of the answers, a rung needs more rays,
 _MURKY_RAYS = 12 * RAYS  # and this many were found to be enough
+_BUDGET_PER_RAY = 50  # a ray costs about ten queries in all, so the ladder takes a fifth at most
 _Q_GROWTH, _MOST_Q_GROWTHS = 4, 6
 _PRECISE_DIGITS = 6
 _FEW_Q_GROWTHS = 2  # precise answers show W beside a larger b, and a huge q only costs digits
@@ -82,7 +83,10 @@ def calibrate(target: Target) -> Asking[Calibration]:
     # Rounding to fixed decimals and added noise stay the same size when the tokens grow.
     fixed = float(np.hypot(excess, first.rounding * (target.precision.kind == "decimals")))
     murky = target.bias and fixed > _MURKY * first.size  # with biases, no stretching helps
-    ladder = Ladder(target, excess, _MURKY_RAYS if murky else RAYS)
+    rays = _MURKY_RAYS if murky else RAYS
+    if target.budget is not None and target.version > 2:
+        rays = min(rays, max(RAYS, target.budget // _BUDGET_PER_RAY))
+    ladder = Ladder(target, excess, rays)
     rung, spread = yield from ladder.climb(_stretched(target, scale, fixed, first.size / scale.u))
     if target.bias and not murky:
         rung, spread = yield from _past_the_bias(ladder, rung, spread)

@@ -68,7 +68,7 @@ def test_each_level_has_its_own_model_defences_and_quota(tmp_path):
             [(x["solved"], x["quota_remaining"]) for x in standing(client, tmp_path, s)]
             for s in "ab"
         ]
-    assert left == [[(True, 200 - 9 - 64), (False, 5)], [(False, 200), (False, 5)]]
+    assert left == [[(True, 200 - 13 - 64), (False, 5)], [(False, 200), (False, 5)]]
     assert "a exact  pass" in extractor("grade", tmp_path, "-o", tmp_path / "grades.csv").out
 
 
@@ -89,6 +89,8 @@ def test_tries_are_limited_even_at_once_and_tell_one_bit(tmp_path):
 
 
 def test_a_working_copy_passes_only_where_the_function_is_the_goal(tmp_path):
+    for level in TWO:
+        save_model(level.new_model(1), model_path(tmp_path, "a", level.name))
     with serving(tmp_path, ["a"], levels=TWO) as client:
         for level in TWO:
             truth = load_model(model_path(tmp_path, "a", level.name))
@@ -187,7 +189,8 @@ def test_the_scoreboard_in_a_real_browser(tmp_path):
 
 
 def test_a_levels_file_as_people_write_it(tmp_path):
-    text = "Week 3\nDim = 4\n[[level]]\nName = “Warm up”\nquota = '5,000'\n[[level]]\nname='b'\nmax-norm=1\n"
+    text = "Week 3\nDim = 4\n[[level]]\nName = “Warm up”\nquota = '5,000'\n"
+    text += "[[level]]\nname='b'\nmax-norm=1\n"
     (tmp_path / "levels.toml").write_text(text, "utf-16")
     first, second = read_levels(str(tmp_path / "levels.toml"))
     assert (first.name, first.quota, second.dim, second.max_norm) == ("warm-up", 5000, 4, 1)

@@ -26,6 +26,7 @@ _BEFORE_NEAR = 0.75  # so the quota stays below this share of its queries too
 _AS_DEAR = 0.85  # of the highest price: within the scatter of prices, the users' cost decides
 _CLIMB = 4
 _LEAST_BUDGET = 16
+_RUNG, _UNKNOWNS_PER_QUERY = 1.5, 4
 _LEAST_CEILING = 10_000
 _MOST_QUICK_UNKNOWNS = 1200
 _FRESH_SEEDS = 1000  # the first index that the search itself never uses
@@ -40,10 +41,11 @@ class Effort:
     step: float  # the price is known well enough within this factor
     seeds: int  # against today's setting, at the full budget
     confirmations: int
+    smaller: int  # budgets below a quota that are tried too
 
 
-_QUICK = Effort(choices=8, contenders=8, leaders=2, rounds=12, step=1.35, seeds=2, confirmations=4)
-_SLOW = Effort(choices=3, contenders=1, leaders=1, rounds=2, step=2.0, seeds=1, confirmations=2)
+_QUICK = Effort(8, 8, leaders=2, rounds=12, step=1.35, seeds=2, confirmations=4, smaller=4)
+_SLOW = Effort(3, 1, leaders=1, rounds=2, step=2.0, seeds=1, confirmations=2, smaller=0)
 
 
 class Search:
@@ -89,15 +91,27 @@ class Search:
             if not (orders := [self._order(d, n) for d, n in budgets.items() if n]):
                 break
             attack("finding the cheapest attacks", orders)
-        winner, index = self._winner(contenders), _FRESH_SEEDS
-        while (quota := quota_for(self[winner])) >= _LEAST_BUDGET:
-            seeds = range(index, index + effort.confirmations)
-            attack("attacking the recommendation", [self._order(winner, quota, n) for n in seeds])
-            index = seeds.stop
-            if quota_for(self[winner]) >= quota:
-                self.confirmed = effort.confirmations
-                break
-        return self[winner], quota
+        attack(
+            "trying small budgets", self._smaller(today, min(self._allowed, quota_for(self[today])))
+        )
+        confirmed: dict[DefenceSettings, int] = {}  # the quota at which a setting was last attacked
+        while True:
+            winner = self._winner(contenders)
+            quota = quota_for(self[winner])
+            if quota < _LEAST_BUDGET or confirmed.get(winner, math.inf) <= quota:
+                self.confirmed = effort.confirmations * (quota >= _LEAST_BUDGET)
+                return self[winner], quota
+            first_seed = _FRESH_SEEDS + len(self[winner].attempts)
+            seeds = range(first_seed, first_seed + effort.confirmations)
+            orders = [self._order(winner, quota, seed) for seed in seeds]
+            attack("attacking the recommendation", orders + self._smaller(winner, quota / _RUNG))
+            confirmed[winner] = quota
+
+    def _smaller(self, defence: DefenceSettings, budget: float) -> list[Order]:
+        """An attack plans otherwise for a smaller budget, and may then succeed where it failed."""
+        least = max(_LEAST_BUDGET, self._shape.unknowns / _UNKNOWNS_PER_QUERY)
+        budgets = (int(budget / _RUNG**n) for n in range(self._effort.smaller))
+        return [self._order(defence, n) for n in budgets if n >= least]
 
     def _order(self, defence: DefenceSettings, budget: int, index: int | None = None) -> Order:
         """On a small budget an exact method gives nothing at all, where `fit` gives a copy."""
@@ -123,8 +137,8 @@ class Search:
         return math.ceil(max(price / step**2, min(price / step, (price * withstood) ** 0.5)))
 
     def _winner(self, contenders: Sequence[DefenceSettings]) -> DefenceSettings:
-        """An unrefined price is only an upper bound, so it counts only if there is no other."""
-        known = [d for d in contenders if self._next_budget(self[d]) is None] or contenders
+        """A price from a single attack is a mere upper bound, so it counts only as a last resort."""
+        known = [d for d in contenders if len(self[d].attempts) > 1] or contenders
         quotas = {defence: quota_for(self[defence]) for defence in known}
         as_dear = [d for d in known if quotas[d] >= _AS_DEAR * max(quotas.values())]
         return min(as_dear, key=lambda defence: (self[defence].cost, -quotas[defence]))

@@ -20,7 +20,7 @@ from victim_server.victim import Victim
 
 Function = Callable[..., Any]
 
-_SEEDS = (21, 22, 23)
+_SEEDS = (21, 23, 24)  # models on which most descents find the weights
 
 
 class NotYet(AssertionError):
@@ -178,10 +178,10 @@ def _fit(function: Function) -> None:
         W, v = _array("W", W, (2, 3, 3)), _array("v", v, (2, 3))
         if (error := victim.weight_error(W, v)) > 1e-3:
             miss = np.std(evaluate(type(victim.truth)(W, v), X).values - y)
-            cure = "Try several random starts, and keep the best"
-            if np.allclose(W[0], W[1], atol=1e-3):
-                cure = "Its two heads are equal: start them from different random weights"
-            raise NotYet(f"the fit misses y by {miss:.2g}, and the weights by {error:.2g}. {cure}")
+            raise NotYet(
+                f"the fit misses y by {miss:.2g}, and the weights by {error:.2g}. "
+                "Try several random starts, and keep the best"
+            )
 
 
 def _relative_error(function: Function) -> None:

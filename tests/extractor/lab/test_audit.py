@@ -148,8 +148,13 @@ def test_the_search_finds_the_dearest_setting_and_spends_its_trials_there():
 
 
 def test_a_lucky_attack_with_a_fresh_seed_lowers_the_quota():
-    _, quota, _ = searched(lambda order: 100 if order.index == 1001 else 1000)
+    _, quota, _ = searched(lambda order: 300 if order.index >= 1000 else 1000)
     assert quota < 300
+
+
+def test_an_attack_that_does_better_on_a_smaller_budget_is_found():
+    _, quota, _ = searched(lambda order: 100 if order.budget < 250 else 1000)
+    assert quota < 250
 
 
 def test_attacks_that_fail_for_their_own_reasons_prove_nothing(audited):

@@ -106,7 +106,7 @@ def test_each_attack_is_run_within_its_limits(tmp_path, monkeypatch):
     }
     with classroom(tmp_path / "class", list(expected), heads=1):
         files = {f"{name}/attack.py": code for name, (code, _) in expected.items()}
-        rows = marks(tmp_path, files, Limits(trials=1, seconds=15, megabytes=1024))
+        rows = marks(tmp_path, files, Limits(trials=1, seconds=12, megabytes=1024))
     for name, (_, said) in expected.items():
         assert said in rows[name]["note"], rows[name]
         assert rows[name]["status"] == ("pass" if name == "good" else "fail")
