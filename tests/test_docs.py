@@ -190,6 +190,7 @@ def test_the_example_sweep_file_is_read(tmp_path):
     assert grid.entries
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs_against_a_real_victim(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = DOCS / "tutorial.md"

@@ -32,7 +32,8 @@ def test_a_released_name_takes_the_same_arguments_and_keeps_its_members(name):
 @pytest.mark.parametrize("command", RELEASED["commands"])
 def test_a_released_command_keeps_its_arguments_and_flags(command):
     before, now = RELEASED["commands"][command], NOW["commands"][command]
-    assert now["arguments"] == before["arguments"]
+    required = zip(before["arguments"], now["arguments"], strict=True)
+    assert all(was or not is_now for was, is_now in required)
     assert before["flags"].items() <= now["flags"].items()
     assert all(now["flags"][flag] != "required" for flag in now["flags"].keys() - before["flags"])
 

@@ -42,10 +42,10 @@ _GOOD_FUNCTION = 3e-3  # a misfit at which a copy is well within the usual bar
 def attack(target: Target) -> Asking[NetworkRecovery]:
     first = yield first_round(target)
     with _one_thread():
-        return (yield from _Course(target, first).run())
+        return (yield from _Schooling(target, first).run())
 
 
-class _Course:
+class _Schooling:
     """The answers so far, and what to do next."""
 
     tutor: Tutor

@@ -12,7 +12,7 @@ from attention_core.errors import InputError, Refusal, excerpt
 from attention_core.links import why_not_one_number
 from attention_core.numbers import Numbers
 from attention_core.queries import Queries
-from extractor.endpoints.interface import Account, Endpoint, Refused
+from extractor.endpoints.interface import Account, Endpoint, NotTaken
 from extractor.errors import SMALLER_TOKENS, Stopped
 
 _USUAL_BATCH = 256
@@ -72,7 +72,7 @@ class CallableEndpoint(Endpoint):
                     answers = self._call(X[batch])
                 except Stopped as stop:
                     if account.manner.trying:
-                        raise Refused(stop.cause, stop) from None
+                        raise NotTaken(stop.cause, stop) from None
                     raise
                 account.keep(positions[batch], _welcome(answers, account))
 

@@ -17,10 +17,10 @@ class Manner:
 
     batch_size: int | None = None
     in_flight: int | None = None
-    trying: bool = False  # to see whether it takes these queries: if not, raise `Refused`
+    trying: bool = False  # to see whether it takes these queries: if not, raise `NotTaken`
 
 
-class Refused(Exception):
+class NotTaken(Exception):
     """`said` is the endpoint's reason. Raise `error` if no other queries will do."""
 
     def __init__(self, said: str, error: Exception) -> None:

@@ -86,12 +86,7 @@ class Runner:
         told = build_target(settings, info, progress, module)
         self._contact = Contact(told, collector, store, progress)
         self._target = self._contact.findings.applied_to(told)
-        # A run that was begun without a first contact goes on without one.
-        self._needs_contact = (
-            collector.meets_a_stranger(info)
-            and not self._contact.is_made
-            and not (store and set(store.round_names()) - {_INPUTS})
-        )
+        self._needs_contact = collector.meets_a_stranger(info) and self._contact.is_due
         self._serve_at(self._target.precision, self._target.noise)
         self._choice: methods.Choice = (settings.method, "as asked")
         self._first_reply: Reply | None = None
@@ -168,8 +163,7 @@ class Runner:
 
     def _try_methods(self, *, collect_only: bool) -> Result | None:
         try:
-            if self._needs_contact:
-                self._contact.make(self._inputs)
+            if self._needs_contact and self._contact.made(self._inputs):
                 self._needs_contact = False
                 self._start_afresh()
             if self._needs_survey:

@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from attention_core import AttentionModel, InputError, load_model, random_model
+from attention_core import AttentionModel, InputError, load_model, random_model, save_model
 from attention_core.models.files import model_to_json
 from tests.support.browser import rendered
 from tests.support.classroom import classroom, http, read_csv, serving

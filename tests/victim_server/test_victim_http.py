@@ -181,6 +181,7 @@ def test_asyncio_will_turn_off_nagle_on_our_sockets():
         assert listener.proto == socket.IPPROTO_TCP
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(client, tmp_path):
     checks = "not_a_server_error,status_code_conformance,response_schema_conformance"
     command = [sys.executable, "-c", "from schemathesis.cli import schemathesis; schemathesis()"]

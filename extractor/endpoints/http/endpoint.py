@@ -20,7 +20,7 @@ from extractor.endpoints.http.protocols.template import Template
 from extractor.endpoints.http.redaction import Redactor
 from extractor.endpoints.http.session import Session
 from extractor.endpoints.http.tls import tls_context
-from extractor.endpoints.interface import Account, Endpoint, Refused
+from extractor.endpoints.interface import Account, Endpoint, NotTaken
 from extractor.run.settings import flag
 
 _RANGES = {
@@ -152,7 +152,7 @@ class HttpEndpoint(Endpoint):
             error = self._explained(fault, self._protocol.query_path, first=first)
             hung_up_at_once = first and isinstance(fault, faults.Dropped)
             if trying and fault.may_be_the_queries and not hung_up_at_once:
-                raise Refused(fault.said or str(fault), error) from None
+                raise NotTaken(fault.said or str(fault), error) from None
             raise error from None
 
     def close(self) -> None:

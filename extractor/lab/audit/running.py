@@ -25,7 +25,7 @@ from extractor.lab.audit.attempts import Job
 from extractor.lab.audit.choices import choices, rounded
 from extractor.lab.audit.directory import AuditDirectory
 from extractor.lab.audit.records import Attempt, Audit, Order, Recommendation, Setting, Subject
-from extractor.lab.audit.search import NEAR, Search
+from extractor.lab.audit.search import NEAR, PriceSearch
 from extractor.lab.audit.service import Service
 from extractor.lab.sweep.records import DefenceSettings
 from extractor.lab.sweep.spec import describe_model
@@ -101,7 +101,7 @@ def audit(
         + ("your inputs." if own_fingerprint else "standard normal inputs.")
     )
     options = [Setting(d, service.cost(d)) for d in choices(service, today, allowance, fidelity)]
-    search = Search(shape, Setting(today, service.cost(today)), options, allowed, queries)
+    search = PriceSearch(shape, Setting(today, service.cost(today)), options, allowed, queries)
     with ExitStack() as stack:
         folder = AuditDirectory(Path(out or stack.enter_context(TemporaryDirectory())))
         known = stack.enter_context(folder.held(subject))

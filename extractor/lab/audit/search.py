@@ -48,7 +48,7 @@ _QUICK = Effort(8, 8, leaders=2, rounds=12, step=1.35, seeds=2, confirmations=4,
 _SLOW = Effort(3, 1, leaders=1, rounds=2, step=2.0, seeds=1, confirmations=2, smaller=0)
 
 
-class Search:
+class PriceSearch:
     def __init__(
         self, shape: Shape, today: Setting, choices: Sequence[Setting], allowed: int, queries: int
     ) -> None:
@@ -137,7 +137,7 @@ class Search:
         return math.ceil(max(price / step**2, min(price / step, (price * withstood) ** 0.5)))
 
     def _winner(self, contenders: Sequence[DefenceSettings]) -> DefenceSettings:
-        """A price from a single attack is a mere upper bound, so it counts only as a last resort."""
+        """A price from one attack is a mere upper bound, so it counts only as a last resort."""
         known = [d for d in contenders if len(self[d].attempts) > 1] or contenders
         quotas = {defence: quota_for(self[defence]) for defence in known}
         as_dear = [d for d in known if quotas[d] >= _AS_DEAR * max(quotas.values())]

@@ -23,7 +23,8 @@ from extractor.run.contact.asker import START, Asker
 from extractor.run.progress import Progress
 from extractor.run.store import Store
 
-_FACT = "contact"
+_FACT, _PUT_OFF = "contact", "contact put off"
+_LEAST_ROOM = 100  # queries; it takes about 30
 _HONEST_ENTRIES = (-4.0, 4.0)  # nearly all standard normal ones
 
 
@@ -53,7 +54,9 @@ class Contact:
         self._target, self._collector, self._store = target, collector, store
         self._progress = progress
         stored = store.fact(_FACT) if store else None
-        self.is_made = stored is not None
+        # A run of an earlier release has answers and no first contact, and goes on without one.
+        begun = store and store.answered_rounds() and not store.fact(_PUT_OFF)
+        self.is_due = stored is None and not begun
         try:
             plain: dict[str, Any] = {
                 name: tuple(value) if isinstance(value, list) else value
@@ -63,8 +66,12 @@ class Contact:
         except (TypeError, AttributeError):
             raise InputError("this run's first contact cannot be read: use --fresh") from None
 
-    def make(self, inputs: Queries | None) -> None:
-        """`inputs` are the user's own, which it surely takes."""
+    def made(self, inputs: Queries | None) -> bool:
+        """False if the budget has no room for it yet. `inputs` are the user's own."""
+        if self._collector.room < _LEAST_ROOM:
+            if self._store:
+                self._store.remember(_PUT_OFF, True)
+            return False
         with self._asking() as asker:
             tried, only, longest = lengths.find(asker, inputs)
             self._note(length=only, max_length=longest, tried_length=tried)
@@ -74,7 +81,7 @@ class Contact:
                 self._widen(asker, START, (float(own.min()), float(own.max())))
                 asker.target = self.findings.applied_to(asker.target)
             self._collector.adopt(steadiness.check(asker, tried) or Manner())
-        self.is_made = True
+        return True
 
     def finds_bounds(self, queries: Queries) -> bool:
         """Try entries as large as these queries have. True if that ends in a refusal."""

@@ -5,7 +5,7 @@ import numpy as np
 from attacks.conversation import Target
 from attention_core.numbers import Floats, Numbers
 from attention_core.queries import Queries
-from extractor.endpoints.interface import Manner, Refused
+from extractor.endpoints.interface import Manner, NotTaken
 from extractor.run.collector import Collector
 from extractor.run.progress import Progress
 
@@ -29,10 +29,10 @@ class Asker:
         manner = Manner(batch_size, in_flight, trying=True)
         return self._collector.ask_unstored(queries, manner).numbers
 
-    def refusal_of(self, sequence: Floats) -> Refused | None:
+    def refusal_of(self, sequence: Floats) -> NotTaken | None:
         try:
             self.ask([sequence], 1)
-        except Refused as refusal:
+        except NotTaken as refusal:
             return refusal
         return None
 

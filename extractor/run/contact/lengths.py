@@ -6,7 +6,7 @@ import numpy as np
 
 from attention_core.ordinary_inputs import USUAL_LENGTHS
 from attention_core.queries import Queries
-from extractor.endpoints.interface import Refused
+from extractor.endpoints.interface import NotTaken
 from extractor.run.contact.asker import START, Asker
 
 _SHORT = 2
@@ -19,7 +19,7 @@ def find(asker: Asker, inputs: Queries | None) -> tuple[int, int | None, int | N
     """A length that it took; its only length, if it has one; and a longest one, if one shows."""
     target = asker.target
 
-    def refusal(length: int) -> Refused | None:
+    def refusal(length: int) -> NotTaken | None:
         return asker.refusal_of(asker.tokens(length, START))
 
     cap = target.max_length or np.inf

@@ -7,7 +7,7 @@ import numpy as np
 from attacks.conversation import AttackFailure
 from attention_core.numbers import Floats, Numbers, rms
 from attention_core.precision import Precision
-from extractor.endpoints.interface import Manner, Refused
+from extractor.endpoints.interface import Manner, NotTaken
 from extractor.run.contact.asker import Asker
 from extractor.run.survey import infer_precision
 
@@ -26,7 +26,7 @@ def check(asker: Asker, length: int) -> Manner | None:
     sequences = [asker.tokens(n, _ENTRIES) for n in (length, other) * (_QUERIES // 2)]
     try:
         alone, again = (asker.ask(sequences, 1) for _ in range(2))
-    except Refused as refusal:
+    except NotTaken as refusal:
         raise refusal.error from None
     size, slack = rms(alone.values), _harmless(asker, alone)
     scatter = _apart(alone.values, again.values)
@@ -40,7 +40,7 @@ def check(asker: Asker, length: int) -> Manner | None:
     def differs(batch_size: int, in_flight: int | None) -> bool:
         try:
             answers = asker.ask(sequences, batch_size, in_flight)
-        except Refused:
+        except NotTaken:
             return True
         allowed = slack + _BEYOND_SCATTER * max(scatter, target.noise)
         return _apart(answers.values, alone.values) > allowed

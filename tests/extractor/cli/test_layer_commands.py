@@ -40,6 +40,7 @@ def served(model="truth.json", **defences):
     return serve_in_thread(create_app(Victim(model, "float32", **defences)))
 
 
+@pytest.mark.slow
 def test_an_interrupted_fit_resumes_from_its_checkpoint(tmp_path, monkeypatch):
     steps, direction = [], descent.Soap.direction
 

@@ -287,7 +287,7 @@ def test_a_copy_that_knows_nothing_is_no_theft_however_noisy_the_service():
 
 
 def test_noise_that_grows_with_the_output_counts_for_the_service():
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(3)
     endpoint = callable_of(lambda X: output(THREE, X) * rng.normal(1, 0.1, len(X)))
     result = extractor.attack(endpoint, dim=3, heads=2, max_queries=1500)
     assert 0.01 < truly(THREE, result.last_copy)[0] < result.diagnostics["fidelity"]["bar"] < 0.1

@@ -14,7 +14,7 @@ from attention_core import Queries, evaluate, random_model, save_model
 from extractor.lab.audit import wording
 from extractor.lab.audit.choices import choices
 from extractor.lab.audit.records import Attempt, Setting
-from extractor.lab.audit.search import Search
+from extractor.lab.audit.search import PriceSearch
 from extractor.lab.audit.service import Service
 from extractor.lab.sweep.records import DefenceSettings, Shape
 from tests.support.client import extractor
@@ -119,7 +119,7 @@ def test_every_choice_is_within_the_allowance_on_a_real_victim(model, allowance)
 def searched(price_of, fair=True, queries=10_000):
     """The search against a made-up attack, whose price for each order is known."""
     options = [Setting(replace(PLAIN, noise=noise), noise) for noise in (0.01, 0.02, 0.03)]
-    search, orders = Search(Shape(8, 4), Setting(PLAIN, 0.0), options, queries, queries), []
+    search, orders = PriceSearch(Shape(8, 4), Setting(PLAIN, 0.0), options, queries, queries), []
 
     def attacker(purpose, round):
         orders.extend(round)

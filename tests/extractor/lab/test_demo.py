@@ -24,6 +24,7 @@ def outcomes(folder):
     ]
 
 
+@pytest.mark.slow
 def test_the_four_acts(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs/demo").mkdir(parents=True)
@@ -37,6 +38,7 @@ def test_the_four_acts(tmp_path, monkeypatch):
     assert (out / "paper-180-digits/plots/weights.png").exists()
 
 
+@pytest.mark.slow
 def test_a_running_victim_is_copied_and_the_copy_plays_the_other_acts(tmp_path, monkeypatch):
     from extractor.lab import demo as module
 

@@ -147,6 +147,7 @@ def is_gone(process):
     return True
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_leaves_no_worker_and_resumes_to_the_same_results(tmp_path):
     flags, out = [*SMALL, "--models=24"], tmp_path / "killed"
     command = [sys.executable, "-m", "extractor", "sweep", f"--out={out}", "--workers=2", *flags]
@@ -166,6 +167,7 @@ def test_a_killed_sweep_leaves_no_worker_and_resumes_to_the_same_results(tmp_pat
     assert len(lines(out)) == 50 and measured(out) == measured(tmp_path / "clean")
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_gives_the_same_results(tmp_path):
     from distributed import LocalCluster
 

@@ -80,7 +80,7 @@ def test_a_server_whose_requests_disturb_each_other(tmp_path):
 
 def test_answers_that_depend_on_the_batch_are_asked_alone_even_after_resuming(tmp_path):
     with stand_in(predicting(lambda X: block(X + 0.1 * (X - X.mean(axis=0))))) as server:
-        assert attack(server, tmp_path, *V1, "--max-queries", 100).status != 0
+        assert attack(server, tmp_path, *V1, "--max-queries", 150).status != 0
         outcome = attack(server, tmp_path, *V1)
     assert_recovered(outcome, tmp_path)
     assert "batch" in outcome.json["remarks"][0]
@@ -200,3 +200,12 @@ def test_a_function_that_overflows_on_large_tokens_gets_small_ones():
         heads=1,
     )
     assert result.status == "recovered", result.reason
+
+
+def test_a_tiny_budget_puts_the_first_contact_off(tmp_path):
+    with stand_in(predicting(block, lambda X: X.shape[1] > 9 and "long")) as server:
+        first = attack(server, tmp_path, *V1, "--max-queries", 30)
+        assert "first contact" not in first.json["rounds"]
+        outcome = attack(server, tmp_path, *V1)
+    assert_recovered(outcome, tmp_path)
+    assert "--max-length 9" in outcome.err

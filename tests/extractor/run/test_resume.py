@@ -43,6 +43,7 @@ def attack(server, run, *flags):
 
 @posix_only
 @pytest.mark.parametrize("stop", ["SIGINT", "SIGKILL"])
+@pytest.mark.slow
 def test_stopping_at_10_random_moments_changes_nothing(stop, tmp_path):
     rng, run, batch, workers = random.Random(stop), tmp_path / "run", 4, 3
     flags = ("--heads", 4, "--method", "paper", "--json")
