@@ -15,6 +15,7 @@ from attacks.methods import METHODS
 from attention_core import load_model
 from attention_core.models.kinds import KINDS
 from extractor.lab.sweep.spec import read_grid
+from victim_server.classroom.levels import read_levels
 from tests.support.following import APPS, follow
 
 ROOT = Path(__file__).parent.parent
@@ -42,7 +43,8 @@ def inline_code(page):
 
 
 def shell_lines(page):
-    return "".join(blocks(page, *SHELL)).replace("\\\n", " ").splitlines()
+    steps = re.findall(r"- run: (.*)", "".join(blocks(page, "yaml")))
+    return "".join(blocks(page, *SHELL)).replace("\\\n", " ").splitlines() + steps
 
 
 def links(page):
@@ -78,7 +80,7 @@ def test_the_source_files_that_are_named_exist(page):
 @each(PAGES)
 def test_no_block_escapes_the_checks(page):
     languages = {language for language, _ in FENCED.findall(page.read_text())}
-    assert languages <= {"python", *SHELL, "json", "toml", "csv", "text"}
+    assert languages <= {"python", *SHELL, "json", "toml", "yaml", "csv", "text"}
     assert "```" not in prose(page)  # as an indented block would
 
 
@@ -166,9 +168,12 @@ def test_the_api_examples_run(capsys):
 @each([page for page in PAGES if blocks(page, "python") and page not in RUN_ELSEWHERE])
 def test_the_other_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run_examples(block for block in blocks(page, "python") if not needs_torch(block))
+    script = run_examples(block for block in blocks(page, "python") if not needs_torch(block))
+    for name in filter(lambda name: name.startswith("test_"), script):
+        script[name]()
 
 
+@pytest.mark.slow
 @each([page for page in PAGES if any(map(needs_torch, blocks(page, "python")))])
 def test_the_pytorch_examples_run(page, tmp_path, monkeypatch, short_schedules):
     monkeypatch.chdir(tmp_path)
@@ -181,6 +186,12 @@ def test_the_example_model_files_load(tmp_path):
         (tmp_path / "model.json").write_text(text)
         kinds.add(load_model(tmp_path / "model.json").kind)
     assert kinds >= {"attention", "transformer", "layer"}
+
+
+def test_the_example_levels_file_is_read(tmp_path):
+    (text,) = blocks(DOCS / "reference/class-mode.md", "toml")
+    (tmp_path / "levels.toml").write_text(text)
+    assert [level.dim for level in read_levels(str(tmp_path / "levels.toml"))] == [4, 4]
 
 
 def test_the_example_sweep_file_is_read(tmp_path):

@@ -1,10 +1,9 @@
 """`extractor audit`: its flags, what it prints, and its exit status."""
 
 import sys
-import textwrap
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -17,9 +16,6 @@ from attention_core.console import (
     printable,
 )
 from extractor.cli import options
-
-if TYPE_CHECKING:
-    from extractor.lab.audit.records import Audit
 
 
 class Leak(StrEnum):
@@ -91,18 +87,8 @@ def audit(
     if json:
         terminal.print_json(result.to_json())
     else:
-        print(printable(_in_words(result, out)))
+        print(printable(f"{result}\n\nReport: {out / 'report.html'}"))
     if fail_on and result.conclusion in ("weights", fail_on):
         raise typer.Exit(EXIT_LEAK)
     if fail_on and result.conclusion == "none":
         raise typer.Exit(EXIT_NOT_RECOVERED)
-
-
-def _in_words(result: "Audit", out: Path) -> str:
-    from extractor.lab.audit import wording
-
-    headline, today, *advice = wording.summary(result)
-    paragraphs = [f"{headline} {today}", " ".join(advice), *wording.caveats(result)]
-    lines = [textwrap.fill(text, 100, break_on_hyphens=False) for text in paragraphs]
-    lines.insert(2, f"  {result.recommendation.flags}")
-    return "\n\n".join(["", *lines, f"Report: {out / 'report.html'}"]).removeprefix("\n")

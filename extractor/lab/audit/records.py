@@ -129,6 +129,11 @@ class Audit:
     def allowed_today(self) -> int:
         return self.queries if self.served.quota is None else min(self.queries, self.served.quota)
 
+    def __str__(self) -> str:
+        from extractor.lab.audit import wording
+
+        return wording.as_text(self)
+
     def to_json(self) -> dict[str, Any]:
         from extractor.lab.audit import wording
 

@@ -1,5 +1,7 @@
 """An audit in words, for the terminal and the report. No setting is ever called safe."""
 
+import textwrap
+
 from attention_core.closeness import fidelity_bar
 from extractor.lab.audit.records import Attempt, Audit, Setting
 from extractor.lab.sweep.records import DefenceSettings
@@ -16,6 +18,13 @@ ALL_CLIENTS = (
 
 def summary(audit: Audit) -> list[str]:
     return [headline(audit), today(audit), *advice(audit)]
+
+
+def as_text(audit: Audit) -> str:
+    paragraphs = [f"{headline(audit)} {today(audit)}", " ".join(advice(audit)), *caveats(audit)]
+    lines = [textwrap.fill(text, 100, break_on_hyphens=False) for text in paragraphs]
+    lines.insert(2, f"  {audit.recommendation.flags}")
+    return "\n\n".join(lines)
 
 
 def headline(audit: Audit) -> str:
