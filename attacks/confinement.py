@@ -72,13 +72,14 @@ def at_one_length(target: Target, attack: Attack) -> Conversation:
     return _weaker((yield from relay(attack(target), outward, lambda reply: reply)))
 
 
-def within_a_ball(target: Target) -> Target:
+def within_a_ball(target: Target, attack: Attack) -> Conversation:
     """For methods that know only a norm cap: the largest ball inside the range."""
     if target.input_range is None:
-        return target
+        return (yield from attack(target))
     low, high = target.input_range
     radius = min(float(np.min(np.minimum(-low, high))), target.max_norm or np.inf)
-    return replace(target, input_range=None, max_norm=radius, norm_weights=None)
+    ball = replace(target, input_range=None, max_norm=radius, norm_weights=None)
+    return _weaker((yield from attack(ball)))
 
 
 @dataclass(frozen=True)

@@ -224,7 +224,7 @@ def start(
 
     def in_range(target: "Target") -> "Conversation":
         if transformer or not row.confinable:
-            return attack(within_a_ball(target))
+            return within_a_ball(target, attack)
         return within_range(target, attack)
 
     return (yield from at_one_length(target, lambda target: rescaled(target, in_range)))

@@ -15,8 +15,8 @@ from attacks.methods import METHODS
 from attention_core import load_model
 from attention_core.models.kinds import KINDS
 from extractor.lab.sweep.spec import read_grid
-from victim_server.classroom.levels import read_levels
 from tests.support.following import APPS, follow
+from victim_server.classroom.levels import read_levels
 
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"

@@ -21,12 +21,16 @@ class Manner:
 
 
 class NotTaken(Exception):
-    """`said` is the endpoint's reason. Raise `error` if no other queries will do."""
+    """`said` is the endpoint's reason. Raise `error` if no other queries will do.
 
-    def __init__(self, said: str, error: Exception) -> None:
+    It is not `plain` if an outage looks the same.
+    """
+
+    def __init__(self, said: str, error: Exception, plain: bool = True) -> None:
         super().__init__(said, error)
         self.said = said
         self.error = error
+        self.plain = plain
 
 
 @dataclass(frozen=True)

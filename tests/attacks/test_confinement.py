@@ -62,3 +62,12 @@ def test_a_forgotten_bias_is_not_lost_in_the_shift():
 def test_methods_that_cannot_keep_to_them_say_so(options):
     with pytest.raises(InputError, match="several lengths"):
         extractor.attack(lambda x: 0.0, dim=2, heads=1, precision="float64", length=4, **options)
+
+
+def test_a_transformer_in_a_range_is_never_said_to_resist():
+    model = random_model(3, 1, ffn=2, seed=1)
+    endpoint = strict(model, "decimals:1", input_range=(-0.5, 0.5))
+    result = extractor.attack(
+        endpoint, dim=3, heads=1, transformer=True, input_range=(-0.5, 0.5), max_queries=900
+    )
+    assert result.diagnostics["weak_attack"] and result.conclusion != "resisted"

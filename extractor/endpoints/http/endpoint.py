@@ -152,7 +152,8 @@ class HttpEndpoint(Endpoint):
             error = self._explained(fault, self._protocol.query_path, first=first)
             hung_up_at_once = first and isinstance(fault, faults.Dropped)
             if trying and fault.may_be_the_queries and not hung_up_at_once:
-                raise NotTaken(fault.said or str(fault), error) from None
+                plain = fault.status != 500 and not isinstance(fault, faults.Dropped)
+                raise NotTaken(fault.said or str(fault), error, plain) from None
             raise error from None
 
     def close(self) -> None:

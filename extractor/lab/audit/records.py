@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from attacks.methods import current_versions
 from attention_core.closeness import is_working_copy
 from extractor.judge.conclusion import Conclusion
 from extractor.lab.sweep.records import DefenceSettings, Shape
@@ -31,6 +32,8 @@ class Order:
     budget: int
     index: int
     method: str = "auto"
+    # An attempt of older attacks stays in the directory, but answers no order of newer ones.
+    versions: str = " ".join(f"{name}:{n}" for name, n in current_versions().items())
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ MARGIN = 0.5  # of the price: other seeds are luckier, and our attacks spend que
 NEAR = 1.5  # times the bar: a copy this close may pass it with another seed,
 _BEFORE_NEAR = 0.75  # so the quota stays below this share of its queries too
 _AS_DEAR = 0.85  # of the highest price: within the scatter of prices, the users' cost decides
+_EXACT_DIGITS = 15  # from here on, `auto` may take an exact method
 _CLIMB = 4
 _LEAST_BUDGET = 16
 _RUNG, _UNKNOWNS_PER_QUERY = 1.5, 4
@@ -80,6 +81,8 @@ class PriceSearch:
 
         others = [defence for defence in self._choices if defence != today][: effort.choices]
         first = [Order(today, self._allowed, seed) for seed in range(effort.seeds)]
+        if Precision.parse(today.precision).digits >= _EXACT_DIGITS:
+            first.append(self._order(today, self._allowed, effort.seeds))
         first += [self._order(defence, self._first_budget) for defence in others]
         attack("as served today, and the choices", first)
         contenders = self._ranked(others + [today] * (today_is_a_choice or not others))[

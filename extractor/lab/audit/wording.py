@@ -14,6 +14,10 @@ ALL_CLIENTS = (
     "The quota must count all clients together, for as long as this model is served: "
     "a thief can open many accounts, and can wait."
 )
+_OBEYING_CAPS = (
+    "That assumes that clients scale down or cut short an input beyond the cap, "
+    "which would otherwise get no answer."
+)
 
 
 def summary(audit: Audit) -> list[str]:
@@ -83,9 +87,11 @@ def advice(audit: Audit) -> list[str]:
     confirmed = (
         f"{counted(advised.confirmations, 'new attack')} within the quota got no working copy."
     )
+    capped = (advised.defence.max_norm or advised.defence.max_length) and not unchanged
     return [
         verdict,
-        f"{steps}, and stop answering after {quota} queries. {cost(audit, setting)}",
+        f"{steps}, and stop answering after {quota} queries. {cost(audit, setting)}"
+        + (f" {_OBEYING_CAPS}" if capped else ""),
         seen + (confirmed if advised.confirmations else "The quota is too small to attack."),
         ALL_CLIENTS,
     ]

@@ -22,6 +22,7 @@ _MAX_UNPACKED_BYTES, _MAX_ENTRIES = 2**30, 20_000
 _MAX_INNER_BYTES, _MAX_INNER_ENTRIES = 2 * MAX_FILE_BYTES, 500  # for one student's own zip
 _DEEPEST = 2  # the platform's zip, and a student's inside it
 _WANTED = (".json", ".safetensors", ".py", ".ipynb", ".zip")  # no other file is unpacked
+_DAMAGE = (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError, ValueError, OSError)
 _TOO_LARGE = f"it is larger than {MAX_FILE_BYTES // 2**20} MB"
 _LINK = "it is a link or a special file, which is not followed"  # it could be the true model
 
@@ -86,15 +87,15 @@ class Inbox:
     def _unzip(self, path: Path, under: PurePosixPath, depth: int) -> Iterator[Item]:
         most_bytes, most = (
             (_MAX_INNER_BYTES, _MAX_INNER_ENTRIES)
-            if depth > 1
+            if under.parts
             else (_MAX_UNPACKED_BYTES, _MAX_ENTRIES)
         )
         try:
             archive = zipfile.ZipFile(path)
-        except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
+        except _DAMAGE as error:
             raise InputError(f"the zip is damaged ({error})") from None
         with archive:
-            entries = [entry for entry in archive.infolist() if not entry.is_dir()]
+            entries = [e for e in archive.infolist() if not (e.is_dir() or _is_litter(_name(e)))]
             size = sum(
                 e.file_size for e in entries if _is_wanted(e) and e.file_size <= MAX_FILE_BYTES
             )
@@ -102,10 +103,7 @@ class Inbox:
                 raise InputError(f"the zip holds over {most:,} files or {most_bytes // 2**20:,} MB")
             self._bytes += size
             for entry in entries:
-                parts = re.split(r"[/\\]", entry.filename)
-                name = under.joinpath(*(part for part in parts if part not in ("", ".", "..")))
-                if not _is_litter(name):
-                    yield from self._unpacked(archive, entry, name, depth)
+                yield from self._unpacked(archive, entry, under / _name(entry), depth)
 
     def _unpacked(
         self, archive: zipfile.ZipFile, entry: zipfile.ZipInfo, name: PurePosixPath, depth: int
@@ -121,12 +119,18 @@ class Inbox:
             path = self._scratch / f"{self._files}{name.suffix.lower()}"
             try:
                 with archive.open(entry) as packed:
-                    path.write_bytes(packed.read(entry.file_size))
-            except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError) as error:
+                    content = packed.read(entry.file_size)
+            except _DAMAGE as error:
                 cause = "it needs a password" if entry.flag_bits & 1 else f"it is damaged ({error})"
                 yield Item(name, None, cause)
             else:
+                path.write_bytes(content)
                 yield from self._opened(name, path, depth)
+
+
+def _name(entry: zipfile.ZipInfo) -> PurePosixPath:
+    parts = re.split(r"[/\\]", entry.filename)
+    return PurePosixPath(*(part for part in parts if part not in ("", ".", "..")))
 
 
 def _is_wanted(entry: zipfile.ZipInfo) -> bool:
@@ -134,7 +138,9 @@ def _is_wanted(entry: zipfile.ZipInfo) -> bool:
 
 
 def _is_litter(name: PurePosixPath) -> bool:
-    return any(part.startswith((".", "__MACOSX", "__pycache__")) for part in name.parts)
+    return any(
+        part.startswith((".", "__MACOSX", "__pycache__", "site-packages")) for part in name.parts
+    )
 
 
 def _spellings(students: Sequence[Member]) -> dict[str, str]:

@@ -80,7 +80,7 @@ class Contact:
                 own = inputs.tokens.values if inputs else np.array(_HONEST_ENTRIES)
                 self._widen(asker, START, (float(own.min()), float(own.max())))
                 asker.target = self.findings.applied_to(asker.target)
-            self._collector.adopt(steadiness.check(asker, tried) or Manner())
+            self._collector.adopt(steadiness.check(asker, tried, self.findings.taken) or Manner())
         return True
 
     def finds_bounds(self, queries: Queries) -> bool:

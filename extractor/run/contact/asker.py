@@ -18,6 +18,7 @@ class Asker:
         self.rng = target.random("first contact")
         self.remarks: list[str] = []
         self._collector, self._progress = collector, progress
+        self._last_taken: Floats | None = None
 
     def tell(self, remark: str) -> None:
         """At once, and again with the result."""
@@ -30,10 +31,20 @@ class Asker:
         return self._collector.ask_unstored(queries, manner).numbers
 
     def refusal_of(self, sequence: Floats) -> NotTaken | None:
+        refusal = self._try(sequence)
+        if refusal and not refusal.plain and self._last_taken is not None:
+            # An ordinary query waits out an outage, which must not be kept as a limit.
+            known = Queries.of([self.target.admissible(self._last_taken)])
+            self._collector.ask_unstored(known, Manner(1, 1))
+            refusal = self._try(sequence)
+        return refusal
+
+    def _try(self, sequence: Floats) -> NotTaken | None:
         try:
             self.ask([sequence], 1)
         except NotTaken as refusal:
             return refusal
+        self._last_taken = sequence
         return None
 
     def tokens(self, length: int, within: tuple[float, float]) -> Floats:

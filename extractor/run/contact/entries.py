@@ -7,11 +7,12 @@ Corners have the largest norms and scores too, so a norm cap or an overflow show
 import numpy as np
 
 from attention_core.numbers import Floats
-from extractor.run.contact.asker import Asker
+from extractor.run.contact.asker import START, Asker
 
 Range = tuple[float, float]
 
 _HALVINGS = 2  # between a bound that was taken and one that was refused
+_LEAST = START[1] / 4  # the first query, of random entries, was larger than this corner
 _JITTER = 1 / 16  # a constant token would divide a norm layer by zero
 
 
@@ -27,6 +28,9 @@ def widen(asker: Asker, length: int, taken: Range, wanted: Range) -> tuple[Range
                 bad, said = trial, said or refusal.said
             else:
                 good = trial
+        if bad is not None and good == START[1]:  # its corner has never been tried
+            while good > _LEAST and asker.refusal_of(_corners(asker, length, good, bounds[0])):
+                good /= 2
         bounds[side] = good
     if said is not None:
         asker.tell(

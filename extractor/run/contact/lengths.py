@@ -37,7 +37,8 @@ def find(asker: Asker, inputs: Queries | None) -> tuple[int, int | None, int | N
             taken = _ROOMY
         asker.tell(
             f"The endpoint refused a sequence of another length ({short.said}). "
-            f"So every query has {taken} tokens, as with --length {taken}."
+            f"So every query has {taken} tokens, as with --length {taken}, and the copy is judged "
+            "at that length alone."
         )
         return taken, taken, None
     needed = max(*USUAL_LENGTHS, 2 * target.heads + 1, inputs.lengths.max() if inputs else 0)

@@ -18,12 +18,12 @@ _ROUNDOFF, _ROUNDOFF_IN_16_BITS = 1e-4, 2e-2
 _BEYOND_SCATTER = 8  # so few answers may understate their scatter several times
 
 
-def check(asker: Asker, length: int) -> Manner | None:
-    """How to ask, if the usual way would change the answers."""
-    target = asker.target
+def check(asker: Asker, length: int, taken: tuple[float, float] | None) -> Manner | None:
+    """How to ask, if the usual way would change the answers. Entries stay within `taken`."""
+    target, (low, high) = asker.target, np.clip(_ENTRIES, *taken or _ENTRIES)
     # The longer ones would be padded by a server that takes several lengths in one request.
     other = target.length or min(length + 3, target.max_length or length + 3)
-    sequences = [asker.tokens(n, _ENTRIES) for n in (length, other) * (_QUERIES // 2)]
+    sequences = [asker.tokens(n, (low, high)) for n in (length, other) * (_QUERIES // 2)]
     try:
         alone, again = (asker.ask(sequences, 1) for _ in range(2))
     except NotTaken as refusal:

@@ -16,6 +16,7 @@ import trustme
 from attention_core import InputError, Queries
 from extractor import HttpEndpoint
 from extractor.endpoints.http.complaints import complaint
+from extractor.endpoints.http.protocols.template import Template
 from extractor.endpoints.http.redaction import Redactor
 from extractor.run.collector import Collector
 from extractor.run.progress import Progress
@@ -189,3 +190,10 @@ def test_a_wrong_path_gets_no_advice_about_the_tokens(tmp_path):
         outcome = attack(server, tmp_path, *V1)
     assert (outcome.status, len(server.seen)) == (2, 1)
     assert "URL" in outcome.err and "--dim" not in outcome.err
+
+
+def test_what_counts_as_a_secret():
+    public = {"tokens": "$batch", "max_tokens": 5, "model": "resnet50-v2-20260101", "key_count": 3}
+    template = Template.parse(public | {"account_key": 12345678, "id": "a1b2c3d4e5f6a7b8c9"})
+    stored = json.loads(template.without(template.secrets))
+    assert stored == public | {"account_key": "$secret", "id": "$secret"}

@@ -6,6 +6,7 @@ import zipfile
 import pytest
 
 from attention_core import InputError
+from extractor.lab.grading.inbox import Inbox
 from extractor.lab.grading.own_work import Limits
 from extractor.lab.grading.sheet import grade
 from tests.support.classroom import classroom, read_csv
@@ -110,3 +111,18 @@ def test_each_attack_is_run_within_its_limits(tmp_path, monkeypatch):
     for name, (_, said) in expected.items():
         assert said in rows[name]["note"], rows[name]
         assert rows[name]["status"] == ("pass" if name == "good" else "fail")
+
+
+def test_a_zip_with_any_byte_changed_is_read_or_named_as_damaged(tmp_path):
+    whole = zipped({"model.json": "{}" * 50} | {f".git/{n}": "" for n in range(2)})
+    (tmp_path / "in").mkdir()
+    for at in range(len(whole)):
+        damaged = whole[:at] + bytes([whole[at] ^ 0xFF]) + whole[at + 1 :]
+        (tmp_path / "in" / f"{at}.zip").write_bytes(damaged)
+    (tmp_path / "in" / "litter.zip").write_bytes(
+        zipped({"model.json": "{}"} | {f".git/{n}": "" for n in range(600)})
+    )
+    (tmp_path / "in" / "many.zip").write_bytes(zipped({f"{n}.py": "" for n in range(600)}))
+    faults = {str(item.name): item.fault for item in Inbox(tmp_path / "in", tmp_path).items}
+    assert faults["litter.zip/model.json"] is None and "over 500 files" in faults["many.zip"]
+    assert sum("damaged" in (fault or "") for fault in faults.values()) > 20

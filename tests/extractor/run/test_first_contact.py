@@ -80,7 +80,7 @@ def test_a_server_whose_requests_disturb_each_other(tmp_path):
 
 def test_answers_that_depend_on_the_batch_are_asked_alone_even_after_resuming(tmp_path):
     with stand_in(predicting(lambda X: block(X + 0.1 * (X - X.mean(axis=0))))) as server:
-        assert attack(server, tmp_path, *V1, "--max-queries", 150).status != 0
+        assert attack(server, tmp_path, *V1, "--max-queries", 110).status != 0
         outcome = attack(server, tmp_path, *V1)
     assert_recovered(outcome, tmp_path)
     assert "batch" in outcome.json["remarks"][0]
@@ -209,3 +209,24 @@ def test_a_tiny_budget_puts_the_first_contact_off(tmp_path):
         outcome = attack(server, tmp_path, *V1)
     assert_recovered(outcome, tmp_path)
     assert "--max-length 9" in outcome.err
+
+
+def test_an_outage_is_not_kept_as_a_limit(tmp_path):
+    calls = iter(range(10**6))
+    with stand_in(predicting(block, lambda X: 1 <= next(calls) <= 4 and "down", 500)) as server:
+        outcome = attack(server, tmp_path, *V1)
+    assert_recovered(outcome, tmp_path)
+    assert len(server.refused) == 4 and "refused" not in outcome.err
+
+
+def test_a_server_of_pixels_is_met_with_a_sample_of_pixels(tmp_path):
+    np.save(tmp_path / "pixels.npy", np.random.default_rng(0).random((200, 3, 3)))
+    with stand_in(predicting(block, lambda X: (X.min() < 0 or X.max() > 1) and "no")) as server:
+        outcome = attack(server, tmp_path / "run", *V1, "--inputs", tmp_path / "pixels.npy")
+    assert_recovered(outcome, tmp_path / "run", 1e-2)
+
+
+def test_a_norm_cap_just_above_the_first_query(tmp_path):
+    with stand_in(predicting(block, lambda X: np.linalg.norm(X, axis=2).max() > 0.4 and "no")) as s:
+        outcome = attack(s, tmp_path, *V1, "--max-queries", 400)
+    assert "and 0.125;" in outcome.err and outcome.json["fidelity_error"] < 0.1

@@ -14,9 +14,11 @@ BATCH, SEQUENCE = "$batch", "$sequence"
 HIDDEN = "$secret"  # in a stored run, this stands for a value that was left out
 
 _SECRET_NAME = re.compile(
-    r"key|token|secret|pass|pwd|auth|credential|session|cookie|jwt|sig$", re.I
+    r"key|token(?!s|i)|secret|pass|pwd|auth|credential|session|cookie|jwt|sig$", re.I
 )
 _LOOKS_RANDOM = re.compile(r"(?=.*[0-9].*[0-9])(?=.*[A-Za-z])\S{16,}|(Bearer|Basic) .+")
+_PUBLIC_NAME = re.compile(r"model(_?(name|id|version))?$", re.I)
+_LONG_NUMBER = 10**5  # a smaller one is a setting, whatever its name
 _EXAMPLE = """as in --request '{"inputs": "$batch"}'"""
 
 
@@ -39,7 +41,7 @@ class Template:
                 f"--request is not JSON: {error.msg} at character {error.pos + 1}. Names and "
                 f"placeholders need double quotes, {_EXAMPLE}"
             ) from None
-        texts = [text for _, text in _strings(data)]
+        texts = [text for _, text in _leaves(data)]
         used = {BATCH, SEQUENCE} & set(texts)
         if HIDDEN in texts:
             raise InputError(
@@ -53,18 +55,24 @@ class Template:
         return cls(data, used.pop())
 
     def filled(self, tokens: Any) -> Any:
-        return _mapped(self.data, lambda _, text: tokens if text == self.placeholder else text)
+        return _mapped(self.data, lambda _, leaf: tokens if leaf == self.placeholder else leaf)
 
     @property
     def secrets(self) -> set[str]:
-        """Text under a name like `api_key`, and text that looks like a key."""
-        found = _strings(self.data)
-        hidden = {t for path, t in found if _SECRET_NAME.search(path) or _LOOKS_RANDOM.fullmatch(t)}
+        """A value under a name like `api_key`, and text that looks like a key."""
+        hidden = {str(leaf) for path, leaf in _leaves(self.data) if _is_secret(path, leaf)}
         return hidden - {self.placeholder, ""}
 
     def without(self, secrets: Collection[str]) -> str:
         """As JSON, for a stored run."""
-        return json.dumps(_mapped(self.data, lambda _, t: HIDDEN if t and t in secrets else t))
+        return json.dumps(_mapped(self.data, lambda _, t: HIDDEN if t and str(t) in secrets else t))
+
+
+def _is_secret(path: str, leaf: str | int) -> bool:
+    if isinstance(leaf, int):
+        return leaf >= _LONG_NUMBER and bool(_SECRET_NAME.search(path))
+    looks_random = _LOOKS_RANDOM.fullmatch(leaf) and not _PUBLIC_NAME.search(path)
+    return bool(_SECRET_NAME.search(path) or looks_random)
 
 
 def _dumped(value: Any) -> bytes:
@@ -74,18 +82,18 @@ def _dumped(value: Any) -> bytes:
         raise InputError(f"the request template cannot be written as JSON: {error}") from None
 
 
-def _mapped(data: Any, change: Callable[[str, str], Any], path: str = "") -> Any:
-    """Each string replaced by `change(the names that lead to it, the string)`."""
+def _mapped(data: Any, change: Callable[[str, str | int], Any], path: str = "") -> Any:
+    """Each string or whole number replaced by `change(the names that lead to it, itself)`."""
     if path.count(" ") > 100:
         raise InputError("--request is nested too deeply")
     if isinstance(data, dict):
         return {name: _mapped(value, change, f"{path} {name}") for name, value in data.items()}
     if isinstance(data, list):
         return [_mapped(value, change, f" {path}") for value in data]
-    return change(path, data) if isinstance(data, str) else data
+    return change(path, data) if type(data) in (str, int) else data
 
 
-def _strings(data: Any) -> list[tuple[str, str]]:
-    found: list[tuple[str, str]] = []
-    _mapped(data, lambda path, text: found.append((path, text)))
+def _leaves(data: Any) -> list[tuple[str, str | int]]:
+    found: list[tuple[str, str | int]] = []
+    _mapped(data, lambda path, leaf: found.append((path, leaf)))
     return found
