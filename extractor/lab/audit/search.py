@@ -97,18 +97,18 @@ class PriceSearch:
         attack(
             "trying small budgets", self._smaller(today, min(self._allowed, quota_for(self[today])))
         )
-        confirmed: dict[DefenceSettings, int] = {}  # the quota at which a setting was last attacked
+        before: dict[DefenceSettings, int | None] = {}  # each price, before the last fresh seeds
         while True:
             winner = self._winner(contenders)
             quota = quota_for(self[winner])
-            if quota < _LEAST_BUDGET or confirmed.get(winner, math.inf) <= quota:
+            if quota < _LEAST_BUDGET or before.get(winner, 0) == self[winner].price:
                 self.confirmed = effort.confirmations * (quota >= _LEAST_BUDGET)
                 return self[winner], quota
+            before[winner] = self[winner].price
             first_seed = _FRESH_SEEDS + len(self[winner].attempts)
             seeds = range(first_seed, first_seed + effort.confirmations)
             orders = [self._order(winner, quota, seed) for seed in seeds]
             attack("attacking the recommendation", orders + self._smaller(winner, quota / _RUNG))
-            confirmed[winner] = quota
 
     def _smaller(self, defence: DefenceSettings, budget: float) -> list[Order]:
         """An attack plans otherwise for a smaller budget, and may then succeed where it failed."""

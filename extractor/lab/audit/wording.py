@@ -85,7 +85,7 @@ def advice(audit: Audit) -> list[str]:
     steps = "Keep the answers as they are" if unchanged else _in_words(advised.defence).capitalize()
     seen = f"The cheapest attack on this setting took {price:,} queries. " if price else ""
     confirmed = (
-        f"{counted(advised.confirmations, 'new attack')} within the quota got no working copy."
+        f"{counted(advised.confirmations, 'new attack')} got no working copy within the quota."
     )
     capped = (advised.defence.max_norm or advised.defence.max_length) and not unchanged
     return [
