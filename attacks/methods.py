@@ -102,6 +102,7 @@ def _answers(target: "Target") -> str:
 METHODS = {
     "layer": Method(
         "attacks.layer",
+        version=2,
         suits=_layer_suits,
         adapts=True,
         reads_arrays=True,

@@ -4,6 +4,7 @@ Inside, tensors are (features, length, count). A head is a few numbers and a pro
 only the last axis is long enough for the processor's vector instructions.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -17,6 +18,7 @@ Weights = Mapping[str, Tensor]
 
 # One share per neuron, which only an attack's student has: see `attacks.layer.widening`.
 MIRRORED = "mirrored"
+RESULT = "result"  # after a matrix's stem, it names that matrix's output in `seen`
 
 _FEW_PRODUCTS = 64  # per token and head. With more, matrix products are the faster.
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -53,7 +55,7 @@ class LayerModule(torch.nn.Module):
 def layer_outputs(
     layer: Architecture, weights: Weights, sequences: Tensor, seen: dict[str, Tensor] | None = None
 ) -> Tensor:
-    """`seen` gets the heads' input, their attention and the neurons' outputs."""
+    """`seen` gets the attention weights, and each matrix's input under its stem."""
     seen = {} if seen is None else seen
     x = sequences.permute(2, 1, 0).contiguous()
     pre = layer.norm_position == "pre"
@@ -66,7 +68,7 @@ def layer_outputs(
     if layer.pooling != "none":
         x = x.mean(dim=1)
     if layer.outputs:
-        x = _linear(weights, HEAD, x)
+        x = linear(weights, HEAD, x, seen)
     return linked(x, layer.link, 0).permute(*reversed(range(x.dim())))
 
 
@@ -78,10 +80,11 @@ def linked(scores: Tensor, link: str, axis: int = -1) -> Tensor:
     return scores.sigmoid() if link == "sigmoid" else scores
 
 
-def _linear(weights: Weights, stem: str, x: Tensor) -> Tensor:
+def linear(weights: Weights, stem: str, x: Tensor, seen: dict[str, Tensor]) -> Tensor:
     W, b = weights[stem + "weight"], weights.get(stem + "bias")
     y = W @ x.flatten(1) if b is None else torch.addmm(b[:, None], W, x.flatten(1))
-    return y.view(-1, *x.shape[1:])
+    seen[stem], seen[stem + RESULT] = x, y.view(-1, *x.shape[1:])
+    return seen[stem + RESULT]
 
 
 def _normalised(layer: Architecture, weights: Weights, stem: str, x: Tensor) -> Tensor:
@@ -94,30 +97,36 @@ def _normalised(layer: Architecture, weights: Weights, stem: str, x: Tensor) -> 
     return gain * x if shift is None else torch.addcmul(shift[:, None, None], gain, x)
 
 
-def _attention(layer: Architecture, weights: Weights, x: Tensor, seen: dict[str, Tensor]) -> Tensor:
-    _, length, count = x.shape
-    # Each is (groups, heads in the group or 1, head_dim, length, count).
-    q, k, v = (
-        part.view(layer.kv_heads, -1, layer.head_dim, length, count)
-        for part in _linear(weights, QKV, x).split(layer.qkv_rows)
-    )
+def attention_scores(layer: Architecture, q: Tensor, k: Tensor) -> Tensor:
+    """(groups, heads in the group, query's position, key's position, count), before any mask."""
+    q, k = _by_head(layer, q), _by_head(layer, k)
     if layer.rotary:
         q, k = _rotated(q, layer.rotary), _rotated(k, layer.rotary)
-    few = length * layer.head_dim <= _FEW_PRODUCTS
-    if few:
+    if layer.head_dim * q.shape[3] <= _FEW_PRODUCTS:
         scores = (q.unsqueeze(4) * k.unsqueeze(3)).sum(dim=2)
     else:
         scores = torch.einsum("ghkin,gkjn->ghijn", q, k[:, 0])
-    scores = scores * layer.head_dim**-0.5
+    return scores * math.pow(layer.head_dim, -0.5)
+
+
+def _by_head(layer: Architecture, x: Tensor) -> Tensor:
+    """(groups, heads in the group or 1, head_dim, length, count)."""
+    return x.view(layer.kv_heads, -1, layer.head_dim, *x.shape[1:])
+
+
+def _attention(layer: Architecture, weights: Weights, x: Tensor, seen: dict[str, Tensor]) -> Tensor:
+    _, length, count = x.shape
+    q, k, v = linear(weights, QKV, x, seen).split(layer.qkv_rows)
+    scores, v = attention_scores(layer, q, k), _by_head(layer, v)
     if layer.causal:
         scores = scores + torch.full((length, length), -torch.inf).to(x).triu(1)[:, :, None]
     alpha = scores.softmax(dim=3)
-    if few:
+    if layer.head_dim * length <= _FEW_PRODUCTS:
         mixed = (alpha.unsqueeze(2) * v.unsqueeze(3)).sum(dim=4)
     else:
         mixed = torch.einsum("ghijn,gkjn->ghkin", alpha, v[:, 0])
-    seen[QKV], seen["attention"] = x, alpha.flatten(0, 1)
-    return _linear(weights, OUT, mixed.reshape(-1, length, count))
+    seen["attention"] = alpha.flatten(0, 1)
+    return linear(weights, OUT, mixed.reshape(-1, length, count), seen)
 
 
 def _rotated(x: Tensor, base: float) -> Tensor:
@@ -131,10 +140,9 @@ def _rotated(x: Tensor, base: float) -> Tensor:
 def _feed_forward(
     layer: Architecture, weights: Weights, x: Tensor, seen: dict[str, Tensor]
 ) -> Tensor:
-    inputs = _linear(weights, UP, x)
+    inputs = linear(weights, UP, x, seen)
     gate, value = inputs.split(layer.ffn) if layer.gated else (inputs, None)
     hidden = _ACTIVATIONS[layer.activation](gate)
     if MIRRORED in weights:
         hidden = torch.addcmul(hidden, -weights[MIRRORED][:, None, None], gate)
-    seen[DOWN] = hidden if value is None else hidden * value
-    return _linear(weights, DOWN, seen[DOWN])
+    return linear(weights, DOWN, hidden if value is None else hidden * value, seen)

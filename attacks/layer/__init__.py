@@ -7,6 +7,8 @@
    then take it to the answers' own error (`newton`).
 4. While it misses the answers, it is tried again. While it explains them, and they leave its
    insides open (`evidence`), more are asked.
+
+A large attention block takes another route after step 1 (`staged`).
 """
 
 from collections.abc import Iterator
@@ -23,7 +25,7 @@ from attacks.conversation import (
     Round,
     Target,
 )
-from attacks.layer import evidence, probes
+from attacks.layer import evidence, probes, staged
 from attacks.layer.losses import ValueLoss
 from attacks.layer.reading import first_round, lessons_from, read
 from attacks.layer.search import CHEAP_UNKNOWNS, Fit, Tutor
@@ -36,13 +38,25 @@ _SMALLEST_ROUND = 8
 _GROWTH = 3
 _MOST_NUMBERS = 20_000_000  # in all answers, which are kept in memory
 _FAR_OFF = 0.03
-_GOOD_FUNCTION = 3e-3  # a misfit at which a copy is well within the usual bar
+_MOST_FOR_DESCENT = 100_000  # weights of an attention block; descent stalls on larger ones
 
 
 def attack(target: Target) -> Asking[NetworkRecovery]:
     first = yield first_round(target)
     with _one_thread():
-        return (yield from _Schooling(target, first).run())
+        schooling = _Schooling(target, first)
+        room = (OPEN_ENDED_LIMIT if target.budget is None else target.budget) - len(first.queries)
+        if target.version >= 2 and staged.suits(target, schooling.reading, room):
+            found, asked = yield from staged.attack(target, schooling.reading, room)
+            stalled = (
+                found.doubt
+                and found.diagnostics["misfit"]
+                > _FAR_OFF + 2 * found.diagnostics["error_of_the_answers"]
+            )
+            if not stalled or target.unknowns > _MOST_FOR_DESCENT or room - asked < _FEWEST_QUERIES:
+                return found
+            schooling.limit = min(schooling.limit, room - asked)
+        return (yield from schooling.run())
 
 
 class _Schooling:
@@ -143,7 +157,7 @@ class _Schooling:
             return evidence.is_pinned(error) and error <= (self.target.tolerance or error)
         # Only the function is left to gain, unless a better fit would show a layer's insides.
         hopeful = isinstance(fit.student, LayerStudent) and not fit.explains
-        good = fit.misfit < (self.target.tolerance or _GOOD_FUNCTION)
+        good = fit.misfit < (self.target.tolerance or evidence.GOOD_FUNCTION)
         return good and not (hopeful or self.tutor.lessons.are_coarse)
 
 

@@ -23,6 +23,8 @@ from attacks.layer.student import LayerStudent, Student
 from attention_core.closeness import shortfall
 from attention_core.insides import inside_errors, least_gap, sequences_for_insides
 
+GOOD_FUNCTION = 3e-3  # a misfit at which a copy is well within the usual bar
+_TRY_AGAIN = "for a closer copy, another --seed or more queries; or checking the architecture"
 _MARGIN = 3.0  # the true error is almost surely below so many times the estimate
 _ENOUGH_PER_UNKNOWN = 2  # with fewer numbers, a wrong architecture explains the answers too
 _SAME_UNIT, _ROUNDOFF = 10, 1e-4  # two units within so many times the error may be one
@@ -84,19 +86,23 @@ def _are_too_few(lessons: Lessons, student: Student) -> bool:
     return told < _ENOUGH_PER_UNKNOWN * len(student.theta)
 
 
+def misses_the_answers(misfit: float, floor: float) -> AttackFailure:
+    cause = (
+        f"the fit misses the answers by {misfit:.2g} of their spread, and their own "
+        f"error is {floor:.2g}"
+    )
+    return AttackFailure("fit", cause, _TRY_AGAIN, CauseCode.NOT_CONVERGED)
+
+
 def _doubt(fit: Fit, error: float | None, lessons: Lessons) -> AttackFailure:
     of_values, is_layer = isinstance(lessons.loss, ValueLoss), isinstance(fit.student, LayerStudent)
     if not fit.explains:
         cause = "the fit gets too many of the labels wrong"
         if of_values:
-            cause = (
-                f"the fit misses the answers by {fit.misfit:.2g} of their spread, and their own "
-                f"error is {lessons.floor:.2g}"
-            )
+            cause = misses_the_answers(fit.misfit, lessons.floor).cause
         if not is_layer:
             cause = f"a module of your own is judged by its function alone, and {cause}"
-        advice = "for a closer copy, another --seed or more queries; or checking the architecture"
-        return AttackFailure("fit", cause, advice, CauseCode.NOT_CONVERGED)
+        return AttackFailure("fit", cause, _TRY_AGAIN, CauseCode.NOT_CONVERGED)
     if error is not None:
         cause = f"the answers leave a head or a neuron open, by about {error:.2g} of its size"
     elif not is_layer:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from attention_core.console import printable
+from attention_core.errors import InputError
 from extractor.cli import options
 
 Values = list[str] | None
@@ -35,8 +36,29 @@ def demo(
     allow_remote: Annotated[
         bool, typer.Option("--allow-remote", help="Allow a --url that is not on loopback.")
     ] = False,
+    pretrained: Annotated[
+        bool, typer.Option("--pretrained", help="Steal MiniLM's first attention block instead.")
+    ] = False,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="NAME|DIR", help="With --pretrained: another BERT encoder."),
+    ] = None,
+    sentence: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TEXT", help="With --pretrained: show this one, and ask for none."),
+    ] = None,
 ) -> None:
     """Watch a model being extracted, and then defended."""
+    if pretrained and url:
+        raise InputError("--pretrained serves its own victim, so it takes no --url")
+    if (model or sentence) and not pretrained:
+        raise InputError("--model and --sentence need --pretrained")
+    if pretrained:
+        from extractor.lab.pretrained.demo import run_pretrained_demo
+
+        raise typer.Exit(
+            run_pretrained_demo(out, source=model, sentences=sentence or (), seed=seed)
+        )
     from extractor.lab.demo import run_demo
 
     raise typer.Exit(

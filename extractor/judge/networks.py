@@ -48,6 +48,9 @@ class NetworkTrial:
             cause = "the fresh answers have another shape than the copy's outputs"
             raise AttackFailure("verify", cause, "checking the architecture", CauseCode.WRONG_MODEL)
         self._answers = answers
+        # An error inside holds for tokens of size 1. Scores grow with the square of their size.
+        units = 1.0 if target.units is None else target.units
+        self._growth = np.array([max(1.0, rms(X / units)) ** 2 for X in fresh.queries.arrays()])
         self._labels = labels_of(rows, self._precision, recovery.top_k)
         # Of an entry that top-k hides, the answer says too little to measure a miss.
         self._shown = answers != 0 if recovery.top_k else np.full(rows.shape, True)
@@ -82,10 +85,9 @@ class NetworkTrial:
         recovery, sizes = self._recovery, self._outputs.sizes
         misses = np.sqrt(self._sums(self._misses**2) / sizes)
         error = np.hypot(self._precision.step(self._answers) / 12**0.5, recovery.noise)
-        slack = max(_ROUNDOFF, recovery.margin * (recovery.error or 0.0) * (not recovery.doubt))
-        allowed = _NOISE_REACH * np.sqrt(self._sums(error**2) / sizes) + slack * spread_of(
-            self._rows
-        )
+        inside = recovery.margin * (recovery.error or 0.0) * (not recovery.doubt)
+        slack = np.maximum(_ROUNDOFF, inside * self._growth) * spread_of(self._rows)
+        allowed = _NOISE_REACH * np.sqrt(self._sums(error**2) / sizes) + slack
         if self._labels is not None:
             allowed = np.zeros(len(sizes))
         failure, outside = recovery.doubt, int(np.sum(misses > allowed))
@@ -105,8 +107,8 @@ class NetworkTrial:
             "misses": list(map(short, misses)),
             "allowed": list(map(short, allowed)),
         }
-        inside = Decimal(recovery.error or 0)
-        return Verdict(status, failure, list(map(Decimal, misses)), inside, inside, diagnostics)
+        estimate = Decimal(recovery.error or 0)
+        return Verdict(status, failure, list(map(Decimal, misses)), estimate, estimate, diagnostics)
 
     def remarks(self, honest: Integers) -> tuple[str, ...]:
         """A classifier's copy may miss the bar on its probabilities, and still do the job."""

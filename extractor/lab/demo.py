@@ -97,14 +97,14 @@ def run_demo(
     out: Path | None, *, seed: int, step: bool, url: str | None, max_heads: int, allow_remote: bool
 ) -> int:
     """Returns the exit status."""
-    demo = _Demo(_new_folder(out), seed, step)
+    demo = _Demo(new_folder(out), seed, step)
     if url is None:
         return demo.play(random_model(_DIM, _HEADS, seed=seed), ACTS)
     result = demo.attack_running(HttpEndpoint(url, allow_remote=allow_remote), max_heads)
     copy = _copy_in(result)
     if result.status != "recovered" or copy is None or not copy.heads:
         return result.exit_status
-    _say(
+    say(
         "\nA running victim has one precision and one set of defences. So the other acts serve "
         'the copy from local servers, and "true" there means that copy.'
     )
@@ -136,12 +136,12 @@ class _Demo:
             )
         print_result(replace(result, advice=None), run)
         if result.advice:  # its flags are those of `attack`, which the demo lacks
-            _say("`extractor attack` has flags to go further, and says which of them would help.")
+            say("`extractor attack` has flags to go further, and says which of them would help.")
         if copy := _copy_in(result):
             with closing(endpoint), suppress(Stopped):  # a spent quota only costs the table
                 _show_outputs(endpoint, copy)
         if (run / "run.json").exists():
-            _say(f"Report on this run: {build_report(run)}")
+            say(f"Report on this run: {build_report(run)}")
         return result
 
     def play(self, model: Model, acts: tuple[Act, ...]) -> int:
@@ -162,18 +162,18 @@ class _Demo:
                 if trial is None:
                     return EXIT_INCOMPLETE
                 if act is ACTS[1] and trial.outcome == "extracted":
-                    _say("With so few heads, 16 digits are enough. With four they are not.")
+                    say("With so few heads, 16 digits are enough. With four they are not.")
                 trials.append(trial)
                 cost = measure_cost(shape, act.defence, self._seed, Supplied(model))
                 if act.defence.besides_precision():
-                    _say(f"Cost to honest users: {wording.honest_cost(act.defence, cost)}.")
+                    say(f"Cost to honest users: {wording.honest_cost(act.defence, cost)}.")
                 for record in (trial, cost):
                     directory.append(record)
                     sweep.add(record)
             write_exports(sweep, self._out)
-        _say(f"\nReport: {build_report(self._out)}")
-        _say(f"The first attack in detail: {build_report(self._out / acts[0].name, truth=truth)}")
-        _say("This was one model. `extractor sweep` measures many, or your own.")
+        say(f"\nReport: {build_report(self._out)}")
+        say(f"The first attack in detail: {build_report(self._out / acts[0].name, truth=truth)}")
+        say("This was one model. `extractor sweep` measures many, or your own.")
         return 0 if any(trial.stolen for trial in trials) else EXIT_NOT_RECOVERED
 
     def _attack(self, act: Act, cell: Cell, model: Model, truth: Path) -> Trial | None:
@@ -181,7 +181,7 @@ class _Demo:
         settings = act.defence.flags() | {"noise_mode": None}
         flags = [f"{flag(name)}={value}" for name, value in settings.items() if value]
         with victim_process(truth.absolute(), *flags) as url:
-            _say(f"victim-server serve {truth} {' '.join(flags)}  ({url})", "dim")
+            say(f"victim-server serve {truth} {' '.join(flags)}  ({url})", "dim")
             with TerminalProgress() as shown:
                 progress = Checkpoints(shown)
                 result = attack(
@@ -205,7 +205,7 @@ class _Demo:
             elif trial.outcome == "copied" and copy:
                 with closing(HttpEndpoint(url)) as endpoint:
                     _show_misses(endpoint, copy, model)
-        _say(_conclusion(trial), "bold")
+        say(_conclusion(trial), "bold")
         return trial
 
     def _announce(self, title: str, story: str) -> None:
@@ -213,8 +213,8 @@ class _Demo:
         if self._step and number > 1:
             print(f"\nPress Enter for act {number}.", end=" ", file=sys.stderr, flush=True)
             sys.stdin.readline()
-        _say(f"\nAct {number}. {title}", "bold cyan")
-        _say(story)
+        say(f"\nAct {number}. {title}", "bold cyan")
+        say(story)
 
 
 def _conclusion(trial: Trial) -> str:
@@ -286,11 +286,11 @@ def _side_by_side(headers: tuple[str, str, str], rows: list[tuple[str, Numbers, 
     Console(highlight=False).print("", table)
 
 
-def _say(text: str, style: str = "") -> None:
+def say(text: str, style: str = "") -> None:
     Console().print(Text(printable(text), style), soft_wrap=not sys.stdout.isatty())
 
 
-def _new_folder(out: Path | None) -> Path:
+def new_folder(out: Path | None) -> Path:
     """An earlier demo's files are never overwritten."""
     if out is None:
         names = (Path("runs", f"demo-{n}" if n > 1 else "demo") for n in count(1))

@@ -25,20 +25,26 @@ def attention_plot(
         return None
     X = sequences_for_insides(next(iter(models.values())).dim)[:1] * (1 if units is None else units)
     maps = {name: model.insides(X).attention[0] for name, model in models.items()}
-    limits = dict.fromkeys(maps, max(float(alpha.max()) for alpha in maps.values()))
     caption = (
         f"Each head's attention on one sequence of {X.shape[1]} random tokens, which the attack "
         "never saw. A row shows where one token looks."
     )
     if order:
         maps["copied"] = maps["copied"][list(order)]
-        maps["difference"] = np.abs(maps["copied"] - maps["true"])
-        limits["difference"] = float(maps["difference"].max()) or 1.0
         caption += " Heads are matched, and the difference has its own scale."
     heads = max(map(len, maps.values()))
     if heads > _MOST_HEADS:
         caption += f" Only the first {_MOST_HEADS} of {heads} heads are shown."
-    columns = min(heads, _MOST_HEADS)
+    return Plot("attention", "The attention maps", caption, maps_figure(maps, matched=bool(order)))
+
+
+def maps_figure(maps: dict[str, Floats], *, matched: bool) -> Figure:
+    """A row of heads per model. Two models whose heads are `matched` get a row of differences."""
+    limits = dict.fromkeys(maps, max(float(alpha.max()) for alpha in maps.values()))
+    if matched:
+        maps = maps | {"difference": np.abs(np.subtract(*maps.values()))}
+        limits["difference"] = float(maps["difference"].max()) or 1.0
+    columns = min(max(map(len, maps.values())), _MOST_HEADS)
     figure = Figure((9, 0.4 + len(maps) * (0.15 + min(1.7, 7.2 / columns))), layout="compressed")
     grid = figure.subplots(len(maps), columns, squeeze=False)
     for line, (name, panels) in zip(grid, maps.items(), strict=True):
@@ -54,4 +60,4 @@ def attention_plot(
         bar.set_ticks([0, limits[name]], labels=["0", f"{limits[name]:.2g}"], fontsize=8)
     for h, axes in enumerate(grid[0]):
         axes.set_title(f"head {h + 1}", loc="center", fontweight="normal", fontsize=9)
-    return Plot("attention", "The attention maps", caption, figure)
+    return figure

@@ -1,0 +1,1 @@
+"""`extractor demo --pretrained`: stealing a block of a real sentence encoder."""
