@@ -8,7 +8,7 @@
 4. While it misses the answers, it is tried again. While it explains them, and they leave its
    insides open (`evidence`), more are asked.
 
-A large attention block takes another route after step 1 (`staged`).
+A layer of pretrained size takes another route after step 1 (`staged`).
 """
 
 from collections.abc import Iterator
@@ -25,10 +25,10 @@ from attacks.conversation import (
     Round,
     Target,
 )
-from attacks.layer import evidence, probes, staged
+from attacks.layer import evidence, newton, probes, staged
 from attacks.layer.losses import ValueLoss
 from attacks.layer.reading import first_round, lessons_from, read
-from attacks.layer.search import CHEAP_UNKNOWNS, Fit, Tutor
+from attacks.layer.search import CHEAP_UNKNOWNS, FAR_OFF, Fit, Tutor
 from attacks.layer.student import LayerStudent, Student, first_student
 
 _NUMBERS_PER_UNKNOWN = 25  # before the first full attempt
@@ -37,8 +37,7 @@ _FEWEST_QUERIES = 200
 _SMALLEST_ROUND = 8
 _GROWTH = 3
 _MOST_NUMBERS = 20_000_000  # in all answers, which are kept in memory
-_FAR_OFF = 0.03
-_MOST_FOR_DESCENT = 100_000  # weights of an attention block; descent stalls on larger ones
+_MOST_FOR_DESCENT = 100_000  # weights; from a random start it stalls on larger ones
 
 
 def attack(target: Target) -> Asking[NetworkRecovery]:
@@ -46,15 +45,11 @@ def attack(target: Target) -> Asking[NetworkRecovery]:
     with _one_thread():
         schooling = _Schooling(target, first)
         room = (OPEN_ENDED_LIMIT if target.budget is None else target.budget) - len(first.queries)
-        if target.version >= 2 and staged.suits(target, schooling.reading, room):
-            found, asked = yield from staged.attack(target, schooling.reading, room)
-            stalled = (
-                found.doubt
-                and found.diagnostics["misfit"]
-                > _FAR_OFF + 2 * found.diagnostics["error_of_the_answers"]
-            )
-            if not stalled or target.unknowns > _MOST_FOR_DESCENT or room - asked < _FEWEST_QUERIES:
-                return found
+        if target.version >= 2 and (route := staged.route(target, schooling.reading, room)):
+            found, asked = yield from staged.attack(route, target, schooling.reading, room)
+            may_descend = target.unknowns <= _MOST_FOR_DESCENT and room - asked >= _FEWEST_QUERIES
+            if not (may_descend and found.misfit > FAR_OFF + 2 * found.floor):
+                return found.recovery(schooling.reading)
             schooling.limit = min(schooling.limit, room - asked)
         return (yield from schooling.run())
 
@@ -113,7 +108,7 @@ class _Schooling:
         """A layer that is far off is in a minimum that new units do not lead out of."""
         lessons = self.tutor.lessons
         stuck = isinstance(best.student, LayerStudent) and isinstance(lessons.loss, ValueLoss)
-        fresh = stuck and best.misfit > _FAR_OFF + lessons.floor
+        fresh = stuck and best.misfit > FAR_OFF + lessons.floor
         name = f"attempt {number}"
         start = self._fresh(name) if fresh else best.student
         return self.tutor.attempt(start, name, fresh=fresh, small_heads=number % 2 == 0)
@@ -156,7 +151,8 @@ class _Schooling:
         if error is not None:
             return evidence.is_pinned(error) and error <= (self.target.tolerance or error)
         # Only the function is left to gain, unless a better fit would show a layer's insides.
-        hopeful = isinstance(fit.student, LayerStudent) and not fit.explains
+        small = self.target.unknowns <= newton.MOST_UNKNOWNS
+        hopeful = isinstance(fit.student, LayerStudent) and small and not fit.explains
         good = fit.misfit < (self.target.tolerance or evidence.GOOD_FUNCTION)
         return good and not (hopeful or self.tutor.lessons.are_coarse)
 

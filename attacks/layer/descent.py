@@ -4,6 +4,7 @@ The RMS, and not its square, so that the gradient keeps its size as the fit impr
 fixed weight then empties spare units to the end, and leaves an exact fit exact.
 """
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -41,8 +42,12 @@ def descend(
     target: Target,
     stage: str,
     penalty: Callable[[Array], Array],
+    move: Callable[[Array, Array], object] = operator.isub,
 ) -> Array:
-    """The new `theta`. `penalty` gives the gradient of one. `stage` must be unique in a run."""
+    """The new `theta`. `penalty` gives the gradient of one. `stage` must be unique in a run.
+
+    `move(theta, step)` takes each step, in place.
+    """
     theta, soap, residuals = (
         student.theta.astype(np.float32),
         Soap(student.blocks()),
@@ -66,7 +71,7 @@ def descend(
                 usual += (size - usual) * (1 - _LEVEL_MEMORY if step > 1 else 1)
                 gradient /= 2 * max(usual[0], size / _STEEPEST, 1e-20)
                 direction = soap.direction(gradient + penalty(theta), step)
-                theta -= schedule.rate_at(step) * direction
+                move(theta, schedule.rate_at(step) * direction)
             if step % _REPORT_EVERY == 0:
                 target.progress(stage, step, schedule.steps)
         done[0] = step

@@ -86,6 +86,16 @@ def _are_too_few(lessons: Lessons, student: Student) -> bool:
     return told < _ENOUGH_PER_UNKNOWN * len(student.theta)
 
 
+def left_open(cause: str) -> AttackFailure:
+    advice = "a larger --max-queries, for a closer copy"
+    return AttackFailure("estimate", cause, advice, CauseCode.UNDETERMINED)
+
+
+def too_large() -> AttackFailure:
+    most = newton.MOST_UNKNOWNS
+    return left_open(f"a layer of over {most:,} weights is judged by its function alone")
+
+
 def misses_the_answers(misfit: float, floor: float) -> AttackFailure:
     cause = (
         f"the fit misses the answers by {misfit:.2g} of their spread, and their own "
@@ -96,6 +106,8 @@ def misses_the_answers(misfit: float, floor: float) -> AttackFailure:
 
 def _doubt(fit: Fit, error: float | None, lessons: Lessons) -> AttackFailure:
     of_values, is_layer = isinstance(lessons.loss, ValueLoss), isinstance(fit.student, LayerStudent)
+    if is_layer and len(fit.student.theta) > newton.MOST_UNKNOWNS and fit.misfit < GOOD_FUNCTION:
+        return too_large()
     if not fit.explains:
         cause = "the fit gets too many of the labels wrong"
         if of_values:
@@ -110,6 +122,5 @@ def _doubt(fit: Fit, error: float | None, lessons: Lessons) -> AttackFailure:
     elif not of_values:
         cause = "labels cannot pin the weights down"
     else:
-        cause = f"a layer of over {newton.MOST_UNKNOWNS:,} weights is judged by its function alone"
-    advice = "a larger --max-queries, for a closer copy"
-    return AttackFailure("estimate", cause, advice, CauseCode.UNDETERMINED)
+        return too_large()
+    return left_open(cause)

@@ -11,6 +11,7 @@ from attacks.layer import newton, widening
 from attacks.layer.descent import Rates, descend
 from attacks.layer.lessons import Lessons
 from attacks.layer.losses import ValueLoss
+from attacks.layer.reflection import reflected
 from attacks.layer.rotary import with_planes_righted
 from attacks.layer.soap import Array
 from attacks.layer.student import LayerStudent, Student
@@ -25,10 +26,12 @@ _WIDE = Rates(steps=2000, rate=1e-2, fall=30)
 _WIDE_POOLED = Rates(steps=2800, rate=1e-2, fall=100)
 _NARROW = Rates(steps=700, rate=3e-3, fall=10)
 _SETTLE = Rates(steps=500, rate=1e-3, fall=100, level=0.1)
+_FINE = Rates(steps=1000, rate=1e-3, fall=300, level=0.0)
 _MODULE = Rates(steps=3000, rate=1e-2, fall=100, level=0.5)
-_USUAL_UNKNOWNS = 5000  # a larger student takes more steps, by the root of its size
+_USUAL_UNKNOWNS = 5000  # a larger student takes more steps, by a root of its size
 # On the units' norms. It grows with the numbers in an answer, as the gradient grows clearer.
 _PENALTY, _PENALTY_GROWTH = 1.2e-5, 0.85
+_ALL_PENALTIES = 0.05  # at most: among many units, each gains too little to pay for more
 _DECAY = 2e-4  # of a module's weights, which keeps them as small as trained ones are
 _DECAY_FOR_LABELS = 1e-3  # of all that get the labels right, it picks one with wide margins
 # A module cannot be widened, so it needs more steps. These are cheap up to about this size.
@@ -38,8 +41,11 @@ _ROUNDOFF = 3e-6  # the misfit that float32 arithmetic may leave
 _NEAR = 1.2  # times the floor
 _FEW_WRONG = 0.02  # of the labels, most of which were chosen to be hard
 _WORTH_POLISHING = 1e-3
+FAR_OFF = 0.03
+_FINE_ENOUGH = 3e-4  # for a large layer, which is judged by its function alone
 _GAIN = 1.3  # a polish that gains less is the last
 _MOST_POLISHES = 6
+_MOST_MIRRORS = 3
 
 
 @dataclass(frozen=True)
@@ -98,8 +104,20 @@ class Tutor:
     def _narrowed(self, wide: LayerStudent, layer: Architecture, name: str) -> LayerStudent:
         lessons = self.lessons
         weight = _PENALTY * (lessons.numbers / lessons.counts.sum()) ** _PENALTY_GROWTH
+        weight = min(weight, _ALL_PENALTIES / (wide.layer.kv_heads + wide.layer.ffn))
         schedule = _WIDE_POOLED if lessons.pooled else _WIDE
-        wide = self._descended(wide, schedule, f"{name}/wide", widening.unit_penalty(wide, weight))
+        penalty = widening.unit_penalty(wide, weight)
+        wide = self._descended(wide, schedule, f"{name}/wide", penalty)
+        # A small layer has enough spare neurons to get round a mirror.
+        for number in range(1, 1 + _MOST_MIRRORS * (layer.size > newton.MOST_UNKNOWNS)):
+            misfit = lessons.misfit(wide)
+            other = misfit > FAR_OFF + lessons.floor and reflected(wide, lessons)
+            if not other:
+                break
+            other = self._descended(other, schedule, f"{name}/mirror {number}", penalty)
+            if lessons.misfit(other) > misfit:
+                break
+            wide = other
         narrow = with_planes_righted(widening.narrowed(wide, layer, lessons), lessons)
         narrow = with_planes_righted(self._descended(narrow, _NARROW, f"{name}/narrow"), lessons)
         return self._descended(widening.unmirrored(narrow), _SETTLE, f"{name}/settle")
@@ -111,9 +129,10 @@ class Tutor:
         stage: str,
         penalty: Callable[[Array], Array] | None = None,
     ) -> S:
-        times = max(1.0, self.target.unknowns / _USUAL_UNKNOWNS) ** 0.5
+        is_layer = isinstance(student, LayerStudent)
+        times = max(1.0, self.target.unknowns / _USUAL_UNKNOWNS) ** (0.25 if is_layer else 0.5)
         longer = replace(schedule, steps=round(times * schedule.steps))
-        decay = 0.0 if isinstance(student, LayerStudent) else _DECAY
+        decay = 0.0 if is_layer else _DECAY
         if not isinstance(self.lessons.loss, ValueLoss):
             decay = _DECAY_FOR_LABELS
 
@@ -127,14 +146,24 @@ class Tutor:
         for number in range(1, _MOST_POLISHES + 1):
             if not self._is_worth_polishing(fit):
                 break
-            theta = newton.polish(fit.student, self.lessons, self.target, f"{name}/polish {number}")
-            before, fit = fit, self.fit_of(fit.student.at(theta))
+            before, fit = fit, self.fit_of(self._polish(fit, f"{name}/polish {number}"))
             if fit.explains or before.misfit < _GAIN * fit.misfit:
-                break
+                return min(before, fit, key=lambda f: f.misfit)
         return fit
 
+    def _polish(self, fit: Fit, stage: str) -> Student:
+        """A student that is too large for second-order steps descends at a rate to suit its misfit."""
+        if len(fit.student.theta) > newton.MOST_UNKNOWNS:
+            return self._descended(
+                fit.student, replace(_FINE, rate=min(fit.misfit, _FINE.rate)), stage
+            )
+        return fit.student.at(newton.polish(fit.student, self.lessons, self.target, stage))
+
     def _is_worth_polishing(self, fit: Fit) -> bool:
-        """Second-order steps gain little until the student is nearly right."""
-        small = len(fit.student.theta) <= newton.MOST_UNKNOWNS
-        near = fit.misfit < _WORTH_POLISHING + 2 * self.lessons.floor
-        return small and near and isinstance(self.lessons.loss, ValueLoss)
+        """Polishing gains little until the student is nearly right."""
+        if not isinstance(self.lessons.loss, ValueLoss):
+            return False
+        beyond = fit.misfit - 2 * self.lessons.floor
+        if len(fit.student.theta) <= newton.MOST_UNKNOWNS:
+            return beyond < _WORTH_POLISHING
+        return isinstance(fit.student, LayerStudent) and _FINE_ENOUGH < beyond < FAR_OFF

@@ -79,8 +79,10 @@ def unit_penalty(student: LayerStudent, weight: float) -> Callable[[Array], Arra
 def narrowed(student: LayerStudent, layer: Architecture, lessons: Lessons) -> LayerStudent:
     """The units that matter most, with their outputs fitted to stand in for the others'."""
     wide, weights = student.layer, student.named(student.theta.astype(np.float64))
-    pooled, hidden = _seen(student, lessons)
-    groups = _merge_heads(wide, layer.kv_heads, weights, pooled)
+    pooled, hidden = _seen(student, lessons, with_heads=wide.heads > layer.heads)
+    groups = np.arange(layer.kv_heads)
+    if wide.heads > layer.heads:
+        groups = _merge_heads(wide, layer.kv_heads, weights, pooled)
     neurons, mirrored = np.arange(0), {}
     if layer.ffn:
         given = hidden @ weights[DOWN + "weight"].T
@@ -96,7 +98,7 @@ def narrowed(student: LayerStudent, layer: Architecture, lessons: Lessons) -> La
 
 def unmirrored(student: LayerStudent) -> LayerStudent:
     layer, weights = student.layer, student.named(student.theta.copy())
-    if layer.ffn:
+    if MIRRORED in weights:
         signs = np.where(weights.pop(MIRRORED) > 0.5, -1, 1)
         signs = np.append(signs, np.ones(layer.ffn * layer.gated))
         weights[UP + "weight"] *= signs[:, None]
@@ -122,17 +124,18 @@ def _places(
     return {name: place for name, place in places.items() if name in layer.shapes()}
 
 
-def _seen(student: LayerStudent, lessons: Lessons) -> tuple[Floats, ...]:
+def _seen(student: LayerStudent, lessons: Lessons, *, with_heads: bool) -> tuple[Floats, ...]:
     """Per token: each head's average of the tokens, and the neurons' outputs."""
     layer = student.layer
-    wanted = _TOKENS_PER_UNKNOWN * max(layer.heads * layer.dim, layer.ffn)
+    wanted = _TOKENS_PER_UNKNOWN * max(layer.heads * layer.dim * with_heads, layer.ffn)
     normed = layer.norm != "none" and layer.norm_position == "pre"
     units = 1.0 if normed else torch.tensor(student.sizes.features)
     parts = []
     for X, _ in lessons.chunks(torch.float32, min(1.0, wanted / lessons.counts.sum())):
         seen: dict[str, torch.Tensor] = {}
         student.outputs(torch.tensor(student.theta), X, seen)
-        pooled = torch.einsum("hijn,djn->inhd", seen["attention"], seen[QKV]).flatten(0, 1)
+        attention = seen["attention"] if with_heads else seen["attention"][:0]
+        pooled = torch.einsum("hijn,djn->inhd", attention, seen[QKV]).flatten(0, 1)
         hidden = seen.get(DOWN, seen[QKV][:0]).flatten(1).T
         parts.append((pooled / units, hidden))
     return tuple(torch.cat(x).double().numpy() for x in zip(*parts, strict=True))

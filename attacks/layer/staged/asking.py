@@ -40,6 +40,9 @@ class Asker:
     def __init__(self, target: Target, layer: Architecture, noise: float) -> None:
         self.target, self.layer, self._noise = target, layer, noise
         self.units, self.asked = units_of(target), 0
+        if layer.norm != "none":  # a norm mixes the features, so they must share one unit
+            self.units = np.full(layer.dim, rms(self.units))
+        self._subtracts = layer.residual and layer.norm == "none"
         self.largest = _BELOW_CAP * (target.max_norm or np.inf) / np.linalg.norm(self.units)
         self.span = min(layer.dim, _SPAN * layer.head_dim)
 
@@ -53,29 +56,33 @@ class Asker:
         ((_, X),) = reply.queries.by_length()
         Y, rounding = (x.reshape(X.shape) for x in (reply.answers.values, reply.rounding))
         error = np.sqrt(np.mean(rounding**2, axis=(1, 2)) + self._noise**2)
-        return Answered(X / self.units, Y - X if self.layer.residual else Y, error)
+        return Answered(X / self.units, Y - X if self._subtracts else Y, error)
 
     def sphere(self, name: str, *shape: int) -> Floats:
         """Random tokens of size 1."""
-        tokens = self.target.random(name).normal(size=(*shape, self.layer.dim))
-        return np.asarray(tokens / np.sqrt(np.mean(tokens**2, axis=-1, keepdims=True)))
+        return _of_size_one(self.target.random(name).normal(size=(*shape, self.layer.dim)))
+
+    def steps(self, name: str, count: int) -> Floats:
+        """Random δ of size 1, within one subspace."""
+        axes = np.linalg.qr(self.sphere("directions", self.span).T)[0]
+        return _of_size_one(self.sphere(f"{name}/delta", count) @ axes @ axes.T)
 
     def pairs(self, name: str, count: int, size: float, ratio: float) -> Asking[Answered]:
-        d, t = self.layer.dim, self.sphere(name, count)
-        axes = np.linalg.qr(self.sphere("directions", self.span).T)[0]
-        delta = self.sphere(f"{name}/delta", count) @ axes @ axes.T
-        delta *= ratio * d**0.5 / np.linalg.norm(delta, axis=1, keepdims=True)
-        return (
-            yield from self.ask(
-                name, size / np.hypot(1, ratio) * np.stack([t + delta, t - delta], 1)
-            )
-        )
+        t, delta = self.sphere(name, count), ratio * self.steps(name, count)
+        X = np.stack([t + delta, t - delta], axis=1)
+        return (yield from self.ask(name, size / np.hypot(1, ratio) * X))
 
     def sequences(self, name: str, count: int, length: int, size: float) -> Asking[Answered]:
         high = min(_SIZES[1] * size, self.largest)
         low = min(_SIZES[0] * size, _LEAST_OF_CAP * high)
-        sizes = np.exp(self.target.random(f"{name}/sizes").uniform(np.log(low), np.log(high), count))
+        sizes = np.exp(
+            self.target.random(f"{name}/sizes").uniform(np.log(low), np.log(high), count)
+        )
         return (yield from self.ask(name, sizes[:, None, None] * self.sphere(name, count, length)))
+
+
+def _of_size_one(tokens: Floats) -> Floats:
+    return np.asarray(tokens / np.sqrt(np.mean(tokens**2, axis=-1, keepdims=True)))
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from torch import Tensor
 from attacks.layer.staged.asking import Answered
 from attacks.layer.staged.quasi_newton import Named, Problem
 from attacks.layer.staged.scores import uniform_attention
-from attacks.layer.staged.values import Heads
+from attacks.layer.staged.values import Heads, Pairs, output_projection
 from attention_core.models.architecture import OUT, QKV, Architecture
 from attention_core.models.network import Tensors
 from attention_core.numbers import Floats, rms
@@ -36,10 +36,12 @@ class BlockFit(Problem):
         return misses
 
 
-def joined(layer: Architecture, scores: Tensors, heads: Heads, c: Floats) -> dict[str, Floats]:
+def joined(
+    layer: Architecture, scores: Tensors, heads: Heads, pairs: Pairs, c: Floats
+) -> dict[str, Floats]:
     """The block's weights, from the earlier stages."""
     weights = {QKV + "weight": np.vstack([scores[QKV + "weight"], heads.values])}
-    weights[OUT + "weight"] = heads.outputs
+    weights[OUT + "weight"] = output_projection(layer, heads.a, heads.values, pairs)
     if layer.bias:
         weights[QKV + "bias"] = np.append(scores[QKV + "bias"], np.zeros(len(heads.values)))
         weights[OUT + "bias"] = c

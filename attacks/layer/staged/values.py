@@ -26,6 +26,7 @@ from attacks.conversation import Target
 from attention_core.models.architecture import Architecture
 from attention_core.numbers import Floats
 
+_PAIRS_PER_DIM, _PAIRS_PER_HEAD = 1.8, 100
 _ROTATION_STEPS = 200
 _TURNS = 7
 _SCATTER = 6  # times the median, which normal errors hardly ever reach
@@ -44,9 +45,14 @@ class Pairs:
 class Heads:
     """The heads of a group are neighbours."""
 
-    outputs: Floats  # the output projection
+    a: Floats  # (heads, queries)
     values: Floats  # the value projection
     read_outs: list[tuple[Floats, Floats]]  # P and PM, such that P y = PM Σ_j α_ij x_j for one head
+
+
+def pair_count(layer: Architecture) -> int:
+    """Step 1 needs more queries for more heads, and step 3 more than the dimension."""
+    return int(max(_PAIRS_PER_DIM * layer.dim, _PAIRS_PER_HEAD * (layer.heads + 2)))
 
 
 def value_maps(layer: Architecture, M: Floats, pairs: Pairs, target: Target) -> Heads:
@@ -61,10 +67,17 @@ def value_maps(layer: Architecture, M: Floats, pairs: Pairs, target: Target) -> 
         shares.append(a)
         apart.append((whitened @ read_outs).T)
     order, bases = _grouped([P @ M for P in apart], layer)
-    per_head = bases.repeat(layer.heads // layer.kv_heads, axis=0)
-    mixed = [shares[h][:, None] * (pairs.delta @ V.T) for h, V in zip(order, per_head, strict=True)]
-    outputs = np.linalg.lstsq(np.hstack(mixed), pairs.u)[0].T
-    return Heads(outputs, np.concatenate(bases), [(apart[h], apart[h] @ M) for h in order])
+    read_outs = [(apart[h], apart[h] @ M) for h in order]
+    return Heads(np.array(shares)[order], np.concatenate(bases), read_outs)
+
+
+def output_projection(layer: Architecture, a: Floats, values: Floats, pairs: Pairs) -> Floats:
+    """The one that explains the pairs, with these a_h and this value projection."""
+    per_head = values.reshape(layer.kv_heads, -1, layer.dim).repeat(
+        layer.heads // layer.kv_heads, 0
+    )
+    mixed = np.hstack(list(a[:, :, None] * (pairs.delta @ per_head.mT)))
+    return np.asarray(np.linalg.lstsq(mixed, pairs.u)[0].T)
 
 
 def _whitening(rows: Floats, count: int) -> Floats:
