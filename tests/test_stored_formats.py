@@ -89,6 +89,18 @@ def test_a_stored_class_keeps_its_keys_models_and_charges(tmp_path):
     )
 
 
+def test_a_stored_class_keeps_its_levels_and_verdicts(tmp_path):
+    with serving(shutil.copytree(STORED / "class-levels", tmp_path / "class"), ["a"]) as client:
+        reply = client.get("/v1/levels", headers={"X-API-Key": "key_of_the_fixture"})
+    found = [(x["solved"], x["tries_left"], x["quota_remaining"]) for x in reply.json()["levels"]]
+    assert found == [(True, 1, 200), (False, 5, 4)]
+
+
+def test_a_stored_audit_gives_its_report(tmp_path):
+    assert extractor("report", shutil.copytree(STORED / "audit", tmp_path / "audit")).status == 0
+    assert "--precision float32 --quota 6" in (tmp_path / "audit/report.html").read_text()
+
+
 def test_a_stored_model_file_keeps_its_meaning():
     heads = json.loads((STORED / "truth.json").read_text())["heads"]
     output = evaluate(load_model(STORED / "truth.json"), [[[1, 0, 0]]], "digits:40")

@@ -152,7 +152,7 @@ class Tutor:
         return fit
 
     def _polish(self, fit: Fit, stage: str) -> Student:
-        """A student that is too large for second-order steps descends at a rate to suit its misfit."""
+        """One that is too large for second-order steps descends, at a rate to suit its misfit."""
         if len(fit.student.theta) > newton.MOST_UNKNOWNS:
             return self._descended(
                 fit.student, replace(_FINE, rate=min(fit.misfit, _FINE.rate)), stage

@@ -1,5 +1,7 @@
 """The staged route, on blocks that are just large enough for it."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -86,6 +88,9 @@ def test_a_wrong_mask_shows_nothing():
 def test_a_stored_run_recovers_offline(tmp_path):
     victim = Victim(truth := block(), "float32")
     result = extractor.attack(victim, tmp_path, architecture=BLOCK, max_queries=1200)
+    record = json.loads((tmp_path / "run.json").read_text())
+    record["settings"]["seed"] = 12345  # as another release might draw other queries
+    (tmp_path / "run.json").write_text(json.dumps(record))
     offline = command("recover", tmp_path, "--json").json
     assert (offline["conclusion"], offline["queries"]) == ("weights", result.queries)
     assert score(truth, result.model).passes()

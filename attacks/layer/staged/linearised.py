@@ -83,4 +83,4 @@ def _slopes(asker: Asker, name: str, t: Floats) -> Asking[tuple[Floats, Floats]]
     steps, moves = (x[:, 0] - x[:, 1] for x in (pairs.X, pairs.Y))
     misses = np.linalg.norm(steps @ np.linalg.lstsq(steps, moves)[0] - moves, axis=1)
     kept = misses <= np.quantile(misses, _KEPT)
-    return np.linalg.lstsq(steps[kept], moves[kept])[0].T, JA
+    return np.linalg.lstsq(steps[kept], moves[kept])[0].T, np.asarray(JA, np.float64)

@@ -67,8 +67,8 @@ def value_maps(layer: Architecture, M: Floats, pairs: Pairs, target: Target) -> 
         shares.append(a)
         apart.append((whitened @ read_outs).T)
     order, bases = _grouped([P @ M for P in apart], layer)
-    read_outs = [(apart[h], apart[h] @ M) for h in order]
-    return Heads(np.array(shares)[order], np.concatenate(bases), read_outs)
+    in_order = [(apart[h], apart[h] @ M) for h in order]
+    return Heads(np.array(shares)[order], np.concatenate(bases), in_order)
 
 
 def output_projection(layer: Architecture, a: Floats, values: Floats, pairs: Pairs) -> Floats:
