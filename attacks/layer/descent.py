@@ -41,16 +41,17 @@ def descend(
     schedule: Rates,
     target: Target,
     stage: str,
-    penalty: Callable[[Array], Array],
+    penalty: Callable[[Array], Array] = np.zeros_like,
     move: Callable[[Array, Array], object] = operator.isub,
+    frozen: tuple[str, ...] = (),
 ) -> Array:
     """The new `theta`. `penalty` gives the gradient of one. `stage` must be unique in a run.
 
-    `move(theta, step)` takes each step, in place.
+    `move(theta, step)` takes each step, in place. Weights with a `frozen` stem stay as they are.
     """
     theta, soap, residuals = (
         student.theta.astype(np.float32),
-        Soap(student.blocks()),
+        Soap(student.blocks(frozen)),
         lessons.of(student),
     )
     tensor, done, usual = torch.from_numpy(theta).requires_grad_(), np.zeros(1, int), np.zeros(1)

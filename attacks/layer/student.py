@@ -80,11 +80,18 @@ class Student(ABC):
         parts = (theta * self._scales).split(self._sizes)
         return {n: x.view(s) for (n, s), x in zip(self._shapes.items(), parts, strict=True)}
 
-    def blocks(self) -> list[Integers]:
+    def by_stem(self, values: Mapping[str, float]) -> NDArray[np.float32]:
+        """A vector like `theta`: the value of the stem that starts each weight's name, or 1."""
+        vector = np.ones(len(self.theta), np.float32)
+        for name, part in self.named(vector).items():
+            part *= next((value for stem, value in values.items() if name.startswith(stem)), 1.0)
+        return vector
+
+    def blocks(self, without: tuple[str, ...] = ()) -> list[Integers]:
         """The positions in `theta` of each matrix, with its bias as one more column."""
         named, blocks = self.named(np.arange(len(self.theta))), []
         for name in list(named):
-            if name in named:
+            if name in named and not name.startswith(without):
                 matrix = np.atleast_1d(named.pop(name).squeeze())
                 matrix, bias = matrix.reshape(len(matrix), -1), name.removesuffix("weight") + "bias"
                 if bias in named and named[bias].shape == matrix.shape[:1]:

@@ -90,7 +90,7 @@ def narrowed(student: LayerStudent, layer: Architecture, lessons: Lessons) -> La
         weights[DOWN + "weight"][:, neurons] = fitted[: layer.ffn].T
         if layer.bias:
             weights[DOWN + "bias"] += fitted[-1]
-        mirrored[MIRRORED] = np.zeros(layer.ffn)
+        mirrored[MIRRORED] = weights.pop(MIRRORED, np.zeros(wide.ffn))[neurons]
     places = _places(wide, groups, neurons)
     kept = {name: array[places.get(name, ...)] for name, array in weights.items()}
     return student.changed(layer, kept | mirrored)

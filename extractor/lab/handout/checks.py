@@ -164,6 +164,11 @@ def _predict(function: Function) -> None:
         "This is the last head alone.": outputs(W[1:], v[1:], X),
         "These scores have no factor 1 / sqrt(d).": outputs(W / 3**0.5, v, X),
     }
+    scores = np.exp(np.einsum("nia,hab,nb->nhi", X, W, X[:, -1]))
+    for axis in (0, 1):
+        alpha = scores / scores.sum(axis=axis, keepdims=True)
+        said = f"The softmax runs over the tokens, not the {('sequences', 'heads')[axis]}."
+        mistakes[said] = np.einsum("nhi,nia,ha->n", alpha, X, v)
     _expect("the output", function(W, v, X), outputs(W, v, X), mistakes)
 
 

@@ -1,0 +1,112 @@
+"""The norms and neurons of a whole post-norm layer, from queries of one token.
+
+For one large token x, the first norm gets (I + M) x, which is known by now. So the rest of the
+layer is a network of one hidden layer whose inputs can be chosen, and a student descends on it.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from attacks.conversation import Asking, Target
+from attacks.layer import widening
+from attacks.layer.descent import Rates, descend
+from attacks.layer.soap import Array
+from attacks.layer.staged.asking import Asker
+from attacks.layer.staged.vectors import Vectors, round_sizes
+from attacks.layer.student import LayerStudent, Sizes, drawn
+from attention_core.models.architecture import DOWN, NORM1, NORM2, OUT, QKV, UP, Architecture
+from attention_core.numbers import Floats, rms
+from attention_core.torch_layer import MIRRORED
+
+# Tuned on layer 0 of all-MiniLM-L6-v2.
+_FINDING = Rates(steps=1100, rate=5e-3, fall=3, level=0.8)
+_SHARPENING = Rates(steps=1000, rate=3e-3, fall=15, level=0.4)
+_NARROW = Rates(steps=400, rate=6e-4, fall=3, level=0.3)
+_SETTLE = Rates(steps=600, rate=3e-4, fall=30, level=0.1)
+_RATES = {MIRRORED: 3.0, NORM1: 3.0, NORM2: 3.0}  # times the usual rate
+_WIDER = 4 / 3
+_LEAN = 8.0  # at most, in standard deviations of a neuron's input
+_LARGE = 100.0  # tokens, so that the attention's offset does not count
+
+
+def neurons(asker: Asker, A: Floats, count: int) -> Asking[LayerStudent]:
+    """From `count` queries. `A` is I + M. The student's own attention is a stub that adds 0."""
+    target, lessons, d = asker.target, Vectors(), asker.layer.dim
+    to_tokens = _LARGE * np.linalg.pinv(A, 1e-3).T
+
+    def ask(name: str, directions: Floats) -> Asking[None]:
+        for number, size in enumerate(round_sizes(count // 2, d)):
+            rng = target.random(f"{name}/{number}")
+            leaning = rng.uniform(0, _LEAN, (size, 1)) * rng.choice(directions, size)
+            tokens = (rng.normal(size=(size, d)) + leaning) @ to_tokens
+            answered = yield from asker.ask(f"{name}/{number}", tokens[:, None])
+            lessons.add(answered.X[:, 0].dot(A.T / _LARGE)[:, None], answered.Y)
+
+    yield from ask("neurons", np.zeros((1, d)))
+    stub = replace(asker.layer, heads=1, kv_heads=1, head_dim=2)
+    student = _first_student(stub, target, lessons.some_outputs)
+    student = _descended(student, lessons, _FINDING, target, "finding the neurons", tamed=True)
+    # A neuron that rarely fires on random inputs may matter most on real ones.
+    yield from ask("rare neurons", _directions(student))
+    student = _descended(student, lessons, _SHARPENING, target, "sharpening the neurons")
+    student = widening.narrowed(student, stub, lessons)
+    student = _descended(student, lessons, _NARROW, target, "dropping spare neurons")
+    student = widening.unmirrored(student)
+    return _descended(student, lessons, _SETTLE, target, "settling the neurons")
+
+
+def _first_student(layer: Architecture, target: Target, Y: Floats) -> LayerStudent:
+    wide, size = replace(layer, ffn=int(_WIDER * layer.ffn)), rms(Y)
+    weights = drawn(wide.shapes(), target.random("start"))
+    weights[OUT + "weight"] *= 0
+    weights[DOWN + "weight"] *= 0.04  # small neurons turn towards the true ones before they grow
+    weights[UP + "weight"] *= 1.4
+    weights[UP + "bias"] -= 1  # trained neurons are mostly off, so fewer get the wrong sign
+    weights[NORM2 + "weight"] = Y.std(axis=0) / size
+    weights[NORM2 + "bias"] = Y.mean(axis=0) / size
+    weights[MIRRORED] = np.zeros(wide.ffn)
+    return LayerStudent(wide, weights, Sizes(np.ones(layer.dim), size))
+
+
+def _directions(student: LayerStudent) -> Floats:
+    """Those in which each neuron's input grows."""
+    weights = student.named(student.theta)
+    rows = weights[UP + "weight"] * weights[NORM1 + "weight"]
+    rows = np.where(weights[MIRRORED][:, None] > 0.5, -rows, rows)
+    return np.asarray(rows / (np.linalg.norm(rows, axis=1, keepdims=True) + 1e-30))
+
+
+def _descended(
+    student: LayerStudent,
+    lessons: Vectors,
+    schedule: Rates,
+    target: Target,
+    stage: str,
+    *,
+    tamed: bool = False,
+) -> LayerStudent:
+    rates = student.by_stem(_RATES)
+
+    def move(theta: Array, step: Array) -> None:
+        theta -= rates * step
+        if tamed:
+            _tame(student.named(theta))
+
+    return student.at(
+        descend(student, lessons, schedule, target, stage, move=move, frozen=(QKV, OUT))
+    )
+
+
+def _tame(weights: dict[str, Array]) -> None:
+    """Noisy steps inflate the neurons, until a smooth activation is too sharp to fit with."""
+    gain = np.sqrt(
+        np.mean(weights[NORM1 + "weight"] ** 2)
+    )  # the second norm hides this common factor
+    for name in (NORM1 + "weight", NORM1 + "bias", DOWN + "weight", DOWN + "bias"):
+        weights[name] /= gain
+    weights[UP + "weight"] *= gain
+    sizes = np.linalg.norm(weights[UP + "weight"] * weights[NORM1 + "weight"], axis=1)
+    shrink = np.minimum(1, 1 / sizes)
+    weights[UP + "weight"] *= shrink[:, None]
+    weights[UP + "bias"] *= shrink
