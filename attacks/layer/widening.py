@@ -79,18 +79,16 @@ def unit_penalty(student: LayerStudent, weight: float) -> Callable[[Array], Arra
 def narrowed(student: LayerStudent, layer: Architecture, lessons: Lessons) -> LayerStudent:
     """The units that matter most, with their outputs fitted to stand in for the others'."""
     wide, weights = student.layer, student.named(student.theta.astype(np.float64))
-    pooled, hidden = _seen(student, lessons, with_heads=wide.heads > layer.heads)
-    groups = np.arange(layer.kv_heads)
-    if wide.heads > layer.heads:
-        groups = _merge_heads(wide, layer.kv_heads, weights, pooled)
+    pooled, hidden = _seen(student, lessons)
+    groups = _merge_heads(wide, layer.kv_heads, weights, pooled)
     neurons, mirrored = np.arange(0), {}
     if layer.ffn:
         given = hidden @ weights[DOWN + "weight"].T
-        neurons, fitted = _best_subset(hidden[:, :, None], given, layer.ffn, layer.bias)
+        neurons, fitted = best_subset(hidden[:, :, None], given, layer.ffn, layer.bias)
         weights[DOWN + "weight"][:, neurons] = fitted[: layer.ffn].T
         if layer.bias:
             weights[DOWN + "bias"] += fitted[-1]
-        mirrored[MIRRORED] = weights.pop(MIRRORED, np.zeros(wide.ffn))[neurons]
+        mirrored[MIRRORED] = np.zeros(layer.ffn)
     places = _places(wide, groups, neurons)
     kept = {name: array[places.get(name, ...)] for name, array in weights.items()}
     return student.changed(layer, kept | mirrored)
@@ -98,7 +96,7 @@ def narrowed(student: LayerStudent, layer: Architecture, lessons: Lessons) -> La
 
 def unmirrored(student: LayerStudent) -> LayerStudent:
     layer, weights = student.layer, student.named(student.theta.copy())
-    if MIRRORED in weights:
+    if layer.ffn:
         signs = np.where(weights.pop(MIRRORED) > 0.5, -1, 1)
         signs = np.append(signs, np.ones(layer.ffn * layer.gated))
         weights[UP + "weight"] *= signs[:, None]
@@ -124,18 +122,17 @@ def _places(
     return {name: place for name, place in places.items() if name in layer.shapes()}
 
 
-def _seen(student: LayerStudent, lessons: Lessons, *, with_heads: bool) -> tuple[Floats, ...]:
+def _seen(student: LayerStudent, lessons: Lessons) -> tuple[Floats, ...]:
     """Per token: each head's average of the tokens, and the neurons' outputs."""
     layer = student.layer
-    wanted = _TOKENS_PER_UNKNOWN * max(layer.heads * layer.dim * with_heads, layer.ffn)
+    wanted = _TOKENS_PER_UNKNOWN * max(layer.heads * layer.dim, layer.ffn)
     normed = layer.norm != "none" and layer.norm_position == "pre"
     units = 1.0 if normed else torch.tensor(student.sizes.features)
     parts = []
     for X, _ in lessons.chunks(torch.float32, min(1.0, wanted / lessons.counts.sum())):
         seen: dict[str, torch.Tensor] = {}
         student.outputs(torch.tensor(student.theta), X, seen)
-        attention = seen["attention"] if with_heads else seen["attention"][:0]
-        pooled = torch.einsum("hijn,djn->inhd", attention, seen[QKV]).flatten(0, 1)
+        pooled = torch.einsum("hijn,djn->inhd", seen["attention"], seen[QKV]).flatten(0, 1)
         hidden = seen.get(DOWN, seen[QKV][:0]).flatten(1).T
         parts.append((pooled / units, hidden))
     return tuple(torch.cat(x).double().numpy() for x in zip(*parts, strict=True))
@@ -153,7 +150,7 @@ def _merge_heads(wide: Architecture, count: int, weights: Named, pooled: Floats)
     outputs = weights[OUT + "weight"].reshape(d, G, -1, k)
     pooled = pooled.reshape(len(pooled), G, -1, d)
     given = np.einsum("ngmd,gkd,egmk->ne", pooled, values, outputs, optimize=True)
-    groups, fitted = _best_subset(pooled.reshape(len(pooled), G, -1), given, count, wide.bias)
+    groups, fitted = best_subset(pooled.reshape(len(pooled), G, -1), given, count, wide.bias)
     if wide.bias:  # a value's bias passes through the softmax unchanged
         value_bias = weights[QKV + "bias"][start:].reshape(G, k)
         weights[OUT + "bias"] += fitted[-1] + np.einsum("gk,egmk->e", value_bias, outputs)
@@ -168,9 +165,7 @@ def _merge_heads(wide: Architecture, count: int, weights: Named, pooled: Floats)
     return groups
 
 
-def _best_subset(
-    features: Floats, y: Floats, count: int, constant: bool
-) -> tuple[Integers, Floats]:
+def best_subset(features: Floats, y: Floats, count: int, constant: bool) -> tuple[Integers, Floats]:
     """Backward elimination. `features` is (rows, units, columns of a unit).
 
     It returns the units that remain, and the coefficients of their columns and of the constant.

@@ -9,6 +9,7 @@ import torch
 from attacks.layer import search
 from attacks.layer.lessons import Lessons
 from attacks.layer.losses import Answered, ValueLoss
+from attacks.layer.reflection import reflected
 from attacks.layer.rotary import with_planes_righted
 from attacks.layer.student import LayerStudent, Sizes
 from attention_core import LayerModel, evaluate
@@ -171,3 +172,18 @@ def test_an_attack_never_gets_a_modules_weights(monkeypatch):
     monkeypatch.setattr(search.Tutor, "attempt", spy)
     attack(Victim(owner), architecture=lambda: owner, max_queries=400)
     assert seen and not any(tensor.any() for tensor in seen) and owner[0].weight.any()
+
+
+def test_a_mirrored_direction_is_found_and_undone():
+    truth = layer(ENCODER, dim=12, ffn=24)
+    truth.tensors["norm2.weight"][:] = 1
+    X = np.random.default_rng(0).normal(size=(600, 3, 12))
+    y = truth.batch_outputs(X)
+    lessons = Lessons([Answered(X, y, 0 * y)], ValueLoss("none", "none", None))
+    e = np.tile([1, -1], 6) / 12**0.5
+    mirror, weights = np.eye(12) - 2 * np.outer(e, e), dict(truth.tensors)
+    for name in ("self_attn.out_proj.weight", "self_attn.out_proj.bias"):
+        weights[name] = mirror @ weights[name]
+    weights["linear1.weight"] = weights["linear1.weight"] @ mirror
+    student = LayerStudent(truth.architecture, weights, Sizes(np.ones(12), 1.0))
+    assert lessons.misfit(reflected(student, lessons)) < 0.8 * lessons.misfit(student)

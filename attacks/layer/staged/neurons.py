@@ -4,29 +4,34 @@ For one large token x, the first norm gets (I + M) x, which is known by now. So 
 layer is a network of one hidden layer whose inputs can be chosen, and a student descends on it.
 """
 
+import math
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from attacks.conversation import Asking, Target
-from attacks.layer import widening
 from attacks.layer.descent import Rates, descend
 from attacks.layer.soap import Array
 from attacks.layer.staged.asking import Asker
+from attacks.layer.staged.pruning import pruned
 from attacks.layer.staged.vectors import Vectors, round_sizes
-from attacks.layer.student import LayerStudent, Sizes, drawn
+from attacks.layer.student import LayerStudent, Named, Sizes, drawn
 from attention_core.models.architecture import DOWN, NORM1, NORM2, OUT, QKV, UP, Architecture
 from attention_core.numbers import Floats, rms
-from attention_core.torch_layer import MIRRORED
 
 # Tuned on layer 0 of all-MiniLM-L6-v2.
 _FINDING = Rates(steps=1100, rate=5e-3, fall=3, level=0.8)
-_SHARPENING = Rates(steps=1000, rate=3e-3, fall=15, level=0.4)
-_NARROW = Rates(steps=400, rate=6e-4, fall=3, level=0.3)
+_SHARPENING = Rates(steps=800, rate=3e-3, fall=15, level=0.4)
+_COMPLETING = Rates(steps=700, rate=1.5e-3, fall=10, level=0.5)
 _SETTLE = Rates(steps=600, rate=3e-4, fall=30, level=0.1)
-_RATES = {MIRRORED: 3.0, NORM1: 3.0, NORM2: 3.0}  # times the usual rate
-_WIDER = 4 / 3
-_LEAN = 8.0  # at most, in standard deviations of a neuron's input
+_RATES = {NORM1: 3.0, NORM2: 3.0}  # times the usual rate
+_WIDER, _WIDER_AGAIN = 4 / 3, 17 / 16
+_FIRST_SHARE, _RARE_SHARE = 0.4, 0.3  # of the queries
+_SEARCHES = 2  # for lacking neurons, which share the other queries
+_WORST = 0.01  # of the answers
+_ALIKE = 8  # the power of two misses' cosine with which they count for each other
+_LEAN = 10.0  # at most, in standard deviations of a neuron's input
 _LARGE = 100.0  # tokens, so that the attention's offset does not count
 
 
@@ -35,45 +40,78 @@ def neurons(asker: Asker, A: Floats, count: int) -> Asking[LayerStudent]:
     target, lessons, d = asker.target, Vectors(), asker.layer.dim
     to_tokens = _LARGE * np.linalg.pinv(A, 1e-3).T
 
-    def ask(name: str, directions: Floats) -> Asking[None]:
-        for number, size in enumerate(round_sizes(count // 2, d)):
+    def ask(name: str, share: float, directions: Floats) -> Asking[None]:
+        for number, size in enumerate(round_sizes(int(share * count), d)):
             rng = target.random(f"{name}/{number}")
             leaning = rng.uniform(0, _LEAN, (size, 1)) * rng.choice(directions, size)
             tokens = (rng.normal(size=(size, d)) + leaning) @ to_tokens
             answered = yield from asker.ask(f"{name}/{number}", tokens[:, None])
             lessons.add(answered.X[:, 0].dot(A.T / _LARGE)[:, None], answered.Y)
 
-    yield from ask("neurons", np.zeros((1, d)))
+    yield from ask("neurons", _FIRST_SHARE, np.zeros((1, d)))
     stub = replace(asker.layer, heads=1, kv_heads=1, head_dim=2)
     student = _first_student(stub, target, lessons.some_outputs)
     student = _descended(student, lessons, _FINDING, target, "finding the neurons", tamed=True)
     # A neuron that rarely fires on random inputs may matter most on real ones.
-    yield from ask("rare neurons", _directions(student))
+    yield from ask("rare neurons", _RARE_SHARE, _directions(student))
     student = _descended(student, lessons, _SHARPENING, target, "sharpening the neurons")
-    student = widening.narrowed(student, stub, lessons)
-    student = _descended(student, lessons, _NARROW, target, "dropping spare neurons")
-    student = widening.unmirrored(student)
+    # Without the spare ones and the wrong signs, the misses show which neurons are still lacking.
+    for number in range(1, _SEARCHES + 1):
+        student = pruned(student, stub.ffn, lessons)
+        lacking = _of_worst_misses(student, lessons)
+        yield from ask(f"lacking/{number}", (1 - _FIRST_SHARE - _RARE_SHARE) / _SEARCHES, lacking)
+        student = _with_more(student, lacking, target.random(f"more neurons/{number}"))
+        student = _descended(student, lessons, _COMPLETING, target, f"lacking neurons {number}")
+    student = pruned(student, stub.ffn, lessons)
     return _descended(student, lessons, _SETTLE, target, "settling the neurons")
 
 
 def _first_student(layer: Architecture, target: Target, Y: Floats) -> LayerStudent:
     wide, size = replace(layer, ffn=int(_WIDER * layer.ffn)), rms(Y)
-    weights = drawn(wide.shapes(), target.random("start"))
+    weights = _fresh(wide, target.random("start"))
+    weights[NORM2 + "weight"] = Y.std(axis=0) / size
+    weights[NORM2 + "bias"] = Y.mean(axis=0) / size
+    return LayerStudent(wide, weights, Sizes(np.ones(layer.dim), size))
+
+
+def _fresh(layer: Architecture, rng: np.random.Generator) -> Named:
+    weights = drawn(layer.shapes(), rng)
     weights[OUT + "weight"] *= 0
     weights[DOWN + "weight"] *= 0.04  # small neurons turn towards the true ones before they grow
     weights[UP + "weight"] *= 1.4
     weights[UP + "bias"] -= 1  # trained neurons are mostly off, so fewer get the wrong sign
-    weights[NORM2 + "weight"] = Y.std(axis=0) / size
-    weights[NORM2 + "bias"] = Y.mean(axis=0) / size
-    weights[MIRRORED] = np.zeros(wide.ffn)
-    return LayerStudent(wide, weights, Sizes(np.ones(layer.dim), size))
+    return weights
+
+
+def _with_more(student: LayerStudent, directions: Floats, rng: np.random.Generator) -> LayerStudent:
+    wide = replace(student.layer, ffn=int(_WIDER_AGAIN * student.layer.ffn))
+    weights, gain = _fresh(wide, rng), student.named(student.theta)[NORM1 + "weight"]
+    weights[UP + "weight"] = rng.choice(directions, wide.ffn) / gain
+    weights[UP + "bias"] -= 1  # the lacking ones fire more rarely still
+    for name, old in student.named(student.theta).items():
+        weights[name][tuple(map(slice, old.shape))] = old
+    return student.changed(wide, weights)
 
 
 def _directions(student: LayerStudent) -> Floats:
-    """Those in which each neuron's input grows."""
+    """The directions in which each neuron's input grows."""
     weights = student.named(student.theta)
     rows = weights[UP + "weight"] * weights[NORM1 + "weight"]
-    rows = np.where(weights[MIRRORED][:, None] > 0.5, -rows, rows)
+    return _of_length_one(rows)
+
+
+def _of_worst_misses(student: LayerStudent, lessons: Vectors) -> Floats:
+    """Inputs that are missed alike fire the same lacking neuron. Their mean points at it."""
+    theta, worst = torch.tensor(student.theta), []
+    for X, Y in lessons.chunks(torch.float32):
+        misses = (student.outputs(theta, X) - Y)[:, 0]
+        chosen = misses.norm(dim=1).topk(math.ceil(_WORST * len(X))).indices
+        worst.append((X[chosen, 0], misses[chosen]))
+    inputs, ways = (_of_length_one(torch.cat(x).double().numpy()) for x in zip(*worst, strict=True))
+    return _of_length_one((ways @ ways.T).clip(0) ** _ALIKE @ inputs)
+
+
+def _of_length_one(rows: Floats) -> Floats:
     return np.asarray(rows / (np.linalg.norm(rows, axis=1, keepdims=True) + 1e-30))
 
 

@@ -7,7 +7,7 @@
 
 import numpy as np
 
-from attacks.conversation import Asking
+from attacks.conversation import Asking, Target
 from attacks.layer import evidence
 from attacks.layer.descent import Rates, descend
 from attacks.layer.soap import Array
@@ -22,10 +22,12 @@ from attention_core.models.architecture import DOWN, NORM1, NORM2, OUT, QKV, UP,
 from attention_core.numbers import rms
 
 # Tuned on layer 0 of all-MiniLM-L6-v2.
-_SCORES = Rates(steps=1200, rate=3e-3, fall=100, level=0.35)
-_RATE_OF_VALUES = 0.15  # times that of the scores, since they are nearly right
-_TOKENS_PER_NEURON, _SEQUENCES_PER_DIM = 200, 60
-_LENGTH, _SIZES = 6, (0.35, 1.0)
+_SCORES = Rates(steps=1000, rate=6e-3, fall=4, level=0.6)
+_ATTENTION = Rates(steps=1600, rate=1.5e-3, fall=50, level=0.4)
+_RATE_OF_VALUES = 0.4  # times that of the scores, since they are nearly right
+_TOKENS_PER_NEURON, _SEQUENCES_PER_DIM = 200, 100
+_KNOWN = (NORM1, UP, DOWN, NORM2)
+_LENGTH, _SIZES = 4, (0.4, 1.1)
 
 
 def least_queries(layer: Architecture) -> int:
@@ -49,20 +51,32 @@ def fit_whole(asker: Asker, room: int) -> Asking[Found]:
         answered = yield from asker.ask(name, sizes * asker.sphere(name, count, _LENGTH))
         lessons.add(answered.X * asker.units, answered.Y)
 
-    weights, known = drawn(layer.shapes(), target.random("scores")), (NORM1, UP, DOWN, NORM2)
-    weights |= {n: w for n, w in rest.named(rest.theta).items() if n.startswith(known)}
+    weights = drawn(layer.shapes(), target.random("scores"))
+    weights |= {n: w for n, w in rest.named(rest.theta).items() if n.startswith(_KNOWN)}
     weights[QKV + "weight"][-len(values) :], weights[OUT + "weight"] = values, outputs
     student = LayerStudent(layer, weights, Sizes(asker.units, rest.sizes.scores))
-    rates = student.by_stem({OUT + "weight": _RATE_OF_VALUES})
-    student.named(rates)[QKV + "weight"][-len(values) :] = _RATE_OF_VALUES
+    student = _descended(student, lessons, _SCORES, 0.0, target, "finding the scores")
+    student = _descended(
+        student, lessons, _ATTENTION, _RATE_OF_VALUES, target, "settling the heads"
+    )
+    misfit = lessons.misfit(student, 0.1) / rms(np.std(lessons.some_outputs, axis=0))
+    return Found(student.model(), misfit, 0.0, None, evidence.too_large())
+
+
+def _descended(
+    student: LayerStudent,
+    lessons: Vectors,
+    schedule: Rates,
+    rate_of_values: float,
+    target: Target,
+    stage: str,
+) -> LayerStudent:
+    rates = student.by_stem({OUT + "weight": rate_of_values})
+    student.named(rates)[QKV + "weight"][sum(student.layer.qkv_rows[:2]) :] = rate_of_values
 
     def move(theta: Array, step: Array) -> None:
         theta -= rates * step
 
-    theta = descend(
-        student, lessons, _SCORES, target, "finding the scores", move=move, frozen=known
-    )
-    student = student.at(theta)
-    target.checkpoint(student.model())
-    misfit = lessons.misfit(student, 0.1) / rms(np.std(lessons.some_outputs, axis=0))
-    return Found(student.model(), misfit, 0.0, None, evidence.too_large())
+    moved = student.at(descend(student, lessons, schedule, target, stage, move=move, frozen=_KNOWN))
+    target.checkpoint(moved.model())
+    return moved

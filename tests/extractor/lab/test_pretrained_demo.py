@@ -15,6 +15,8 @@ from extractor.lab.pretrained.passages import PASSAGES
 from tests.support.client import extractor
 from victim_server import import_model
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def bert(tmp_path_factory):
