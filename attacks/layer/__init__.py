@@ -11,6 +11,7 @@
 A layer of pretrained size takes another route after step 1 (`staged`).
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -30,6 +31,7 @@ from attacks.layer.losses import ValueLoss
 from attacks.layer.reading import first_round, lessons_from, read
 from attacks.layer.search import CHEAP_UNKNOWNS, FAR_OFF, Fit, Tutor
 from attacks.layer.student import LayerStudent, Student, first_student
+from attention_core.numbers import rms
 
 _NUMBERS_PER_UNKNOWN = 25  # before the first full attempt
 _EARLY_SHARES = (1 / 8, 1 / 4, 1 / 2)  # of those queries, after which there is a quick fit
@@ -37,6 +39,7 @@ _FEWEST_QUERIES = 200
 _SMALLEST_ROUND = 8
 _GROWTH = 3
 _MOST_NUMBERS = 20_000_000  # in all answers, which are kept in memory
+_COARSE = 4e-3  # of the answers' spread: descent copes better with a larger error than stages do
 _MOST_FOR_DESCENT = 100_000  # weights; from a random start it stalls on larger ones
 
 
@@ -44,12 +47,17 @@ def attack(target: Target) -> Asking[NetworkRecovery]:
     first = yield first_round(target)
     with _one_thread():
         schooling = _Schooling(target, first)
+        reading, may_descend = schooling.reading, target.unknowns <= _MOST_FOR_DESCENT
         room = (OPEN_ENDED_LIMIT if target.budget is None else target.budget) - len(first.queries)
-        if target.version >= 2 and (route := staged.route(target, schooling.reading, room)):
-            found, asked = yield from staged.attack(route, target, schooling.reading, room)
-            may_descend = target.unknowns <= _MOST_FOR_DESCENT and room - asked >= _FEWEST_QUERIES
-            if not (may_descend and found.misfit > FAR_OFF + 2 * found.floor):
-                return found.recovery(schooling.reading)
+        route = target.version >= 2 and staged.route(target, reading, room)
+        coarse = (
+            math.hypot(rms(first.rounding), reading.noise) > _COARSE * first.answers.values.std()
+        )
+        if route and not (coarse and may_descend):
+            found, asked = yield from staged.attack(route, target, reading, room)
+            stalled = found.misfit > FAR_OFF + 2 * found.floor
+            if not (stalled and may_descend and room - asked >= _FEWEST_QUERIES):
+                return found.recovery(reading)
             schooling.limit = min(schooling.limit, room - asked)
         return (yield from schooling.run())
 

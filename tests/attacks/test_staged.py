@@ -83,6 +83,12 @@ def test_a_silent_head_is_not_said_to_be_recovered():
     assert attack(truth, 1000).conclusion != "weights"
 
 
+@pytest.mark.parametrize("defence", [{"noise": 30.0}, {"precision": "decimals:0"}], ids=str)
+def test_answers_that_show_nothing_prove_nothing(defence, monkeypatch):
+    monkeypatch.setattr("attacks.layer._MOST_FOR_DESCENT", 0)
+    assert attack(block(output_size=1e-3), 1000, **defence).conclusion == "none"
+
+
 def test_a_wrong_mask_shows_nothing():
     assert attack(block(causal=True), 1000, BLOCK).conclusion == "none"
 

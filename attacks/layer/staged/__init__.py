@@ -6,7 +6,11 @@ one route for an attention block (`block`), and one for a whole post-norm layer 
 
 from collections.abc import Callable
 
-from attacks.conversation import Asking, Target
+from numpy.linalg import LinAlgError
+from scipy.sparse.linalg import ArpackError
+
+from attacks.causes import CauseCode
+from attacks.conversation import Asking, AttackFailure, Target
 from attacks.layer.reading import Reading
 from attacks.layer.staged import block, whole
 from attacks.layer.staged.asking import Asker
@@ -51,4 +55,9 @@ def attack(route: Route, target: Target, reading: Reading, room: int) -> Asking[
     """What it found, and how many queries that took."""
     assert isinstance(target.architecture, Architecture)
     asker = Asker(target, target.architecture, reading.noise)
-    return (yield from route(asker, room)), asker.asked
+    try:
+        return (yield from route(asker, room)), asker.asked
+    except (LinAlgError, ArpackError):
+        cause = "the answers show no heads that could be told apart"
+        advice = "checking the architecture, or --inputs with a sample of real inputs"
+        raise AttackFailure("fit", cause, advice, CauseCode.NO_SIGNAL) from None
