@@ -85,11 +85,12 @@ def test_no_block_escapes_the_checks(page):
 
 
 def flags_of(command):
-    return {flag for parameter in command.params for flag in parameter.opts} | {"--help"}
+    return {flag for p in command.params for flag in (*p.opts, *p.secondary_opts)} | {"--help"}
 
 
 def check_command_line(line):
     """Parse the line as the real program would, and run nothing."""
+    line = line.partition(" > ")[0]
     words = shlex.split(line.removeprefix("docker compose run --rm extractor"), comments=True)
     if words and words[0] in PROGRAMS:
         program, name, *arguments = words

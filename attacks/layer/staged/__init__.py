@@ -13,11 +13,11 @@ from attacks.causes import CauseCode
 from attacks.conversation import Asking, AttackFailure, Target
 from attacks.layer.reading import Reading
 from attacks.layer.staged import block, whole
-from attacks.layer.staged.asking import Asker
-from attacks.layer.staged.found import Found
+from attacks.layer.staged.asking import Prober
+from attacks.layer.staged.found import StagedCopy
 from attention_core.models.architecture import Architecture
 
-Route = Callable[[Asker, int], Asking[Found]]
+Route = Callable[[Prober, int], Asking[StagedCopy]]
 
 # Below these dimensions, descent does as well with fewer queries.
 _LEAST_BLOCK, _LEAST_WHOLE = 48, 128
@@ -51,12 +51,14 @@ def route(target: Target, reading: Reading, room: int) -> Route | None:
     return None
 
 
-def attack(route: Route, target: Target, reading: Reading, room: int) -> Asking[tuple[Found, int]]:
+def attack(
+    route: Route, target: Target, reading: Reading, room: int
+) -> Asking[tuple[StagedCopy, int]]:
     """What it found, and how many queries that took."""
     assert isinstance(target.architecture, Architecture)
-    asker = Asker(target, target.architecture, reading.noise)
+    prober = Prober(target, target.architecture, reading.noise)
     try:
-        return (yield from route(asker, room)), asker.asked
+        return (yield from route(prober, room)), prober.asked
     except (LinAlgError, ArpackError):
         cause = "the answers show no heads that could be told apart"
         advice = "checking the architecture, or --inputs with a sample of real inputs"

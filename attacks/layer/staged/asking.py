@@ -25,18 +25,18 @@ _BELOW_CAP = 0.95
 
 
 @dataclass(frozen=True)
-class Answered:
+class Observed:
     X: Floats  # (queries, length, dim)
     Y: Floats  # the same shape
     error: Floats  # of each sequence's answers, RMS
 
-    def __add__(self, other: "Answered") -> "Answered":
-        return Answered(
+    def __add__(self, other: "Observed") -> "Observed":
+        return Observed(
             *map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True))
         )
 
 
-class Asker:
+class Prober:
     def __init__(self, target: Target, layer: Architecture, noise: float) -> None:
         self.target, self.layer, self._noise = target, layer, noise
         self.units, self.asked = units_of(target), 0
@@ -46,7 +46,7 @@ class Asker:
         self.largest = _BELOW_CAP * (target.max_norm or np.inf) / np.linalg.norm(self.units)
         self.span = min(layer.dim, _SPAN * layer.head_dim)
 
-    def ask(self, name: str, X: Floats) -> Asking[Answered]:
+    def ask(self, name: str, X: Floats) -> Asking[Observed]:
         count, length, d = X.shape
         short = (X.reshape(-1, d) * self.units).astype(np.float32)  # half the bytes on the wire
         tokens = Numbers(self.target.admissible(short.astype(np.float64)))
@@ -56,7 +56,7 @@ class Asker:
         ((_, X),) = reply.queries.by_length()
         Y, rounding = (x.reshape(X.shape) for x in (reply.answers.values, reply.rounding))
         error = np.sqrt(np.mean(rounding**2, axis=(1, 2)) + self._noise**2)
-        return Answered(X / self.units, Y - X if self._subtracts else Y, error)
+        return Observed(X / self.units, Y - X if self._subtracts else Y, error)
 
     def sphere(self, name: str, *shape: int) -> Floats:
         """Random tokens of size 1."""
@@ -67,12 +67,12 @@ class Asker:
         axes = np.linalg.qr(self.sphere("directions", self.span).T)[0]
         return _of_size_one(self.sphere(f"{name}/delta", count) @ axes @ axes.T)
 
-    def pairs(self, name: str, count: int, size: float, ratio: float) -> Asking[Answered]:
+    def pairs(self, name: str, count: int, size: float, ratio: float) -> Asking[Observed]:
         t, delta = self.sphere(name, count), ratio * self.steps(name, count)
         X = np.stack([t + delta, t - delta], axis=1)
         return (yield from self.ask(name, size / np.hypot(1, ratio) * X))
 
-    def sequences(self, name: str, count: int, length: int, size: float) -> Asking[Answered]:
+    def sequences(self, name: str, count: int, length: int, size: float) -> Asking[Observed]:
         high = min(_SIZES[1] * size, self.largest)
         low = min(_SIZES[0] * size, _LEAST_OF_CAP * high)
         sizes = np.exp(
@@ -97,35 +97,35 @@ class OneToken:
         solution = np.linalg.lstsq(np.column_stack([x, np.ones(len(x))]), y)[0]
         return cls(solution[:-1].T, solution[-1])
 
-    def pairs(self, answered: Answered, span: int, *, decided: bool = False) -> Pairs:
+    def pairs(self, answered: Observed, span: int, *, decided: bool = False) -> Pairs:
         first, second = answered.X[:, 0], answered.X[:, 1]
         u = answered.Y[:, 1] - self.c - (first + second) / 2 @ self.M.T
         return Pairs((first - second) / 2, span, u, decided)
 
 
-def one_token(asker: Asker) -> Asking[OneToken]:
-    d = asker.layer.dim
-    axes = np.linalg.qr(asker.sphere("one token", d))[0] * d**0.5 * min(1.0, asker.largest)
-    answered = yield from asker.ask("one token", np.vstack([axes, np.zeros(d)])[:, None])
+def one_token(prober: Prober) -> Asking[OneToken]:
+    d = prober.layer.dim
+    axes = np.linalg.qr(prober.sphere("one token", d))[0] * d**0.5 * min(1.0, prober.largest)
+    answered = yield from prober.ask("one token", np.vstack([axes, np.zeros(d)])[:, None])
     return OneToken.fitted(answered.X[:, 0], answered.Y[:, 0])
 
 
-def size_of_scores(asker: Asker, linear: OneToken) -> Asking[float]:
+def size_of_scores(prober: Prober, linear: OneToken) -> Asking[float]:
     """The size of tokens at which the heads begin to prefer one of a pair. It may exceed a cap."""
-    size, way = min(1.0, asker.largest), 0
+    size, way = min(1.0, prober.largest), 0
     for rung in range(_RUNGS):
-        answered = yield from asker.pairs(f"size/{rung}", _RUNG_QUERIES, size, _DELTA)
-        pairs = linear.pairs(answered, asker.span)
+        answered = yield from prober.pairs(f"size/{rung}", _RUNG_QUERIES, size, _DELTA)
+        pairs = linear.pairs(answered, prober.span)
         leaning = rms(pairs.u) / (rms(pairs.delta @ linear.M.T) + 1e-300)
         wanted = 1 if leaning < _LEANING else -1
-        if way == -wanted or (wanted > 0 and size * _RUNG > asker.largest):
+        if way == -wanted or (wanted > 0 and size * _RUNG > prober.largest):
             return float(size * (_LEANING / max(leaning, 0.01)) ** 0.5)
         size, way = size * _RUNG**wanted, wanted
     return size
 
 
-def heads_apart(asker: Asker, linear: OneToken, size: float, count: int) -> Asking[Pairs]:
-    decided = asker.largest >= _DECIDED * size / 2
-    size, ratio = min(_DECIDED * size, asker.largest), _DELTA if decided else _DELTA_IF_CAPPED
-    answered = yield from asker.pairs("pairs", count, size, ratio)
-    return replace(linear.pairs(answered, asker.span), decided=decided)
+def heads_apart(prober: Prober, linear: OneToken, size: float, count: int) -> Asking[Pairs]:
+    decided = prober.largest >= _DECIDED * size / 2
+    size, ratio = min(_DECIDED * size, prober.largest), _DELTA if decided else _DELTA_IF_CAPPED
+    answered = yield from prober.pairs("pairs", count, size, ratio)
+    return replace(linear.pairs(answered, prober.span), decided=decided)

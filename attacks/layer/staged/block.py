@@ -14,8 +14,8 @@ import numpy as np
 from attacks.conversation import Asking, AttackFailure
 from attacks.layer import evidence
 from attacks.layer.staged import asking, checking
-from attacks.layer.staged.asking import Answered, Asker
-from attacks.layer.staged.found import Found
+from attacks.layer.staged.asking import Observed, Prober
+from attacks.layer.staged.found import StagedCopy
 from attacks.layer.staged.joint import BlockFit, joined
 from attacks.layer.staged.quasi_newton import solve
 from attacks.layer.staged.scores import READABLE, ScoreFit
@@ -36,15 +36,15 @@ def least_queries(layer: Architecture) -> int:
     return layer.dim + pair_count(layer) + _SPARE + layer.dim // 2
 
 
-def fit_block(asker: Asker, room: int) -> Asking[Found]:
+def fit_block(prober: Prober, room: int) -> Asking[StagedCopy]:
     """It may ask `room` queries."""
-    layer, target, bare = asker.layer, asker.target, replace(asker.layer, residual=False)
-    linear = yield from asking.one_token(asker)
-    size = yield from asking.size_of_scores(asker, linear)
-    pairs = yield from asking.heads_apart(asker, linear, size, pair_count(layer))
+    layer, target, bare = prober.layer, prober.target, replace(prober.layer, residual=False)
+    linear = yield from asking.one_token(prober)
+    size = yield from asking.size_of_scores(prober, linear)
+    pairs = yield from asking.heads_apart(prober, linear, size, pair_count(layer))
     heads = value_maps(layer, linear.M, pairs, target)
-    fresh = yield from checking.fresh_sequences(asker)
-    long = yield from asker.sequences("long/1", *_first_long(asker, room - asker.asked), size)
+    fresh = yield from checking.fresh_sequences(prober)
+    long = yield from prober.sequences("long/1", *_first_long(prober, room - prober.asked), size)
     scores = ScoreFit(layer, heads, long.X, long.Y - linear.c)
     weights = solve(scores, _CLOSE_SCORES, _SCORE_LEGS, target, "fitting the scores")[0]
     weights, before = joined(layer, weights, heads, pairs, linear.c), np.inf
@@ -52,32 +52,32 @@ def fit_block(asker: Asker, room: int) -> Asking[Found]:
     for number in range(2, 10):
         problem = BlockFit(bare, weights, long, linear.c)
         weights, misfit = solve(problem, _CLOSE_OUTPUTS, _JOINT_LEGS, target, "fitting all weights")
-        copy = LayerModel(layer, weights | {QKV + "weight": weights[QKV + "weight"] / asker.units})
+        copy = LayerModel(layer, weights | {QKV + "weight": weights[QKV + "weight"] / prober.units})
         target.checkpoint(copy)
         inside, outside = checking.errors(LayerModel(bare, weights), fresh, target)
         good = evidence.is_pinned(inside) or outside < evidence.GOOD_FUNCTION
         if target.tolerance:
             good = inside <= target.tolerance
-        more = _more(long, room - asker.asked)
+        more = _more(long, room - prober.asked)
         if good or not more or misfit < _CLOSE_OUTPUTS or outside > 0.9 * before:
             break
-        long += yield from asker.sequences(f"long/{number}", more, long.X.shape[1], size)
+        long += yield from prober.sequences(f"long/{number}", more, long.X.shape[1], size)
         before = outside
     doubt = None if evidence.is_pinned(inside) else _doubt(inside, misfit, problem.floor)
-    return Found(copy, misfit, problem.floor, inside, doubt)
+    return StagedCopy(copy, misfit, problem.floor, inside, doubt)
 
 
-def _first_long(asker: Asker, room: int) -> tuple[int, int]:
+def _first_long(prober: Prober, room: int) -> tuple[int, int]:
     """How many sequences, and how long. Under a causal mask, length makes up for few queries."""
-    layer, length = asker.layer, int(READABLE * asker.layer.head_dim)
+    layer, length = prober.layer, int(READABLE * prober.layer.head_dim)
     tokens = _TOKENS_PER_DIM * layer.dim
     if layer.causal:
         length = max(length, tokens // room)
-    length = min(length, _LONGEST, asker.target.max_length or _LONGEST)
+    length = min(length, _LONGEST, prober.target.max_length or _LONGEST)
     return min(room, tokens // length), length
 
 
-def _more(long: Answered, room: int) -> int:
+def _more(long: Observed, room: int) -> int:
     """A small rest of the budget is not worth a round of its own."""
     count = len(long.X)
     more = min((_GROWTH - 1) * count, room, _MOST_NUMBERS // long.X[0].size - count)

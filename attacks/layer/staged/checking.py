@@ -9,7 +9,7 @@ change by any amount, and shows a large error.
 import numpy as np
 
 from attacks.conversation import Asking, Target
-from attacks.layer.staged.asking import Answered, Asker
+from attacks.layer.staged.asking import Observed, Prober
 from attention_core.insides import least_gap
 from attention_core.models.architecture import OUT, QKV
 from attention_core.models.layer import LayerModel
@@ -21,13 +21,13 @@ _LENGTH = 8  # as for `attention_core.insides`
 _SAME_HEAD, _ROUNDOFF = 10, 1e-4  # two heads within so many times the error may be one
 
 
-def fresh_sequences(asker: Asker) -> Asking[Answered]:
-    length = min(_LENGTH, asker.layer.head_dim // 2 + 1)
-    X = asker.sphere("check", _SEQUENCES, length) * min(1.0, asker.largest)
-    return (yield from asker.ask("check", X))
+def fresh_sequences(prober: Prober) -> Asking[Observed]:
+    length = min(_LENGTH, prober.layer.head_dim // 2 + 1)
+    X = prober.sphere("check", _SEQUENCES, length) * min(1.0, prober.largest)
+    return (yield from prober.ask("check", X))
 
 
-def errors(copy: LayerModel, fresh: Answered, target: Target) -> tuple[float, float]:
+def errors(copy: LayerModel, fresh: Observed, target: Target) -> tuple[float, float]:
     """Of the attention weights, and of the outputs beyond the answers' own error."""
     misses = fresh.Y - copy.batch_outputs(fresh.X)
     beyond = max(0.0, rms(misses) ** 2 - rms(fresh.error) ** 2) ** 0.5
@@ -35,7 +35,7 @@ def errors(copy: LayerModel, fresh: Answered, target: Target) -> tuple[float, fl
     return _attention_error(copy, fresh, misses, target), as_share(beyond, spread)
 
 
-def _attention_error(copy: LayerModel, fresh: Answered, misses: Floats, target: Target) -> float:
+def _attention_error(copy: LayerModel, fresh: Observed, misses: Floats, target: Target) -> float:
     """The largest of any head, relative to that head's weights, for tokens of size 1."""
     layer, X = copy.architecture, fresh.X
     (count, length, d), H = X.shape, layer.heads

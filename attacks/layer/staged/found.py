@@ -10,7 +10,7 @@ _WEAKNESS = "Other probes may get more from this endpoint than the staged route'
 
 
 @dataclass(frozen=True)
-class Found:
+class StagedCopy:
     copy: LayerModel
     misfit: float
     floor: float  # the true weights' misfit

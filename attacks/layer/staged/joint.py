@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attacks.layer.staged.asking import Answered
+from attacks.layer.staged.asking import Observed
 from attacks.layer.staged.quasi_newton import Named, Problem
 from attacks.layer.staged.scores import uniform_attention
-from attacks.layer.staged.values import Heads, Pairs, output_projection
+from attacks.layer.staged.values import Pairs, SeparatedHeads, output_projection
 from attention_core.models.architecture import OUT, QKV, Architecture
 from attention_core.models.network import Tensors
 from attention_core.numbers import Floats, rms
@@ -19,7 +19,7 @@ _OWN = 0.1  # the variance of an attention weight, over its mean squared
 class BlockFit(Problem):
     """Misses are relative to how far each sequence's outputs are from the offset `c`."""
 
-    def __init__(self, layer: Architecture, start: Tensors, long: Answered, c: Floats) -> None:
+    def __init__(self, layer: Architecture, start: Tensors, long: Observed, c: Floats) -> None:
         scale = np.sqrt(np.mean((long.Y - c) ** 2, axis=(1, 2)) + long.error**2) + 1e-30
         weight = 1 / (scale[:, None, None] * long.Y.size**0.5)
         super().__init__(start, {QKV: layer.qkv_rows, OUT: [layer.dim]}, (long.X, long.Y, weight))
@@ -37,7 +37,7 @@ class BlockFit(Problem):
 
 
 def joined(
-    layer: Architecture, scores: Tensors, heads: Heads, pairs: Pairs, c: Floats
+    layer: Architecture, scores: Tensors, heads: SeparatedHeads, pairs: Pairs, c: Floats
 ) -> dict[str, Floats]:
     """The block's weights, from the earlier stages."""
     weights = {QKV + "weight": np.vstack([scores[QKV + "weight"], heads.values])}

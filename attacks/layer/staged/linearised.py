@@ -16,8 +16,14 @@ import scipy.linalg
 from scipy.optimize import linear_sum_assignment
 
 from attacks.conversation import Asking
-from attacks.layer.staged.asking import Asker
-from attacks.layer.staged.values import Heads, Pairs, output_projection, pair_count, value_maps
+from attacks.layer.staged.asking import Prober
+from attacks.layer.staged.values import (
+    Pairs,
+    SeparatedHeads,
+    output_projection,
+    pair_count,
+    value_maps,
+)
 from attention_core.numbers import Floats, Integers
 
 _HUGE = 1000.0  # t over δ: the curvature that is left is then about as small as the roundoff
@@ -25,18 +31,18 @@ _POINTS = 3
 _KEPT = 0.9  # of the pairs: in the others, the two tokens may have looked different ways
 
 
-def values_behind_norms(asker: Asker) -> Asking[tuple[Floats, Floats, Floats]]:
+def values_behind_norms(prober: Prober) -> Asking[tuple[Floats, Floats, Floats]]:
     """The output projection, the value projection, and I + M. The norm hides each one's mean."""
-    layer, d = asker.layer, asker.layer.dim
+    layer, d = prober.layer, prober.layer.dim
     centring, slopes, pairs = np.eye(d) - 1 / d, [], []
-    for number, t in enumerate(_HUGE * asker.sphere("points", _POINTS)):
-        slopes.append((yield from _slopes(asker, f"slopes/{number}", t)))
-        pairs.append((yield from _pairs(asker, f"pairs/{number}", t)))
+    for number, t in enumerate(_HUGE * prober.sphere("points", _POINTS)):
+        slopes.append((yield from _slopes(prober, f"slopes/{number}", t)))
+        pairs.append((yield from _pairs(prober, f"pairs/{number}", t)))
     Js, JAs = zip(*slopes, strict=True)
     J = np.vstack(Js)
     A = np.linalg.lstsq(J @ centring, np.vstack(JAs), rcond=1e-6)[0]
     M = A - centring
-    found = [value_maps(layer, x @ M, p, asker.target) for x, p in zip(Js, pairs, strict=True)]
+    found = [value_maps(layer, x @ M, p, prober.target) for x, p in zip(Js, pairs, strict=True)]
     V, orders = _merged(found, layer.head_dim)
     JO = np.vstack(
         [
@@ -49,7 +55,7 @@ def values_behind_norms(asker: Asker) -> Asking[tuple[Floats, Floats, Floats]]:
     return scipy.linalg.solve_sylvester(J.T @ J / size, V @ V.T, J.T @ JO / size + M @ V.T), V, A
 
 
-def _merged(found: list[Heads], rank: int) -> tuple[Floats, list[Integers]]:
+def _merged(found: list[SeparatedHeads], rank: int) -> tuple[Floats, list[Integers]]:
     """The value projection that all points agree on, and the order of each point's heads in it."""
     spaces = [heads.values.reshape(-1, rank, heads.values.shape[1]) for heads in found]
     overlaps = (np.square(spaces[0][:, None] @ x.mT).sum(axis=(2, 3)) for x in spaces)
@@ -64,22 +70,22 @@ def _merged(found: list[Heads], rank: int) -> tuple[Floats, list[Integers]]:
     return np.concatenate(np.linalg.svd(rows, full_matrices=False)[2][:, :rank]), orders
 
 
-def _pairs(asker: Asker, name: str, t: Floats) -> Asking[Pairs]:
-    delta = asker.steps(name, pair_count(asker.layer))
-    centre = yield from asker.ask(f"{name}/centre", t[None, None])
-    answered = yield from asker.ask(name, t + np.stack([delta, -delta], axis=1))
+def _pairs(prober: Prober, name: str, t: Floats) -> Asking[Pairs]:
+    delta = prober.steps(name, pair_count(prober.layer))
+    centre = yield from prober.ask(f"{name}/centre", t[None, None])
+    answered = yield from prober.ask(name, t + np.stack([delta, -delta], axis=1))
     delta, u = (answered.X[:, 0] - answered.X[:, 1]) / 2, answered.Y.mean(axis=1) - centre.Y[0]
-    return Pairs(delta, asker.span, u, decided=True)
+    return Pairs(delta, prober.span, u, decided=True)
 
 
-def _slopes(asker: Asker, name: str, t: Floats) -> Asking[tuple[Floats, Floats]]:
+def _slopes(prober: Prober, name: str, t: Floats) -> Asking[tuple[Floats, Floats]]:
     """J, and J (I + M)."""
-    d = asker.layer.dim
-    axes = [np.linalg.qr(asker.sphere(f"{name}/{n}", d))[0] * d**0.5 for n in range(2)]
-    alone = yield from asker.ask(f"{name}/alone", t + np.vstack([axes[0], -axes[0]])[:, None])
+    d = prober.layer.dim
+    axes = [np.linalg.qr(prober.sphere(f"{name}/{n}", d))[0] * d**0.5 for n in range(2)]
+    alone = yield from prober.ask(f"{name}/alone", t + np.vstack([axes[0], -axes[0]])[:, None])
     steps, moves = (x[:d, 0] - x[d:, 0] for x in (alone.X, alone.Y))
     JA = np.linalg.lstsq(steps, moves)[0].T
-    pairs = yield from asker.ask(f"{name}/pairs", t + np.vstack(axes)[:, None] * [[1], [-1]])
+    pairs = yield from prober.ask(f"{name}/pairs", t + np.vstack(axes)[:, None] * [[1], [-1]])
     steps, moves = (x[:, 0] - x[:, 1] for x in (pairs.X, pairs.Y))
     misses = np.linalg.norm(steps @ np.linalg.lstsq(steps, moves)[0] - moves, axis=1)
     kept = misses <= np.quantile(misses, _KEPT)

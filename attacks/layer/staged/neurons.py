@@ -13,7 +13,7 @@ import torch
 from attacks.conversation import Asking, Target
 from attacks.layer.descent import Rates, descend
 from attacks.layer.soap import Array
-from attacks.layer.staged.asking import Asker
+from attacks.layer.staged.asking import Prober
 from attacks.layer.staged.pruning import pruned
 from attacks.layer.staged.vectors import Vectors, round_sizes
 from attacks.layer.student import LayerStudent, Named, Sizes, drawn
@@ -35,9 +35,9 @@ _LEAN = 10.0  # at most, in standard deviations of a neuron's input
 _LARGE = 100.0  # tokens, so that the attention's offset does not count
 
 
-def neurons(asker: Asker, A: Floats, count: int) -> Asking[LayerStudent]:
+def neurons(prober: Prober, A: Floats, count: int) -> Asking[LayerStudent]:
     """From `count` queries. `A` is I + M. The student's own attention is a stub that adds 0."""
-    target, lessons, d = asker.target, Vectors(), asker.layer.dim
+    target, lessons, d = prober.target, Vectors(), prober.layer.dim
     to_tokens = _LARGE * np.linalg.pinv(A, 1e-3).T
 
     def ask(name: str, share: float, directions: Floats) -> Asking[None]:
@@ -45,11 +45,11 @@ def neurons(asker: Asker, A: Floats, count: int) -> Asking[LayerStudent]:
             rng = target.random(f"{name}/{number}")
             leaning = rng.uniform(0, _LEAN, (size, 1)) * rng.choice(directions, size)
             tokens = (rng.normal(size=(size, d)) + leaning) @ to_tokens
-            answered = yield from asker.ask(f"{name}/{number}", tokens[:, None])
+            answered = yield from prober.ask(f"{name}/{number}", tokens[:, None])
             lessons.add(answered.X[:, 0].dot(A.T / _LARGE)[:, None], answered.Y)
 
     yield from ask("neurons", _FIRST_SHARE, np.zeros((1, d)))
-    stub = replace(asker.layer, heads=1, kv_heads=1, head_dim=2)
+    stub = replace(prober.layer, heads=1, kv_heads=1, head_dim=2)
     student = _first_student(stub, target, lessons.some_outputs)
     student = _descended(student, lessons, _FINDING, target, "finding the neurons", tamed=True)
     # A neuron that rarely fires on random inputs may matter most on real ones.

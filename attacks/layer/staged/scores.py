@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from attacks.layer.staged.quasi_newton import Named, Problem
-from attacks.layer.staged.values import Heads
+from attacks.layer.staged.values import SeparatedHeads
 from attention_core.models.architecture import QKV, Architecture
 from attention_core.numbers import Floats
 from attention_core.torch_layer import attention_scores, linear
@@ -28,7 +28,7 @@ def uniform_attention(length: int, causal: bool) -> Floats:
 class ScoreFit(Problem):
     """`Y` is the block's output on `X`, without its offset."""
 
-    def __init__(self, layer: Architecture, heads: Heads, X: Floats, Y: Floats) -> None:
+    def __init__(self, layer: Architecture, heads: SeparatedHeads, X: Floats, Y: Floats) -> None:
         if layer.causal:  # the start of a sequence is a sequence too
             X, Y = (x[:, : int(READABLE * layer.head_dim)] for x in (X, Y))
         uniform = uniform_attention(X.shape[1], layer.causal)

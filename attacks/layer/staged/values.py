@@ -42,7 +42,7 @@ class Pairs:
 
 
 @dataclass(frozen=True)
-class Heads:
+class SeparatedHeads:
     """The heads of a group are neighbours."""
 
     a: Floats  # (heads, queries)
@@ -55,7 +55,7 @@ def pair_count(layer: Architecture) -> int:
     return int(max(_PAIRS_PER_DIM * layer.dim, _PAIRS_PER_HEAD * (layer.heads + 2)))
 
 
-def value_maps(layer: Architecture, M: Floats, pairs: Pairs, target: Target) -> Heads:
+def value_maps(layer: Architecture, M: Floats, pairs: Pairs, target: Target) -> SeparatedHeads:
     whitened = _whitening(pairs.u, layer.heads * layer.head_dim)
     u, w = pairs.u @ whitened, pairs.delta @ M.T @ whitened
     delta = pairs.delta @ _whitening(pairs.delta, pairs.span)
@@ -68,7 +68,7 @@ def value_maps(layer: Architecture, M: Floats, pairs: Pairs, target: Target) -> 
         apart.append((whitened @ read_outs).T)
     order, bases = _grouped([P @ M for P in apart], layer)
     in_order = [(apart[h], apart[h] @ M) for h in order]
-    return Heads(np.array(shares)[order], np.concatenate(bases), in_order)
+    return SeparatedHeads(np.array(shares)[order], np.concatenate(bases), in_order)
 
 
 def output_projection(layer: Architecture, a: Floats, values: Floats, pairs: Pairs) -> Floats:

@@ -11,8 +11,8 @@ from attacks.conversation import Asking, Target
 from attacks.layer import evidence
 from attacks.layer.descent import Rates, descend
 from attacks.layer.soap import Array
-from attacks.layer.staged.asking import Asker
-from attacks.layer.staged.found import Found
+from attacks.layer.staged.asking import Prober
+from attacks.layer.staged.found import StagedCopy
 from attacks.layer.staged.linearised import values_behind_norms
 from attacks.layer.staged.neurons import neurons
 from attacks.layer.staged.values import pair_count
@@ -38,29 +38,29 @@ def _usual_queries(layer: Architecture) -> tuple[int, int]:
     return _TOKENS_PER_NEURON * layer.ffn, _SEQUENCES_PER_DIM * layer.dim
 
 
-def fit_whole(asker: Asker, room: int) -> Asking[Found]:
+def fit_whole(prober: Prober, room: int) -> Asking[StagedCopy]:
     """It may ask `room` queries."""
-    layer, target, lessons = asker.layer, asker.target, Vectors()
-    outputs, values, A = yield from values_behind_norms(asker)
-    share = min(1.0, (room - asker.asked) / sum(_usual_queries(layer)))
+    layer, target, lessons = prober.layer, prober.target, Vectors()
+    outputs, values, A = yield from values_behind_norms(prober)
+    share = min(1.0, (room - prober.asked) / sum(_usual_queries(layer)))
     alone, sequences = (int(share * count) for count in _usual_queries(layer))
-    rest = yield from neurons(asker, A, alone)
+    rest = yield from neurons(prober, A, alone)
     for number, count in enumerate(round_sizes(sequences, _LENGTH * layer.dim)):
         name = f"scores/{number}"
         sizes = target.random(f"{name}/sizes").uniform(*_SIZES, (count, 1, 1))
-        answered = yield from asker.ask(name, sizes * asker.sphere(name, count, _LENGTH))
-        lessons.add(answered.X * asker.units, answered.Y)
+        answered = yield from prober.ask(name, sizes * prober.sphere(name, count, _LENGTH))
+        lessons.add(answered.X * prober.units, answered.Y)
 
     weights = drawn(layer.shapes(), target.random("scores"))
     weights |= {n: w for n, w in rest.named(rest.theta).items() if n.startswith(_KNOWN)}
     weights[QKV + "weight"][-len(values) :], weights[OUT + "weight"] = values, outputs
-    student = LayerStudent(layer, weights, Sizes(asker.units, rest.sizes.scores))
+    student = LayerStudent(layer, weights, Sizes(prober.units, rest.sizes.scores))
     student = _descended(student, lessons, _SCORES, 0.0, target, "finding the scores")
     student = _descended(
         student, lessons, _ATTENTION, _RATE_OF_VALUES, target, "settling the heads"
     )
     misfit = lessons.misfit(student, 0.1) / rms(np.std(lessons.some_outputs, axis=0))
-    return Found(student.model(), misfit, 0.0, None, evidence.too_large())
+    return StagedCopy(student.model(), misfit, 0.0, None, evidence.too_large())
 
 
 def _descended(

@@ -48,7 +48,7 @@ def run_pretrained_demo(
     if not isinstance(stolen, LayerModel):
         return result.exit_status
     say("\nAct 2. The copy, on sentences that the attack never saw", "bold cyan")
-    trial, showings = _Trial(encoder, stolen), []
+    trial, showings = _SideBySide(encoder, stolen), []
     for sentence in sentences or _typed():
         showings.append(trial.on(sentence))
         _show(showings[-1])
@@ -82,7 +82,7 @@ def _steal(block: LayerModel, source: str, folder: Path, seed: int) -> Result:
     return result
 
 
-class _Trial:
+class _SideBySide:
     """The real encoder beside one with the stolen block in its place."""
 
     def __init__(self, encoder: Encoder, stolen: LayerModel) -> None:
