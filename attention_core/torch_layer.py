@@ -21,7 +21,7 @@ MIRRORED = "mirrored"
 RESULT = "result"  # after a matrix's stem, it names that matrix's output in `seen`
 
 _FEW_PRODUCTS = 64  # per token and head. With more, matrix products are the faster.
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
@@ -59,10 +59,10 @@ def layer_outputs(
     seen = {} if seen is None else seen
     x = sequences.permute(2, 1, 0).contiguous()
     pre = layer.norm_position == "pre"
-    for norm, block in [(NORM1, _attention), (NORM2, _feed_forward)][: 1 + bool(layer.ffn)]:
-        y = block(layer, weights, _normalised(layer, weights, norm, x) if pre else x, seen)
+    for norm, block in [(NORM1, _attention), (NORM2, feed_forward)][: 1 + bool(layer.ffn)]:
+        y = block(layer, weights, normalised(layer, weights, norm, x) if pre else x, seen)
         x = x + y if layer.residual else y
-        x = x if pre else _normalised(layer, weights, norm, x)
+        x = x if pre else normalised(layer, weights, norm, x)
         if layer.pooling in ("first", "last"):  # no later step looks at the other positions
             x = x[:, :1] if layer.pooling == "first" else x[:, -1:]
     if layer.pooling != "none":
@@ -87,7 +87,7 @@ def linear(weights: Weights, stem: str, x: Tensor, seen: dict[str, Tensor]) -> T
     return seen[stem + RESULT]
 
 
-def _normalised(layer: Architecture, weights: Weights, stem: str, x: Tensor) -> Tensor:
+def normalised(layer: Architecture, weights: Weights, stem: str, x: Tensor) -> Tensor:
     if layer.norm == "none":
         return x
     if layer.norm == "layer":
@@ -137,12 +137,12 @@ def _rotated(x: Tensor, base: float) -> Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2)
 
 
-def _feed_forward(
+def feed_forward(
     layer: Architecture, weights: Weights, x: Tensor, seen: dict[str, Tensor]
 ) -> Tensor:
     inputs = linear(weights, UP, x, seen)
     gate, value = inputs.split(layer.ffn) if layer.gated else (inputs, None)
-    hidden = _ACTIVATIONS[layer.activation](gate)
+    hidden = ACTIVATIONS[layer.activation](gate)
     if MIRRORED in weights:
         hidden = torch.addcmul(hidden, -weights[MIRRORED][:, None, None], gate)
     return linear(weights, DOWN, hidden if value is None else hidden * value, seen)

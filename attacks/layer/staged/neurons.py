@@ -14,7 +14,9 @@ from attacks.conversation import Asking, Target
 from attacks.layer.descent import Rates, descend
 from attacks.layer.soap import Array
 from attacks.layer.staged.asking import Prober
-from attacks.layer.staged.pruning import pruned
+from attacks.layer.staged.last_norm import gain_and_shift
+from attacks.layer.staged.pruning import of_length_one, pruned
+from attacks.layer.staged.refitting import refitted, suspects
 from attacks.layer.staged.vectors import Vectors, round_sizes
 from attacks.layer.student import LayerStudent, Named, Sizes, drawn
 from attention_core.models.architecture import DOWN, NORM1, NORM2, OUT, QKV, UP, Architecture
@@ -23,12 +25,13 @@ from attention_core.numbers import Floats, rms
 # Tuned on layer 0 of all-MiniLM-L6-v2.
 _FINDING = Rates(steps=1100, rate=5e-3, fall=3, level=0.8)
 _SHARPENING = Rates(steps=800, rate=3e-3, fall=15, level=0.4)
-_COMPLETING = Rates(steps=700, rate=1.5e-3, fall=10, level=0.5)
-_SETTLE = Rates(steps=600, rate=3e-4, fall=30, level=0.1)
-_RATES = {NORM1: 3.0, NORM2: 3.0}  # times the usual rate
+_POLISHES, _LEGS_ON_FEW, _LEGS_ON_ALL = 2, 7, 4
+_SUSPECT = 1 / 12  # of the neurons
+_APART = 0.7  # a new neuron starts this far from a suspect, which may stand for two
+_RATES = {NORM1: 3.0}  # times the usual rate
 _WIDER, _WIDER_AGAIN = 4 / 3, 17 / 16
 _FIRST_SHARE, _RARE_SHARE = 0.4, 0.3  # of the queries
-_SEARCHES = 2  # for lacking neurons, which share the other queries
+_SEARCHES = 3  # for lacking neurons, which share the other queries
 _WORST = 0.01  # of the answers
 _ALIKE = 8  # the power of two misses' cosine with which they count for each other
 _LEAN = 10.0  # at most, in standard deviations of a neuron's input
@@ -56,21 +59,37 @@ def neurons(prober: Prober, A: Floats, count: int) -> Asking[LayerStudent]:
     yield from ask("rare neurons", _RARE_SHARE, _directions(student))
     student = _descended(student, lessons, _SHARPENING, target, "sharpening the neurons")
     # Without the spare ones and the wrong signs, the misses show which neurons are still lacking.
+    few, everyone = math.ceil(_SUSPECT * stub.ffn), np.arange(stub.ffn)
     for number in range(1, _SEARCHES + 1):
         student = pruned(student, stub.ffn, lessons)
-        lacking = _of_worst_misses(student, lessons)
+        student = refitted(student, lessons, everyone, 1, target, f"pruned neurons {number}")
+        rng, chosen = target.random(f"more neurons/{number}"), suspects(student, lessons, few)
+        lacking = rng.choice(_of_worst_misses(student, lessons), few)
+        near = _directions(student)[chosen] + _APART * of_length_one(rng.normal(size=(few, d)))
+        lacking = np.vstack([lacking, of_length_one(near)])
         yield from ask(f"lacking/{number}", (1 - _FIRST_SHARE - _RARE_SHARE) / _SEARCHES, lacking)
-        student = _with_more(student, lacking, target.random(f"more neurons/{number}"))
-        student = _descended(student, lessons, _COMPLETING, target, f"lacking neurons {number}")
+        student = _with_more(student, lacking, rng)
+        chosen = np.append(chosen, np.arange(stub.ffn, student.layer.ffn))
+        student = refitted(
+            student, lessons, chosen, _LEGS_ON_FEW, target, f"lacking neurons {number}"
+        )
     student = pruned(student, stub.ffn, lessons)
-    return _descended(student, lessons, _SETTLE, target, "settling the neurons")
+    for number in range(1, _POLISHES + 1):
+        student = refitted(
+            student, lessons, everyone, _LEGS_ON_ALL, target, f"all neurons {number}"
+        )
+        chosen = suspects(student, lessons, few)
+        student = refitted(student, lessons, chosen, _LEGS_ON_FEW, target, f"hard neurons {number}")
+    return student
 
 
 def _first_student(layer: Architecture, target: Target, Y: Floats) -> LayerStudent:
     wide, size = replace(layer, ffn=int(_WIDER * layer.ffn)), rms(Y)
     weights = _fresh(wide, target.random("start"))
-    weights[NORM2 + "weight"] = Y.std(axis=0) / size
-    weights[NORM2 + "bias"] = Y.mean(axis=0) / size
+    gain, shift = gain_and_shift(Y)
+    weights[NORM2 + "weight"], weights[NORM2 + "bias"] = gain / size, shift / size
+    # Otherwise neurons would be spent on the offset.
+    weights[DOWN + "bias"] = (Y.mean(axis=0) - shift) / gain / rms(Y.std(axis=0) / gain)
     return LayerStudent(wide, weights, Sizes(np.ones(layer.dim), size))
 
 
@@ -97,7 +116,7 @@ def _directions(student: LayerStudent) -> Floats:
     """The directions in which each neuron's input grows."""
     weights = student.named(student.theta)
     rows = weights[UP + "weight"] * weights[NORM1 + "weight"]
-    return _of_length_one(rows)
+    return of_length_one(rows)
 
 
 def _of_worst_misses(student: LayerStudent, lessons: Vectors) -> Floats:
@@ -107,12 +126,8 @@ def _of_worst_misses(student: LayerStudent, lessons: Vectors) -> Floats:
         misses = (student.outputs(theta, X) - Y)[:, 0]
         chosen = misses.norm(dim=1).topk(math.ceil(_WORST * len(X))).indices
         worst.append((X[chosen, 0], misses[chosen]))
-    inputs, ways = (_of_length_one(torch.cat(x).double().numpy()) for x in zip(*worst, strict=True))
-    return _of_length_one((ways @ ways.T).clip(0) ** _ALIKE @ inputs)
-
-
-def _of_length_one(rows: Floats) -> Floats:
-    return np.asarray(rows / (np.linalg.norm(rows, axis=1, keepdims=True) + 1e-30))
+    inputs, ways = (of_length_one(torch.cat(x).double().numpy()) for x in zip(*worst, strict=True))
+    return of_length_one((ways @ ways.T).clip(0) ** _ALIKE @ inputs)
 
 
 def _descended(
@@ -132,7 +147,7 @@ def _descended(
             _tame(student.named(theta))
 
     return student.at(
-        descend(student, lessons, schedule, target, stage, move=move, frozen=(QKV, OUT))
+        descend(student, lessons, schedule, target, stage, move=move, frozen=(QKV, OUT, NORM2))
     )
 
 

@@ -22,12 +22,14 @@ from attention_core.torch_layer import RESULT
 
 Named = dict[str, Tensor]
 History = deque[tuple[Tensor, Tensor]]  # steps s, and the changes y of the gradient
+Point = tuple[Tensor, float, Tensor]  # weights, their misfit and its gradient
 
 _CHUNK_NUMBERS = 400_000
 _STEPS_PER_LEG = 8  # then the curvature is measured again, and the weights are saved
 _MEMORY = 12
 _GAIN = 1.15  # a leg that gains less is the last
 _SHORTER_STEPS = 8
+_STEPS_PER_SAMPLE, _MEMORY_ON_SAMPLES, _DAMPING = 15, 30, 1e-2
 
 
 class Problem(ABC):
@@ -116,20 +118,49 @@ def solve(
         before, apply = misfit, problem.preconditioner(theta, min(misfit, 1.0))
         for number in range(_STEPS_PER_LEG):
             target.progress(stage, leg * _STEPS_PER_LEG + number, legs * _STEPS_PER_LEG)
-            step = -_direction(gradient, history, apply)
-            for _ in range(_SHORTER_STEPS):
-                new_misfit, new_gradient = problem.misfit(theta + step)
-                if new_misfit < misfit:
-                    break
-                step /= 3
-            else:
+            if not (better := _stepped(problem, (theta, misfit, gradient), history, apply)):
                 break
-            if step @ (new_gradient - gradient) > 0:
-                history.append((step, new_gradient - gradient))
-            theta, misfit, gradient = theta + step, new_misfit, new_gradient
+            theta, misfit, gradient = better
         leg = legs if problem.excess(before) < _GAIN * problem.excess(misfit) else leg + 1
         target.notebook.write(name, {"theta": theta.numpy(), "leg": np.array([leg])})
     return {name: w.double().numpy() for name, w in problem.named(theta).items()}, misfit
+
+
+def solve_on_samples(
+    sample: Callable[[int], Problem], legs: int, target: Target, stage: str, digest: str
+) -> dict[str, Floats]:
+    """For very many answers: each leg takes a new sample of them, and keeps the history."""
+    saved, problem = target.notebook.read(name := f"{stage}/{digest}"), sample(0)
+    theta = torch.tensor(saved["theta"]) if saved else problem.start
+    history = History(maxlen=_MEMORY_ON_SAMPLES)
+    for leg in range(int(saved["leg"][0]) if saved else 0, legs):
+        problem = sample(leg) if leg else problem
+        point, apply = (theta, *problem.misfit(theta)), problem.preconditioner(theta, _DAMPING)
+        for number in range(_STEPS_PER_SAMPLE):
+            target.progress(stage, leg * _STEPS_PER_SAMPLE + number, legs * _STEPS_PER_SAMPLE)
+            if not (better := _stepped(problem, point, history, apply)):
+                history.clear()
+                break
+            point = better
+        theta = point[0]
+        target.notebook.write(name, {"theta": theta.numpy(), "leg": np.array([leg + 1])})
+    return {name: w.double().numpy() for name, w in problem.named(theta).items()}
+
+
+def _stepped(
+    problem: Problem, point: Point, history: History, apply: Callable[[Tensor], Tensor]
+) -> Point | None:
+    """A point with a lower misfit, if one is found. It adds the step to the history."""
+    theta, misfit, gradient = point
+    step = -_direction(gradient, history, apply)
+    for _ in range(_SHORTER_STEPS):
+        new_misfit, new_gradient = problem.misfit(theta + step)
+        if new_misfit < misfit:
+            if step @ (new_gradient - gradient) > 0:
+                history.append((step, new_gradient - gradient))
+            return theta + step, new_misfit, new_gradient
+        step /= 3
+    return None
 
 
 def _inverse(matrix: Tensor, damping: float) -> Tensor:

@@ -39,6 +39,16 @@ class Vectors(Lessons):
         chosen = torch.from_numpy(rng.integers(len(X), size=_BATCH_TOKENS // X.shape[1]))
         return X[chosen], Y[chosen]
 
+    def draw(self, rng: np.random.Generator, count: int) -> Batch:
+        """A sample from all rounds, which must have one length."""
+        counts = rng.multinomial(count, self.counts / self.counts.sum())
+        chosen = [rng.integers(size, size=n) for size, n in zip(self.counts, counts, strict=True)]
+        X, Y = (
+            torch.cat([part[rows] for part, rows in zip(parts, chosen, strict=True)])
+            for parts in zip(*self._groups, strict=True)
+        )
+        return X, Y
+
     @property
     def some_outputs(self) -> Floats:
         return self._groups[0][1].flatten(0, 1).double().numpy()
