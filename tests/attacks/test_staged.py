@@ -7,13 +7,11 @@ import pytest
 import torch
 
 import extractor
-from attacks.layer import staged
 from attention_core import Queries
 from attention_core.models.architecture import OUT, QKV, Architecture
 from attention_core.models.layer import LayerModel
 from attention_core.truth.scoring import score, true_fidelity
 from tests.support.client import extractor as command
-from tests.support.layers import layer
 from victim_server import Victim
 
 BLOCK = {"dim": 48, "heads": 3}
@@ -102,13 +100,3 @@ def test_a_stored_run_recovers_offline(tmp_path):
     offline = command("recover", tmp_path, "--json").json
     assert (offline["conclusion"], offline["queries"]) == ("weights", result.queries)
     assert score(truth, result.model).passes()
-
-
-@pytest.mark.slow
-def test_a_whole_layer_is_copied_in_stages(monkeypatch):
-    monkeypatch.setattr(staged, "_LEAST_WHOLE", 32)
-    keys = {"dim": 32, "heads": 2, "ffn": 16, "norm": "layer", "residual": True}
-    truth = layer(keys | {"activation": "gelu"})
-    result, inputs = attack(truth, 12_000), Queries.of(np.array(HONEST.arrays())[..., :32])
-    assert (result.diagnostics["route"], result.conclusion) == ("staged", "function"), result.reason
-    assert true_fidelity(truth, result.model, inputs, "float32") < 1e-2

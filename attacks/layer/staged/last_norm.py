@@ -7,12 +7,18 @@ very slowly, since the weights before the norm can nearly make up for wrong ones
 
 import numpy as np
 
+from attacks.causes import CauseCode
+from attacks.conversation import AttackFailure
 from attention_core.numbers import Floats, rms
 
 
 def gain_and_shift(Y: Floats) -> tuple[Floats, Floats]:
     """`Y` has an output in each row. The gain's common sign is hidden, and is taken as positive."""
     mean, spread = Y.mean(axis=0), Y.std(axis=0)
+    if not np.ptp(Y, axis=0).all():
+        cause = f"output {np.ptp(Y, axis=0).argmin()} never changes, which hides the last norm"
+        advice = "--architecture FILE.py:FUNCTION, which fits the layer as a module of your own"
+        raise AttackFailure("fit", cause, advice, CauseCode.NO_SIGNAL)
     standard = (Y - mean) / spread
     normal = np.linalg.eigh(standard.T @ standard)[1][:, 0]
     v = standard * normal * np.sign(normal.sum())  # on a sphere: |v|² = 2 centre·v + a constant
