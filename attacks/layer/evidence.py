@@ -24,6 +24,7 @@ from attention_core.closeness import shortfall
 from attention_core.insides import inside_errors, least_gap, sequences_for_insides
 
 GOOD_FUNCTION = 3e-3  # a misfit at which a copy is well within the usual bar
+MORE_QUERIES = "a larger --max-queries, for a closer copy"
 _TRY_AGAIN = "for a closer copy, another --seed or more queries; or checking the architecture"
 _MARGIN = 3.0  # the true error is almost surely below so many times the estimate
 _ENOUGH_PER_UNKNOWN = 2  # with fewer numbers, a wrong architecture explains the answers too
@@ -86,14 +87,13 @@ def _are_too_few(lessons: Lessons, student: Student) -> bool:
     return told < _ENOUGH_PER_UNKNOWN * len(student.theta)
 
 
-def left_open(cause: str) -> AttackFailure:
-    advice = "a larger --max-queries, for a closer copy"
+def left_open(cause: str, advice: str = MORE_QUERIES) -> AttackFailure:
     return AttackFailure("estimate", cause, advice, CauseCode.UNDETERMINED)
 
 
-def too_large() -> AttackFailure:
+def too_large(advice: str = MORE_QUERIES) -> AttackFailure:
     most = newton.MOST_UNKNOWNS
-    return left_open(f"a layer of over {most:,} weights is judged by its function alone")
+    return left_open(f"a layer of over {most:,} weights is judged by its function alone", advice)
 
 
 def misses_the_answers(misfit: float, floor: float) -> AttackFailure:

@@ -103,6 +103,7 @@ def test_a_whole_layer_is_copied_by_a_run_that_resumes(tmp_path, monkeypatch):
     result, taken = attack(), len(steps)
     assert (result.diagnostics["route"], result.conclusion) == ("staged", "function"), result.reason
     assert true_fidelity(truth, result.model, sequences(32), "float32") < 1e-2
+    assert "--max-queries" not in result.reason  # the route would not use more
 
     assert command("recover", tmp_path, "--json").json["conclusion"] == "function"
     assert len(steps) == taken

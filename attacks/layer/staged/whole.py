@@ -28,6 +28,7 @@ _RATE_OF_VALUES = 0.4  # times that of the scores, since they are nearly right
 _TOKENS_PER_NEURON, _SEQUENCES_PER_DIM = 200, 100
 _KNOWN = (NORM1, UP, DOWN, NORM2)
 _LENGTH, _SIZES = 4, (0.4, 1.1)
+_AFTER_ALL_QUERIES = "another --seed, or judging the copy on real inputs, where it may be closer"
 
 
 def least_queries(layer: Architecture) -> int:
@@ -60,7 +61,8 @@ def fit_whole(prober: Prober, room: int) -> Asking[StagedCopy]:
         student, lessons, _ATTENTION, _RATE_OF_VALUES, target, "settling the heads"
     )
     misfit = lessons.misfit(student, 0.1) / rms(np.std(lessons.some_outputs, axis=0))
-    return StagedCopy(student.model(), misfit, 0.0, None, evidence.too_large())
+    doubt = evidence.too_large(evidence.MORE_QUERIES if share < 1 else _AFTER_ALL_QUERIES)
+    return StagedCopy(student.model(), misfit, 0.0, None, doubt)
 
 
 def _descended(
