@@ -100,7 +100,7 @@ def _watch_for_interrupts() -> list[int]:
         if not issubclass(report.exc_type, KeyboardInterrupt):
             sys.__unraisablehook__(report)
             return
-        again = threading.Timer(0.05, _thread.interrupt_main)
+        again = threading.Timer(0.05, _interrupt_main_thread)
         again.daemon = True
         again.start()
 
@@ -109,6 +109,13 @@ def _watch_for_interrupts() -> list[int]:
         signal.signal(signal.SIGINT, interrupt)
         sys.unraisablehook = dropped
     return received
+
+
+def _interrupt_main_thread() -> None:
+    if hasattr(signal, "pthread_kill"):  # only a real signal ends a sleep or a blocked read
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+    else:
+        _thread.interrupt_main()
 
 
 def _stop(message: str, status: int) -> None:

@@ -96,7 +96,7 @@ def test_grades_replace_only_earlier_grades(tmp_path):
 @pytest.mark.parametrize(
     "body",
     [
-        "type('Finalised', (), {'__del__': lambda self: ctrl_c()})(); time.sleep(60)",
+        "type('Finalised', (), {'__del__': lambda self: ctrl_c()})(); time.sleep(600)",
         "try: ctrl_c()\n    except KeyboardInterrupt: raise ImportError('half loaded')",
     ],
 )
@@ -111,5 +111,7 @@ def command():
     {body}
 run_command(command)
 """
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=60
+    )
     assert (done.returncode, done.stderr) == (130, "interrupted\n")
