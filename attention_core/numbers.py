@@ -58,6 +58,12 @@ def check_number(value: object) -> str:
     return text
 
 
+def unit_rows(rows: Floats) -> Floats:
+    """Each row at length 1. A row of zeros stays as it is."""
+    lengths = np.linalg.norm(rows, axis=1, keepdims=True)
+    return np.asarray(rows / (lengths + np.finfo(lengths.dtype).tiny))
+
+
 def rms(values: Floats) -> float:
     """The root mean square, even of numbers whose squares no double holds; 0 of nothing."""
     largest = float(np.abs(values).max(initial=0.0))

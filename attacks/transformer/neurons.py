@@ -13,10 +13,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from attacks.solvers.outer_products import OuterJacobian, fitted
-from attention_core.numbers import Floats
+from attention_core.numbers import Floats, unit_rows
 
 OUTPUT_ROUNDOFF = 1e-15  # of an output of size 1, in doubles
-_TINY = 1e-300  # keeps a division by zero finite
 # Fitting D unknowns to noise removes D / N of the loss. A search picks the luckiest of many
 # neurons, so the bar is _LUCK (D + _SPARE_UNKNOWNS) / N. These and all below are empirical.
 _LUCK = 3
@@ -48,7 +47,7 @@ class Layer:
 
     @property
     def directions(self) -> Floats:
-        return _unit(self.kinks)
+        return unit_rows(self.kinks)
 
     def outputs(self, Y: Floats) -> Floats:
         return np.asarray(np.abs(Y @ self.kinks.T) @ self.signs + Y @ self.linear)
@@ -101,9 +100,9 @@ class Search:
         bends = np.linalg.eigh((Y * residual[:, None]).T @ Y)[1].T
         near = np.repeat(layer.directions, 2, axis=0)
         spread = 10 ** self._rng.uniform(*_NEAR_EXPONENTS, (len(near), 1))
-        near += spread * _unit(self._rng.normal(size=near.shape))
+        near += spread * unit_rows(self._rng.normal(size=near.shape))
         anywhere = self._rng.normal(size=(2 * count + _SPARE_CANDIDATES, D))
-        pool = _unit(np.vstack([bends, near, anywhere]))
+        pool = unit_rows(np.vstack([bends, near, anywhere]))
         basis = np.linalg.qr(self._features(layer.directions))[0]
         new = np.abs(Y @ pool.T)
         new -= basis @ (basis.T @ new)
@@ -196,7 +195,3 @@ class Search:
                 signs[i], kinks[i] = np.copysign(1.0, total @ kinks[i]), total
                 layers.append(Layer(np.delete(kinks, j, 0), np.delete(signs, j), layer.linear))
         return layers
-
-
-def _unit(rows: Floats) -> Floats:
-    return np.asarray(rows / (np.linalg.norm(rows, axis=1, keepdims=True) + _TINY))

@@ -24,7 +24,7 @@ from attacks.fit.large.tiles import VALUE_UNIT, Given, TileSamples, tile_problem
 from attacks.solvers.head_problem import Unknowns
 from attacks.solvers.least_squares import error_factor
 from attacks.solvers.sigmoids import SigmoidSum
-from attention_core.numbers import Floats, Integers
+from attention_core.numbers import Floats, Integers, unit_rows
 
 # These are empirical.
 _POOL = 4  # candidates for each probe that is chosen
@@ -33,8 +33,6 @@ _STEP_SIZES = (1.0, 1.0, 0.6, 0.6, 0.3, 0.3)  # of the climb, in the same units
 _ODDS_STEP = 0.6  # in the log odds, per unit of a step's size
 _RATIOS = (1, 2, 3, 4, 7, 15)  # of k to m, or of m to k
 _MOST_KEPT = 0.75  # of the directions, that a long probe leaves short
-
-_TINY = 1e-300
 
 
 @dataclass(frozen=True)
@@ -130,22 +128,18 @@ def _side_by_side(given: Floats, own: Floats) -> Floats:
     return np.hstack([given, own]) if given.size else own
 
 
-def _unit(rows: Floats) -> Floats:
-    return np.asarray(rows / (np.linalg.norm(rows, axis=1, keepdims=True) + _TINY))
-
-
 def _candidates(
     guess: TileGuess, freedom: Freedom, covariance: Floats, count: int, rng: np.random.Generator
 ) -> tuple[Floats, Floats]:
     """Their u and log odds."""
-    u = _unit(rng.normal(size=(count, guess.a.shape[1])))
+    u = unit_rows(rng.normal(size=(count, guess.a.shape[1])))
     k, m = rng.choice(freedom.copies, count).T
     log_odds = np.log(k / m)
     if not freedom.climbs:
         return freedom.within_cap(u), log_odds
-    axes, stretch = _unit(np.vstack([guess.a, guess.v])), _stretch(guess, freedom.reach, rng)
-    along = _unit(rng.normal(size=(count, len(axes))) @ axes)
-    u = freedom.within_cap(_LONGEST * _unit(along + 2 * rng.random((count, 1)) * u) @ stretch)
+    axes, stretch = unit_rows(np.vstack([guess.a, guess.v])), _stretch(guess, freedom.reach, rng)
+    along = unit_rows(rng.normal(size=(count, len(axes))) @ axes)
+    u = freedom.within_cap(_LONGEST * unit_rows(along + 2 * rng.random((count, 1)) * u) @ stretch)
     half = slice(count // 2)  # the others keep the pool varied
     u[half], log_odds[half] = _climbed(guess, freedom, stretch, covariance, u[half], log_odds[half])
     return u, log_odds
@@ -179,7 +173,7 @@ def _climbed(
     moved = guess.gradients(u, log_odds) @ moves
     for size in _STEP_SIZES:
         by_u, by_odds = guess.slopes(u, log_odds, moved @ moves.T)
-        short = u @ shrink + size * _unit(by_u @ stretch)
+        short = u @ shrink + size * unit_rows(by_u @ stretch)
         short /= np.maximum(1, np.linalg.norm(short, axis=1, keepdims=True) / _LONGEST)
         new_u = freedom.within_cap(short @ stretch)
         new_odds = (log_odds + size * _ODDS_STEP * np.sign(by_odds)).clip(-most_odds, most_odds)

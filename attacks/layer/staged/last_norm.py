@@ -21,10 +21,11 @@ def gain_and_shift(Y: Floats) -> tuple[Floats, Floats]:
         raise AttackFailure("fit", cause, advice, CauseCode.NO_SIGNAL)
     standard = (Y - mean) / spread
     normal = np.linalg.eigh(standard.T @ standard)[1][:, 0]
-    v = standard * normal * np.sign(normal.sum())  # on a sphere: |v|² = 2 centre·v + a constant
+    normal *= np.sign(normal.sum())
+    v = standard * normal  # on a sphere: |v|² = 2 centre·v + a constant
     squares = np.sum(v**2, axis=1)
     centre = np.linalg.lstsq(
         2 * (v - v.mean(axis=1, keepdims=True)), squares - squares.mean(), 1e-9
     )[0]
-    per_unit = spread / (normal * np.sign(normal.sum()))
+    per_unit = spread / normal
     return rms(v - centre) * per_unit, mean + centre * per_unit

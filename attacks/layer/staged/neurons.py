@@ -15,12 +15,12 @@ from attacks.layer.descent import Rates, descend
 from attacks.layer.soap import Array
 from attacks.layer.staged.asking import Prober
 from attacks.layer.staged.last_norm import gain_and_shift
-from attacks.layer.staged.pruning import of_length_one, pruned
+from attacks.layer.staged.pruning import pruned
 from attacks.layer.staged.refitting import refitted, suspects
 from attacks.layer.staged.vectors import Vectors, round_sizes
 from attacks.layer.student import LayerStudent, Named, Sizes, drawn
 from attention_core.models.architecture import DOWN, NORM1, NORM2, OUT, QKV, UP, Architecture
-from attention_core.numbers import Floats, rms
+from attention_core.numbers import Floats, rms, unit_rows
 
 # Tuned on layer 0 of all-MiniLM-L6-v2.
 _FINDING = Rates(steps=1100, rate=5e-3, fall=3, level=0.8)
@@ -65,8 +65,8 @@ def neurons(prober: Prober, A: Floats, count: int) -> Asking[LayerStudent]:
         student = refitted(student, lessons, everyone, 1, target, f"pruned neurons {number}")
         rng, chosen = target.random(f"more neurons/{number}"), suspects(student, lessons, few)
         lacking = rng.choice(_of_worst_misses(student, lessons), few)
-        near = _directions(student)[chosen] + _APART * of_length_one(rng.normal(size=(few, d)))
-        lacking = np.vstack([lacking, of_length_one(near)])
+        near = _directions(student)[chosen] + _APART * unit_rows(rng.normal(size=(few, d)))
+        lacking = np.vstack([lacking, unit_rows(near)])
         yield from ask(f"lacking/{number}", (1 - _FIRST_SHARE - _RARE_SHARE) / _SEARCHES, lacking)
         student = _with_more(student, lacking, rng)
         chosen = np.append(chosen, np.arange(stub.ffn, student.layer.ffn))
@@ -116,7 +116,7 @@ def _directions(student: LayerStudent) -> Floats:
     """The directions in which each neuron's input grows."""
     weights = student.named(student.theta)
     rows = weights[UP + "weight"] * weights[NORM1 + "weight"]
-    return of_length_one(rows)
+    return unit_rows(rows)
 
 
 def _of_worst_misses(student: LayerStudent, lessons: Vectors) -> Floats:
@@ -126,8 +126,8 @@ def _of_worst_misses(student: LayerStudent, lessons: Vectors) -> Floats:
         misses = (student.outputs(theta, X) - Y)[:, 0]
         chosen = misses.norm(dim=1).topk(math.ceil(_WORST * len(X))).indices
         worst.append((X[chosen, 0], misses[chosen]))
-    inputs, ways = (of_length_one(torch.cat(x).double().numpy()) for x in zip(*worst, strict=True))
-    return of_length_one((ways @ ways.T).clip(0) ** _ALIKE @ inputs)
+    inputs, ways = (unit_rows(torch.cat(x).double().numpy()) for x in zip(*worst, strict=True))
+    return unit_rows((ways @ ways.T).clip(0) ** _ALIKE @ inputs)
 
 
 def _descended(

@@ -17,7 +17,7 @@ from attacks.layer import widening
 from attacks.layer.lessons import Lessons
 from attacks.layer.student import LayerStudent
 from attention_core.models.architecture import DOWN, NORM1, UP
-from attention_core.numbers import Floats
+from attention_core.numbers import Floats, unit_rows
 from attention_core.torch_layer import ACTIVATIONS
 
 _TOKENS_PER_NEURON = 20
@@ -61,7 +61,7 @@ def _without_twins(
     weights = student.named(student.theta.astype(np.float64))
     up, bias, down = weights[UP + "weight"], weights[UP + "bias"], weights[DOWN + "weight"]
     reads, writes = (
-        of_length_one(x - x.mean(axis=1, keepdims=True))
+        unit_rows(x - x.mean(axis=1, keepdims=True))
         for x in (up * weights[NORM1 + "weight"], down.T)
     )
     alike = (reads @ reads.T > _TWINS[0]) & (np.abs(writes @ writes.T) > _TWINS[1])
@@ -86,10 +86,6 @@ def _without_twins(
             hidden[:, j] = act(scale * p + shift)
             kept[twins] = twins == j
     return up[kept], bias[kept], hidden[:, kept]
-
-
-def of_length_one(rows: Floats) -> Floats:
-    return np.asarray(rows / (np.linalg.norm(rows, axis=1, keepdims=True) + 1e-30))
 
 
 def _seen(student: LayerStudent, lessons: Lessons) -> tuple[Floats, ...]:

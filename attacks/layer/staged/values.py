@@ -24,7 +24,7 @@ import scipy.sparse.linalg
 
 from attacks.conversation import Target
 from attention_core.models.architecture import Architecture
-from attention_core.numbers import Floats
+from attention_core.numbers import Floats, unit_rows
 
 _PAIRS_PER_DIM, _PAIRS_PER_HEAD = 1.8, 100
 _ROTATION_STEPS = 200
@@ -91,7 +91,7 @@ def _preferences(
     heads: int, u: Floats, delta: Floats, decided: bool, rng: np.random.Generator
 ) -> Floats:
     """Steps 1 and 2: a column per head, which is roughly a multiple of its a_h."""
-    u = u / (np.linalg.norm(u, axis=1, keepdims=True) + 1e-300)
+    u = unit_rows(u)
     products = (u @ u.T) * (delta @ delta.T)
     np.fill_diagonal(products, 0)
     sizes, mixtures = scipy.sparse.linalg.eigsh(
