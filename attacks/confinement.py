@@ -32,10 +32,10 @@ from attacks.conversation import (
 from attacks.fit.ladder import RAYS, Ladder
 from attacks.relay import relay
 from attacks.solvers.probes import SPREAD, Scale
+from attention_core.data.queries import Queries
 from attention_core.models.attention import AttentionModel
 from attention_core.models.kinds import AnyModel
-from attention_core.numbers import Floats, Numbers
-from attention_core.queries import Queries
+from attention_core.numbers.decimals import Floats, Numbers
 
 _FILLED = 0.7  # of a corner's norm. Longer random tokens would have most of their entries clipped.
 _LOPSIDED = 4  # 0 serves as the centre unless it has this many times less room than the middle

@@ -12,16 +12,16 @@ from typing import Any, TypeVar
 import numpy as np
 
 from attacks.causes import CauseCode
-from attention_core.answers import Answers
+from attention_core.data.answers import Answers
+from attention_core.data.queries import Queries, capped
 from attention_core.models.architecture import Architecture
 from attention_core.models.kinds import AnyModel
 from attention_core.models.module import ModuleModel
 from attention_core.models.network import Network, Tensors
 from attention_core.models.protocol import Model
 from attention_core.models.random import random_stream
-from attention_core.numbers import Floats, Integers, Numbers
-from attention_core.precision import Precision
-from attention_core.queries import Queries, capped
+from attention_core.numbers.decimals import Floats, Integers, Numbers
+from attention_core.numbers.precision import Precision
 
 UNCLIPPED = (-np.inf, np.inf)
 OPEN_ENDED_LIMIT = 100_000  # without a budget, an adaptive attack stops asking for more here
@@ -223,7 +223,7 @@ class Recovery:
 
 @dataclass(frozen=True)
 class NetworkRecovery:
-    """The same for a layer or a module, whose weights are judged by `attention_core.insides`."""
+    """The same for a layer or a module, whose weights are judged by its activations."""
 
     model: Network
     error: float | None  # the likely largest error inside; None if nothing can be said of it

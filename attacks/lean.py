@@ -27,9 +27,9 @@ from attacks.algebra.reconstruction import (
 )
 from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, Conversation, Recovery, Reply, Round, Target
-from attention_core.arithmetic import to_balls, working_bits
-from attention_core.numbers import Numbers
-from attention_core.queries import Queries
+from attention_core.data.queries import Queries
+from attention_core.numbers.arithmetic import to_balls, working_bits
+from attention_core.numbers.decimals import Numbers
 
 _BEYOND_ROUNDING = 10_000  # a misfit this many times what rounding causes is the model's doing
 _DIGITS_PER_PLACE, _MOST_PLACES = 10, 8  # e gets a decimal place for so many digits; empirical

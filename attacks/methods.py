@@ -14,11 +14,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from attention_core.errors import InputError, excerpt
-from attention_core.pytorch import require_torch
+from attention_core.models.pytorch import require_torch
 
 if TYPE_CHECKING:
     from attacks.conversation import Attack, Conversation, Target
-    from attention_core.numbers import Floats
+    from attention_core.numbers.decimals import Floats
 
 AUTO = "auto"
 TRANSFORMER = "transformer"  # not a method of its own: it wraps one, and has its own version

@@ -18,12 +18,12 @@ from flint import arb, arb_mat
 
 from attacks.causes import CauseCode
 from attacks.conversation import Asking, AttackFailure, Recovery, Reply, Round, Target
-from attention_core.arithmetic import bits_for, from_balls, to_balls, working_bits
+from attention_core.data.queries import Queries
 from attention_core.errors import InputError
 from attention_core.models.attention import AttentionModel
-from attention_core.numbers import Floats, Numbers
-from attention_core.precision import MAX_DIGITS
-from attention_core.queries import Queries
+from attention_core.numbers.arithmetic import bits_for, from_balls, to_balls, working_bits
+from attention_core.numbers.decimals import Floats, Numbers
+from attention_core.numbers.precision import MAX_DIGITS
 
 ERROR_DRAWS = 32
 _DIGITS_IN_RANGE = 100  # the squares of smaller errors could underflow a double

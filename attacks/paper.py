@@ -37,10 +37,10 @@ from attacks.algebra.reconstruction import (
 )
 from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, Conversation, Recovery, Reply, Round, Target
-from attention_core.arithmetic import from_balls, to_balls, to_decimal, working_bits
+from attention_core.data.queries import Queries
 from attention_core.errors import InputError
-from attention_core.numbers import Numbers
-from attention_core.queries import Queries
+from attention_core.numbers.arithmetic import from_balls, to_balls, to_decimal, working_bits
+from attention_core.numbers.decimals import Numbers
 
 __all__ = ["decode", "match", "plan", "reconstruct"]
 

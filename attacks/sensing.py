@@ -15,11 +15,11 @@ from scipy.special import ndtr, ndtri
 from attacks import one_head
 from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, Conversation, Recovery, Reply, Round, Target
-from attention_core.arithmetic import working_bits
+from attention_core.data.queries import Queries
 from attention_core.errors import InputError
 from attention_core.models.attention import AttentionModel
-from attention_core.numbers import Floats, rms
-from attention_core.queries import Queries
+from attention_core.numbers.arithmetic import working_bits
+from attention_core.numbers.decimals import Floats, rms
 
 _MOST_COEFFICIENTS = 20_000_000  # of the convex program, which takes 100 bytes or so for each
 _WORST_MISFIT = 2.5  # rms, in standard deviations of the scores

@@ -12,9 +12,9 @@ from flint import arb, arb_mat
 
 from attacks import one_head
 from attacks.conversation import Conversation, Recovery, Reply, Round, Target
-from attention_core.arithmetic import from_balls, working_bits
+from attention_core.data.queries import Queries
 from attention_core.models.attention import AttentionModel
-from attention_core.queries import Queries
+from attention_core.numbers.arithmetic import from_balls, working_bits
 
 _COARSE_DIGITS = 10  # with fewer, scores are kept small even if no bound is given; empirical
 _WORST_CONDITION = 1000  # of a column's system, per dimension; empirical

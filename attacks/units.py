@@ -15,11 +15,11 @@ import numpy as np
 
 from attacks.conversation import Asking, Attack, Conversation, NoMoreQueries, Round, Target
 from attacks.relay import relay
+from attention_core.data.queries import Queries
 from attention_core.models.kinds import one_number_model
 from attention_core.models.rescaling import rescaled
-from attention_core.numbers import Floats, Numbers
-from attention_core.precision import Precision
-from attention_core.queries import Queries
+from attention_core.numbers.decimals import Floats, Numbers
+from attention_core.numbers.precision import Precision
 
 # Features whose effects differ by less than this factor need no units: the fit copes, and such
 # differences arise by chance.

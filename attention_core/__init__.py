@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 from attention_core.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from attention_core.answers import Answers
+    from attention_core.data.answers import Answers
+    from attention_core.data.queries import Queries
     from attention_core.errors import InputError, Refusal
     from attention_core.evaluation.rounded import evaluate
     from attention_core.models.attention import AttentionModel
@@ -13,9 +14,8 @@ if TYPE_CHECKING:
     from attention_core.models.layer import LayerModel
     from attention_core.models.random import random_model
     from attention_core.models.transformer import TransformerModel
-    from attention_core.numbers import Numbers
-    from attention_core.precision import Precision
-    from attention_core.queries import Queries
+    from attention_core.numbers.decimals import Numbers
+    from attention_core.numbers.precision import Precision
 
 __all__ = [
     "Answers",
@@ -36,13 +36,13 @@ __all__ = [
 __getattr__, __dir__ = lazy_exports(
     __name__,
     {
-        "Answers": "answers",
+        "Answers": "data.answers",
         "AttentionModel": "models.attention",
         "InputError": "errors",
         "LayerModel": "models.layer",
-        "Numbers": "numbers",
-        "Precision": "precision",
-        "Queries": "queries",
+        "Numbers": "numbers.decimals",
+        "Precision": "numbers.precision",
+        "Queries": "data.queries",
         "Refusal": "errors",
         "TransformerModel": "models.transformer",
         "evaluate": "evaluation.rounded",

@@ -22,8 +22,8 @@ from safetensors.torch import save_file
 from scipy.optimize import linear_sum_assignment
 
 from attention_core import Queries, load_model, save_model
+from attention_core.data.ordinary_inputs import standard_inputs
 from attention_core.models.architecture import OUT, QKV
-from attention_core.ordinary_inputs import standard_inputs
 from attention_core.truth.scoring import score, true_fidelity
 from benchmarks import trained_layers as nets
 from benchmarks.processes import extractor_command

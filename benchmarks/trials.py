@@ -13,11 +13,11 @@ from joblib import Parallel, delayed
 
 import extractor
 from attention_core import AttentionModel, Numbers, random_model
-from attention_core.closeness import fidelity_bar, is_working_copy
-from attention_core.endpoint_info import EndpointInfo
+from attention_core.data.endpoint_info import EndpointInfo
+from attention_core.data.ordinary_inputs import standard_inputs, within_caps
 from attention_core.models.protocol import Model
 from attention_core.models.random import random_stream
-from attention_core.ordinary_inputs import standard_inputs, within_caps
+from attention_core.truth.closeness import fidelity_bar, is_working_copy
 from attention_core.truth.scoring import score, true_fidelity, true_service_error
 from victim_server import Victim
 

@@ -12,14 +12,14 @@ from numpy.typing import ArrayLike
 from attacks import methods
 from attacks.causes import CauseCode
 from attacks.conversation import Attack
-from attention_core.answers import Answers
-from attention_core.endpoint_info import EndpointInfo
+from attention_core.data.answers import Answers
+from attention_core.data.endpoint_info import EndpointInfo
+from attention_core.data.queries import Queries
 from attention_core.errors import InputError
 from attention_core.models.architecture import Architecture
 from attention_core.models.module import ModuleModel
-from attention_core.numbers import Numbers
-from attention_core.own_module import fingerprint_of, names_a_module
-from attention_core.queries import Queries
+from attention_core.models.own_module import fingerprint_of, names_a_module
+from attention_core.numbers.decimals import Numbers
 from extractor.endpoints.in_process import CallableEndpoint, VictimEndpoint
 from extractor.endpoints.interface import Endpoint
 from extractor.errors import Stopped

@@ -9,14 +9,14 @@ import numpy as np
 from safetensors.numpy import save
 
 from attention_core.errors import InputError, excerpt
-from attention_core.files import write_atomically
+from attention_core.io.files import write_atomically
 from attention_core.models.files import as_model, save_model
 from attention_core.models.kinds import AnyModel
 from attention_core.models.layer import LayerModel
 from attention_core.models.module import ModuleModel, tensors_of
 from attention_core.models.network import Network, Tensors
-from attention_core.own_module import built_module
-from attention_core.pytorch import require_torch
+from attention_core.models.own_module import built_module
+from attention_core.models.pytorch import require_torch
 from extractor.run.directory import RunDirectory
 from extractor.run.results import Result
 
@@ -36,8 +36,8 @@ def to_torch(
     require_torch("to_torch")
     import torch
 
-    from attention_core.torch_heads import HeadsModule
-    from attention_core.torch_layer import LayerModule, linked
+    from attention_core.models.torch_heads import HeadsModule
+    from attention_core.models.torch_layer import LayerModule, linked
 
     model = _model_in(source)
     if isinstance(model, LayerModel):

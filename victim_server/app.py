@@ -18,10 +18,10 @@ from fastapi.responses import RedirectResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from attention_core.binary_form import MEDIA_TYPE, pack_answers
-from attention_core.endpoint_info import EndpointInfo
+from attention_core.data.binary_form import MEDIA_TYPE, pack_answers
+from attention_core.data.endpoint_info import EndpointInfo
 from attention_core.errors import Refusal
-from attention_core.precision import Precision
+from attention_core.numbers.precision import Precision
 from victim_server import openapi
 from victim_server.binary_parsing import parse_binary_request
 from victim_server.limits import BODY_SECONDS, MAX_BODY_BYTES

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from attention_core import binary_form
+from attention_core.data import binary_form
+from attention_core.data.queries import Queries
 from attention_core.errors import InputError, Refusal
-from attention_core.numbers import MAX_EXPONENT, Numbers, check_number
-from attention_core.queries import Queries
+from attention_core.numbers.decimals import MAX_EXPONENT, Numbers, check_number
 from victim_server.limits import MAX_VALUES, check_batch
 
 

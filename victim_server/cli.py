@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from attention_core.console import printable, run_command, show_version
 from attention_core.errors import InputError
+from attention_core.io.console import printable, run_command, show_version
 from victim_server import options
 from victim_server.classroom.naming import Naming
 
 if TYPE_CHECKING:
     from socket import socket
 
-    from attention_core.endpoint_info import EndpointInfo
+    from attention_core.data.endpoint_info import EndpointInfo
     from attention_core.models.kinds import AnyModel
     from attention_core.models.protocol import Model
 

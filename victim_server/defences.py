@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtri
 
+from attention_core.data.queries import Queries
 from attention_core.errors import Refusal
-from attention_core.links import top_k
-from attention_core.numbers import EXACT, Floats, Integers, Numbers
-from attention_core.precision import Precision
-from attention_core.queries import Queries
+from attention_core.numbers.decimals import EXACT, Floats, Integers, Numbers
+from attention_core.numbers.links import top_k
+from attention_core.numbers.precision import Precision
 
 
 class Defence:

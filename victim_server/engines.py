@@ -6,17 +6,17 @@ from typing import Protocol
 
 import numpy as np
 
-from attention_core.answers import Answers
-from attention_core.endpoint_info import EndpointInfo
+from attention_core.data.answers import Answers
+from attention_core.data.endpoint_info import EndpointInfo
+from attention_core.data.queries import Queries
 from attention_core.errors import InputError, Refusal
 from attention_core.evaluation.rounded import Evaluator, rounded_outputs, within_float64
 from attention_core.models.kinds import AnyModel
 from attention_core.models.module import ModuleModel
 from attention_core.models.network import Network
 from attention_core.models.protocol import Model
-from attention_core.numbers import Floats, Integers
-from attention_core.precision import Precision
-from attention_core.queries import Queries
+from attention_core.numbers.decimals import Floats, Integers
+from attention_core.numbers.precision import Precision
 from victim_server.defences import Defence
 from victim_server.network_work import NetworkWork
 from victim_server.work import Schedule, WorkModel

@@ -1,4 +1,4 @@
-"""The fixed limits on one request. Those on a single number are in `attention_core.numbers`."""
+"""The fixed limits on one request. Those on a single number stand beside `Numbers`."""
 
 from attention_core.errors import Refusal
 

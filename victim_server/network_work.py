@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from attention_core.data.queries import Queries
 from attention_core.errors import Refusal
 from attention_core.models.network import Network
-from attention_core.queries import Queries
 from victim_server.limits import MAX_SEQUENCE_WORK, MAX_WORK, STEP_WORK
 from victim_server.work import Schedule, screening, too_much
 

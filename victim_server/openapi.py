@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from attention_core.binary_form import MEDIA_TYPE
-from attention_core.endpoint_info import EndpointInfo
+from attention_core.data.binary_form import MEDIA_TYPE
+from attention_core.data.endpoint_info import EndpointInfo
 
 
 class Outputs(BaseModel):

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from attention_core.console import count
+from attention_core.io.console import count
 
 
 def _defence(metavar: str, text: str, **more: Any) -> Any:

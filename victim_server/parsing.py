@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from attention_core.data.queries import Queries
 from attention_core.errors import InputError, Refusal, excerpt
-from attention_core.numbers import Numbers
-from attention_core.queries import Queries
+from attention_core.numbers.decimals import Numbers
 from victim_server.limits import MAX_JSON_CONTAINERS, MAX_VALUES, check_batch
 from victim_server.steps import Steps, build_in_steps
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
-from attention_core.numbers import Numbers
+from attention_core.numbers.decimals import Numbers
 
 _Result = TypeVar("_Result")
 Steps = Generator[None, None, _Result]

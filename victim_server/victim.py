@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from attention_core.answers import Answers
-from attention_core.endpoint_info import EndpointInfo
+from attention_core.data.answers import Answers
+from attention_core.data.endpoint_info import EndpointInfo
+from attention_core.data.queries import Queries
 from attention_core.errors import InputError, Refusal
 from attention_core.models.files import ModelSource, as_model
 from attention_core.models.random import random_stream
-from attention_core.numbers import Numbers
-from attention_core.precision import Precision
-from attention_core.queries import Queries
+from attention_core.numbers.decimals import Numbers
+from attention_core.numbers.precision import Precision
 from victim_server import defences, limits
 from victim_server.engines import Engine, engine_for
 from victim_server.steps import Steps, build_in_steps

@@ -18,11 +18,11 @@ from decimal import Decimal
 
 import numpy as np
 
+from attention_core.data.queries import Queries
 from attention_core.errors import Refusal
 from attention_core.models.protocol import Model
-from attention_core.numbers import Floats, Integers, Numbers
-from attention_core.precision import Precision
-from attention_core.queries import Queries
+from attention_core.numbers.decimals import Floats, Integers, Numbers
+from attention_core.numbers.precision import Precision
 from victim_server import limits
 from victim_server.limits import MAX_SEQUENCE_WORK, MAX_WORK, STEP_WORK
 

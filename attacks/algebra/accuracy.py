@@ -14,8 +14,8 @@ from attacks.algebra.poles import Balls, Undecodable, count_heads
 from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, Target
 from attacks.methods import digits_for_paper
-from attention_core.arithmetic import bits_for
-from attention_core.numbers import Numbers
+from attention_core.numbers.arithmetic import bits_for
+from attention_core.numbers.decimals import Numbers
 
 # Of `answer_error`, which is a whole step at the largest answer. Most answers are off by far less.
 _JITTER = 0.05, 0.2

@@ -10,7 +10,7 @@ from flint import arb, arb_mat
 
 from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, Target
-from attention_core.numbers import Integers
+from attention_core.numbers.decimals import Integers
 
 _GRID_DIGITS = 5  # after the first digit of |q|
 _SUM_ROOM = 1.5  # a sum of two orthogonal rows is sqrt(2) times as long as one

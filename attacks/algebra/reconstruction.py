@@ -15,9 +15,9 @@ from attacks.algebra.bases import Bases
 from attacks.algebra.poles import Balls
 from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, Recovery, Target
-from attention_core.arithmetic import from_balls, to_decimal
 from attention_core.models.attention import AttentionModel
-from attention_core.precision import MAX_DIGITS
+from attention_core.numbers.arithmetic import from_balls, to_decimal
+from attention_core.numbers.precision import MAX_DIGITS
 
 Entry = tuple[int, int]
 

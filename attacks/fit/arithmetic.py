@@ -15,7 +15,7 @@ from attacks.fit.solving import Solution
 from attacks.solvers.joint import Weights
 from attacks.solvers.probes import Samples
 from attacks.solvers.uncertainty import Estimate
-from attention_core.precision import Precision
+from attention_core.numbers.precision import Precision
 
 _MORE_LINES = 12
 _MOST_MISSED = 30  # a misfit above this is no error of measurement

@@ -19,8 +19,8 @@ from attacks.fit.noise import COARSE_STEP, FINE_STEP, Floor, inputs_are_fine, ro
 from attacks.solvers.probes import SPREAD, Probes, Scale
 from attacks.solvers.search import AT_THE_FLOOR
 from attention_core.models.attention import AttentionModel
-from attention_core.numbers import rms
-from attention_core.precision import EPSILON
+from attention_core.numbers.decimals import rms
+from attention_core.numbers.precision import EPSILON
 
 _USUAL_QUERIES = 128  # that calibration takes
 _LARGEST_ANSWER = 1e100  # its square, summed over many answers, must fit a double

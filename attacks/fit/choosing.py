@@ -13,7 +13,7 @@ from attacks.fit.calibration import Calibration
 from attacks.fit.solving import Solution
 from attacks.solvers.design import Designer, Region, opposed_pairs
 from attacks.solvers.probes import LONGEST, Probes, directions, draw_probes
-from attention_core.numbers import Floats
+from attention_core.numbers.decimals import Floats
 
 LONG_PROBES = "long probes across a head's scores"
 DESIGN = "optimal design"

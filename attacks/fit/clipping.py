@@ -13,8 +13,8 @@ from attacks.conversation import UNCLIPPED, Asking, Recovery, Round, Target
 from attacks.fit.calibration import usual_scale
 from attacks.fit.noise import inputs_are_fine
 from attacks.solvers.probes import Scale, draw_probes
-from attention_core.numbers import Floats, rms
-from attention_core.queries import Queries
+from attention_core.data.queries import Queries
+from attention_core.numbers.decimals import Floats, rms
 
 _PROBES = 16
 _FEWEST_TIES = 3

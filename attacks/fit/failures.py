@@ -4,7 +4,7 @@ from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, Target
 from attacks.solvers.search import Found
 from attacks.solvers.uncertainty import Estimate
-from attention_core.closeness import WEIGHT_BAR
+from attention_core.truth.closeness import WEIGHT_BAR
 
 _ALL_BUT = 1e-3
 OFFSET_EVIDENCE = 5  # standard deviations

@@ -12,9 +12,9 @@ import numpy as np
 
 from attacks.conversation import Asking, Round, Target
 from attacks.solvers.probes import SPREAD, Scale, directions
-from attention_core.numbers import Numbers, rms
-from attention_core.precision import EPSILON
-from attention_core.queries import Queries
+from attention_core.data.queries import Queries
+from attention_core.numbers.decimals import Numbers, rms
+from attention_core.numbers.precision import EPSILON
 
 RAYS = 8  # pairs (u, q) per rung: enough to get the spread within a factor of about 1.5
 FLOAT16_SIGNAL = 1e3  # leaves room for the tails below 65504, its largest number

@@ -6,8 +6,8 @@ import numpy as np
 
 from attacks.conversation import Asking, NoMoreQueries, Reply, Round, Target
 from attacks.solvers.probes import Probes, Scale, draw_probes
-from attention_core.numbers import Floats, rms
-from attention_core.precision import EPSILON
+from attention_core.numbers.decimals import Floats, rms
+from attention_core.numbers.precision import EPSILON
 
 FINE_STEP = 2e-5  # shows noise and float32 arithmetic, and is smooth even to float64
 COARSE_STEP = 5e-3  # shows 16-bit arithmetic, which does not move at all over a fine step

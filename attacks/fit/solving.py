@@ -21,7 +21,7 @@ from attacks.solvers.probes import SPREAD, Samples, presses_on_cap
 from attacks.solvers.search import Found, is_scarce, search, with_one_more, without_weakest
 from attacks.solvers.softmaxes import SoftmaxSum
 from attacks.solvers.uncertainty import Estimate, estimate_error
-from attention_core.numbers import Floats, rms
+from attention_core.numbers.decimals import Floats, rms
 
 PRECISE = 1e-5  # with an error or a floor below this, a wrong model cannot hide in the noise
 

@@ -40,8 +40,8 @@ from attacks.solvers.joint import Joint
 from attacks.solvers.probes import Samples, Scale
 from attacks.solvers.search import fewest, is_scarce
 from attacks.solvers.uncertainty import residual_sample
-from attention_core.closeness import WEIGHT_BAR, shortfall
 from attention_core.models.attention import AttentionModel
+from attention_core.truth.closeness import WEIGHT_BAR, shortfall
 
 _MOST_ROUNDS = 60
 _FIRST_SAMPLES = 1.1  # per unknown

@@ -19,7 +19,7 @@ from attacks.solvers.joint import Joint, Weights
 from attacks.solvers.probes import Samples
 from attacks.solvers.search import AT_THE_FLOOR, grown, without_weakest
 from attacks.solvers.softmaxes import SoftmaxSum
-from attention_core.numbers import Floats
+from attention_core.numbers.decimals import Floats
 
 # All empirical. Errors are in units of the function's typical size.
 _ATTEMPTS = 6

@@ -6,7 +6,7 @@
 3. A full attempt widens the student, descends, and narrows it again (`search`). Second-order steps
    then take it to the answers' own error (`newton`).
 4. While it misses the answers, it is tried again. While it explains them, and they leave its
-   insides open (`evidence`), more are asked.
+   activations open (`evidence`), more are asked.
 
 A layer of pretrained size takes another route after step 1 (`staged`).
 """
@@ -31,7 +31,7 @@ from attacks.layer.losses import ValueLoss
 from attacks.layer.reading import first_round, lessons_from, read
 from attacks.layer.search import CHEAP_UNKNOWNS, FAR_OFF, Fit, Tutor
 from attacks.layer.student import LayerStudent, Student, first_student
-from attention_core.numbers import rms
+from attention_core.numbers.decimals import rms
 
 _NUMBERS_PER_UNKNOWN = 25  # before the first full attempt
 _EARLY_SHARES = (1 / 8, 1 / 4, 1 / 2)  # of those queries, after which there is a quick fit
@@ -84,7 +84,7 @@ class _Schooling:
         best, attempts = self.tutor.attempt(self._fresh("start"), "attempt 1", fresh=True), 1
         while True:
             self.target.checkpoint(best.student.model())
-            error = evidence.inside_error(best, self.tutor.lessons, self.target)
+            error = evidence.activation_error(best, self.tutor.lessons, self.target)
             may_retry, explained = attempts < self._most_attempts(), best.explains
             if self._is_settled(best, error) or not (best.explains or may_retry):
                 break
@@ -158,7 +158,7 @@ class _Schooling:
     def _is_settled(self, fit: Fit, error: float | None) -> bool:
         if error is not None:
             return evidence.is_pinned(error) and error <= (self.target.tolerance or error)
-        # Only the function is left to gain, unless a better fit would show a layer's insides.
+        # Only the function is left to gain, unless a better fit would show a layer's activations.
         small = self.target.unknowns <= newton.MOST_UNKNOWNS
         hopeful = isinstance(fit.student, LayerStudent) and small and not fit.explains
         good = fit.misfit < (self.target.tolerance or evidence.GOOD_FUNCTION)

@@ -1,7 +1,7 @@
 """Whether the answers pin a layer's heads and neurons down.
 
 Around a fit that explains the answers, the weights that explain them equally well form a Gaussian,
-whose precision is the Gauss-Newton matrix. Draws from it show how much the insides may differ. A
+whose precision is the Gauss-Newton matrix. Draws from it show how far activations may differ. A
 spare unit, or one that the probes never moved, is free, and so its draws go far. Two units that
 share one true unit's work hold each other in place, so those are looked for separately.
 """
@@ -20,8 +20,8 @@ from attacks.layer.losses import ValueLoss
 from attacks.layer.reading import Reading
 from attacks.layer.search import Fit
 from attacks.layer.student import LayerStudent, Student
-from attention_core.closeness import shortfall
-from attention_core.insides import inside_errors, least_gap, sequences_for_insides
+from attention_core.truth.activations import activation_errors, least_gap, sequences_for_activations
+from attention_core.truth.closeness import shortfall
 
 GOOD_FUNCTION = 3e-3  # a misfit at which a copy is well within the usual bar
 MORE_QUERIES = "a larger --max-queries, for a closer copy"
@@ -31,10 +31,10 @@ _ENOUGH_PER_UNKNOWN = 2  # with fewer numbers, a wrong architecture explains the
 _SAME_UNIT, _ROUNDOFF = 10, 1e-4  # two units within so many times the error may be one
 _DRAWS = 4
 _PRIOR = 1.0  # the precision of a weight that no answer tells anything of
-_STEP = 1e-3  # of a draw: the insides are linear over it, even along a symmetry
+_STEP = 1e-3  # of a draw: the activations are linear over it, even along a symmetry
 
 
-def inside_error(fit: Fit, lessons: Lessons, target: Target) -> float | None:
+def activation_error(fit: Fit, lessons: Lessons, target: Target) -> float | None:
     """The likely largest error of a head or a neuron; None if the answers cannot tell."""
     student = fit.student
     if not (
@@ -54,11 +54,13 @@ def inside_error(fit: Fit, lessons: Lessons, target: Target) -> float | None:
     beyond = max(0.0, fit.misfit**2 - lessons.floor**2) * lessons.numbers / len(matrix)
     R = newton.factor(matrix / (variance + beyond), _PRIOR, roundoff=1e-15)
     draws = scipy.linalg.solve_triangular(R, rng.normal(size=(len(R), _DRAWS))).T
-    sequences = sequences_for_insides(target.dim) * student.sizes.features
-    insides = student.model().insides(sequences)
-    moved = (student.at(student.theta + _STEP * draw).model().insides(sequences) for draw in draws)
-    error = float(np.mean([inside_errors(insides, x).largest for x in moved])) / _STEP
-    return min(1.0, error) if least_gap(insides) > _SAME_UNIT * error + _ROUNDOFF else 1.0
+    sequences = sequences_for_activations(target.dim) * student.sizes.features
+    activations = student.model().activations(sequences)
+    moved = (
+        student.at(student.theta + _STEP * draw).model().activations(sequences) for draw in draws
+    )
+    error = float(np.mean([activation_errors(activations, x).largest for x in moved])) / _STEP
+    return min(1.0, error) if least_gap(activations) > _SAME_UNIT * error + _ROUNDOFF else 1.0
 
 
 def is_pinned(error: float) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attacks.layer.losses import Answered, Loss, ValueLoss
 from attacks.layer.student import CHUNK_NUMBERS, Student
-from attention_core.numbers import Floats, rms
+from attention_core.numbers.decimals import Floats, rms
 
 Batch = tuple[Tensor, Tensor]  # sequences of one length, and what the loss wants of them
 

@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attention_core.numbers import Floats, rms
-from attention_core.torch_layer import linked
+from attention_core.models.torch_layer import linked
+from attention_core.numbers.decimals import Floats, rms
 
 _KNEE = 100  # times a probability's error: below this it counts as it is, and above by its log
 _LEAST_KNEE = 1e-15  # a smaller one overflows float32 in the gradient

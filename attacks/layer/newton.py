@@ -17,7 +17,7 @@ from torch import Tensor
 from attacks.conversation import Target
 from attacks.layer.lessons import Lessons
 from attacks.layer.student import Student
-from attention_core.numbers import Floats
+from attention_core.numbers.decimals import Floats
 
 MOST_UNKNOWNS = 6000  # the matrix then takes 300 MB, and half a minute
 

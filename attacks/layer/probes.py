@@ -11,8 +11,8 @@ import numpy as np
 from attacks.conversation import Target
 from attacks.layer.losses import Loss, ValueLoss
 from attacks.layer.student import Student
-from attention_core.numbers import Floats, Numbers
-from attention_core.queries import Queries
+from attention_core.data.queries import Queries
+from attention_core.numbers.decimals import Floats, Numbers
 
 _SHORT, _SHORT_SHARE = 3, 0.82
 _MOST_LENGTHS = 6  # each is a batch of its own

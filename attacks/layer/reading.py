@@ -15,9 +15,9 @@ from attacks.layer import probes
 from attacks.layer.lessons import Lessons
 from attacks.layer.losses import Answered, ClassLoss, Loss, ThresholdLoss, ValueLoss
 from attacks.layer.student import Student
-from attention_core.links import apparent_link, apparent_top_k, as_vectors
-from attention_core.numbers import Floats, rms
-from attention_core.queries import Queries
+from attention_core.data.queries import Queries
+from attention_core.numbers.decimals import Floats, rms
+from attention_core.numbers.links import apparent_link, apparent_top_k, as_vectors
 
 _LINES = 8
 _STEPS = (0, 0, 2e-2, -2e-2, 2e-3, -2e-3)  # in the probes' units

@@ -11,7 +11,7 @@ import torch
 from attacks.layer.lessons import Lessons
 from attacks.layer.student import LayerStudent
 from attention_core.models.architecture import NORM1, NORM2, OUT, UP
-from attention_core.torch_layer import RESULT
+from attention_core.models.torch_layer import RESULT
 
 _TOKENS_PER_DIM = 300
 _STANDS_OUT = 1.6  # times the next largest eigenvalue

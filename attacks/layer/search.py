@@ -16,7 +16,7 @@ from attacks.layer.rotary import with_planes_righted
 from attacks.layer.soap import Array
 from attacks.layer.student import LayerStudent, Student
 from attention_core.models.architecture import Architecture
-from attention_core.numbers import rms
+from attention_core.numbers.decimals import rms
 
 S = TypeVar("S", bound=Student)
 

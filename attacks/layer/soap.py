@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from attention_core.numbers import Integers
+from attention_core.numbers.decimals import Integers
 
 Array = NDArray[np.float32]
 

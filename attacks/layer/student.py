@@ -17,13 +17,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from attacks.conversation import Reply, Target
-from attention_core.links import apparent_link
 from attention_core.models.architecture import DOWN, HEAD, NORM1, NORM2, OUT, QKV, UP, Architecture
 from attention_core.models.layer import LayerModel
 from attention_core.models.module import ModuleModel, tensors_of
 from attention_core.models.network import Network
-from attention_core.numbers import Floats, Integers, rms
-from attention_core.torch_layer import layer_outputs
+from attention_core.models.torch_layer import layer_outputs
+from attention_core.numbers.decimals import Floats, Integers, rms
+from attention_core.numbers.links import apparent_link
 
 Named = dict[str, NDArray[Any]]
 

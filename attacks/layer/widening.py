@@ -20,8 +20,8 @@ from attacks.layer.lessons import Lessons
 from attacks.layer.soap import Array
 from attacks.layer.student import LayerStudent, Named, drawn
 from attention_core.models.architecture import DOWN, OUT, QKV, UP, Architecture
-from attention_core.numbers import Floats, Integers
-from attention_core.torch_layer import MIRRORED
+from attention_core.models.torch_layer import MIRRORED
+from attention_core.numbers.decimals import Floats, Integers
 
 _WIDER, _FEWEST_GROUPS = 2, 4
 _NEW_OUTPUTS = 0.03  # of their usual size, so that new units hardly disturb a good fit

@@ -15,9 +15,9 @@ import numpy as np
 
 from attacks.conversation import Asking, NoMoreQueries, Reply, Round, Target
 from attacks.solvers.probes import Probes, Samples, Scale
-from attention_core.numbers import Floats, Integers
-from attention_core.precision import Precision
-from attention_core.queries import Queries
+from attention_core.data.queries import Queries
+from attention_core.numbers.decimals import Floats, Integers
+from attention_core.numbers.precision import Precision
 
 _FINEST_INPUT_STEP = 1e-13  # of a token's entry: some hundred times the spacing of doubles
 _NUDGE = 0.01  # of a rounding step: enough to leave a number, too little to reach the next

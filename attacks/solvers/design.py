@@ -25,7 +25,7 @@ from attacks.conversation import Target
 from attacks.solvers.head_problem import Unknowns
 from attacks.solvers.joint import Joint
 from attacks.solvers.probes import Probes
-from attention_core.numbers import Floats, Integers
+from attention_core.numbers.decimals import Floats, Integers
 
 _PICKS_PER_PASS = 128
 _CANDIDATES_PER_PICK = 3

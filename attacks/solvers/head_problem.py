@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from attacks.solvers.least_squares import Pace, damped_solver, descend
-from attention_core.numbers import Floats
+from attention_core.numbers.decimals import Floats
 
 _CHUNK_NUMBERS = 4_000_000  # of the Jacobian at a time, so that memory does not grow with n
 # Of the mean of J^T J's diagonal: just above the roundoff of that matrix in each float type.

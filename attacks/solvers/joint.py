@@ -8,9 +8,9 @@ import numpy as np
 from attacks.solvers.head_problem import Unknowns
 from attacks.solvers.probes import Probes, Samples, Scale
 from attacks.solvers.softmaxes import SoftmaxSum
-from attention_core.closeness import size_of_scores
 from attention_core.models.attention import AttentionModel
-from attention_core.numbers import Floats, row_norm
+from attention_core.numbers.decimals import Floats, row_norm
+from attention_core.truth.closeness import size_of_scores
 
 
 @dataclass(frozen=True)

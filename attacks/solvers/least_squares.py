@@ -13,7 +13,7 @@ from typing import TypeVar
 import numpy as np
 from scipy.linalg import LinAlgError, cho_factor, cho_solve
 
-from attention_core.numbers import Floats
+from attention_core.numbers.decimals import Floats
 
 State = TypeVar("State")
 

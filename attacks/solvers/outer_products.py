@@ -16,7 +16,7 @@ import numpy as np
 from scipy.sparse.linalg import LinearOperator, cg
 
 from attacks.solvers.least_squares import Pace, State, damped_solve, descend
-from attention_core.numbers import Floats
+from attention_core.numbers.decimals import Floats
 
 _DENSE_UNKNOWNS = 200  # up to here, factoring the normal equations beats iterating
 _STEP_ITERATIONS = 25  # a step of a descent need not be exact: the next one corrects it

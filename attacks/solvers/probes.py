@@ -14,8 +14,8 @@ import numpy as np
 
 from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, Target
-from attention_core.numbers import Floats, Integers, Numbers
-from attention_core.queries import Queries
+from attention_core.data.queries import Queries
+from attention_core.numbers.decimals import Floats, Integers, Numbers
 
 SPREAD = 1.7  # the standard deviation of scores at which heads are easiest to tell apart
 

@@ -20,7 +20,7 @@ import numpy as np
 
 from attacks.solvers.head_problem import HeadProblem, Unknowns
 from attacks.solvers.least_squares import damped_solve
-from attention_core.numbers import rms
+from attention_core.numbers.decimals import rms
 
 AT_THE_FLOOR = 2.5  # a misfit up to this is noise: the floor itself is only an estimate
 _ATTEMPTS = 8

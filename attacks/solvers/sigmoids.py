@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import expit
 
 from attacks.solvers.head_problem import HeadProblem, Unknowns
-from attention_core.numbers import Floats
+from attention_core.numbers.decimals import Floats
 
 
 @dataclass(frozen=True)

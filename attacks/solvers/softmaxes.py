@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from attacks.solvers.head_problem import HeadProblem, Unknowns
-from attention_core.numbers import Floats
+from attention_core.numbers.decimals import Floats
 
 
 @dataclass(frozen=True)

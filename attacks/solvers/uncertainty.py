@@ -16,8 +16,8 @@ from attacks.solvers.head_problem import HeadProblem, Unknowns
 from attacks.solvers.joint import Weights
 from attacks.solvers.least_squares import error_factor
 from attacks.solvers.probes import Scale
-from attention_core.closeness import relative, shortfall, unit_free
-from attention_core.numbers import Floats
+from attention_core.numbers.decimals import Floats
+from attention_core.truth.closeness import relative, shortfall, unit_free
 
 _DRAWS = 200
 _ROBUST = (2, 400)  # samples per unknown: fewer leave no residuals, and more no memory

@@ -16,7 +16,7 @@ from dataclasses import replace
 
 from attacks.causes import CauseCode
 from attacks.conversation import Asking, Attack, Conversation, NoMoreQueries, Target
-from attacks.transformer.budget import Purse, head_share
+from attacks.transformer.budget import Budget, head_share
 from attacks.transformer.checks import check_odd_part
 from attacks.transformer.feed_forward import recover_feed_forward
 from attacks.transformer.heads import HeadStage
@@ -28,17 +28,17 @@ __all__ = ["attack_transformer"]
 def attack_transformer(target: Target, head_attack: Attack) -> Conversation:
     """Recover a Transformer of unknown width, using `head_attack` for its heads."""
     # Version 1 let the head stage spend everything, and ended at its first doubt.
-    share = head_share(target) if target.version > 1 else Purse(None)
+    share = head_share(target) if target.version > 1 else Budget(None)
     heads = yield from _find_heads(target, head_attack, share)
     if heads.recovery.doubt and target.version == 1:
         raise heads.recovery.doubt
-    purse = Purse(target.budget, share.spent)
+    budget = Budget(target.budget, share.spent)
     if not heads.rough:
-        purse.spent += yield from check_odd_part(heads)
-    return (yield from recover_feed_forward(heads, purse))
+        budget.spent += yield from check_odd_part(heads)
+    return (yield from recover_feed_forward(heads, budget))
 
 
-def _find_heads(target: Target, head_attack: Attack, share: Purse) -> Asking[HeadStage]:
+def _find_heads(target: Target, head_attack: Attack, share: Budget) -> Asking[HeadStage]:
     """Heads to go on from. A doubt ends the run only if it speaks against the assumed model."""
     try:
         found = yield from attack_odd_part(target, head_attack, share)

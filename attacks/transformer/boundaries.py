@@ -13,11 +13,11 @@ import numpy as np
 from attacks.conversation import Asking, Reply
 from attacks.solvers import bisection
 from attacks.solvers.probes import Scale
-from attacks.transformer.budget import Purse
+from attacks.transformer.budget import Budget
 from attacks.transformer.fitting import LayerFit
 from attacks.transformer.problem import Evidence
-from attention_core.numbers import Floats, Integers, Numbers, rms
-from attention_core.queries import Queries
+from attention_core.data.queries import Queries
+from attention_core.numbers.decimals import Floats, Integers, Numbers, rms
 
 _RISE = 1.2  # rounding steps along a line: over one, with room for the copy's error
 _FEWEST_STEPS = 3  # they cost 5 queries with the ends, and are worth 4^3 / _RISE^2 = 44 plain ones
@@ -41,7 +41,7 @@ class LinePlan:
     steps: int
 
 
-def plan_lines(fit: LayerFit, shortfall: float, purse: Purse, purpose: str) -> LinePlan | None:
+def plan_lines(fit: LayerFit, shortfall: float, budget: Budget, purpose: str) -> LinePlan | None:
     """Lines that should cut the copy's error `shortfall` times, if they beat plain answers."""
     evidence, unknowns = fit.problem.evidence, fit.layer_unknowns + fit.state.W.size
     count = max(_LINES_PER_UNKNOWN * unknowns + _SPARE_LINES, evidence.bisected)
@@ -50,11 +50,11 @@ def plan_lines(fit: LayerFit, shortfall: float, purse: Purse, purpose: str) -> L
     steps = int(np.ceil(np.log2(_RISE * max(1.0, sharpness)))) + _SPARE_STEPS
     plain_rounding = rms(evidence.rounding[evidence.sharpness == 1])
     above_noise = np.log2(1 + _RISE * plain_rounding / (rms(fit.excess(evidence.queries)) + _TINY))
-    affordable = purse.left / (_FEWEST_LINES_PER_UNKNOWN * unknowns) - 2
+    affordable = budget.left / (_FEWEST_LINES_PER_UNKNOWN * unknowns) - 2
     steps = int(min(max(steps, _FEWEST_STEPS), _MOST_STEPS, above_noise, affordable))
     if steps < _FEWEST_STEPS:
         return None
-    count = int(min(count, purse.left / (steps + 2)))
+    count = int(min(count, budget.left / (steps + 2)))
     ends, length = _draw_lines(fit, count, purpose)
     on_grid = bisection.most_steps(fit.heads.target, Scale(*fit.heads.scale), length)
     steps = min(steps, on_grid)
@@ -85,7 +85,7 @@ def _draw_lines(fit: LayerFit, count: int, purpose: str) -> tuple[Queries, float
     return Queries.concatenate([starts, ends]).take(pairs), length
 
 
-def crossings(fit: LayerFit, name: str, ends: Reply, purse: Purse) -> Asking[Evidence | None]:
+def crossings(fit: LayerFit, name: str, ends: Reply, budget: Budget) -> Asking[Evidence | None]:
     """Bisect the lines whose ends got different answers, if there are any."""
     target, (lower, upper) = fit.heads.target, bisection.differing_ends(ends)
     if not len(lower):
@@ -109,7 +109,7 @@ def crossings(fit: LayerFit, name: str, ends: Reply, purse: Purse) -> Asking[Evi
         high[: len(middle)][rose], low[: len(middle)][~rose] = middle[rose], middle[~rose]
 
     whole = widths()
-    purse.spent += yield from bisection.halve(name, ends.notes["steps"], y[lower], middles, narrow)
+    budget.spent += yield from bisection.halve(name, ends.notes["steps"], y[lower], middles, narrow)
     rise = np.maximum(y[upper] - y[lower], _RISE * target.precision.step(y[lower]))
     # Past a kink a line can be far steeper than its ends show, and the copy knows where.
     copy = fit.model().in_floats()

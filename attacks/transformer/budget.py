@@ -21,7 +21,7 @@ _FIRST_ANSWERS_PER_ENTRY = 48  # of Z; it leaves room for some 20 neurons
 
 
 @dataclass
-class Purse:
+class Budget:
     """The queries that a stage has spent, and may spend. None is no limit."""
 
     limit: int | None
@@ -38,11 +38,11 @@ def first_round(target: Target, heads: int) -> int:
     return _FIRST_ANSWERS + _FIRST_ANSWERS_PER_ENTRY * heads * target.dim + for_W
 
 
-def head_share(target: Target) -> Purse:
+def head_share(target: Target) -> Budget:
     budget = target.budget
     if target.digits < _COARSE_DIGITS:
         enough = 2 * (_CALIBRATION_PAIRS + _PAIRS_PER_UNKNOWN * target.unknowns)
-        return Purse(enough if budget is None else min(enough, int(_COARSE_SHARE * budget)))
+        return Budget(enough if budget is None else min(enough, int(_COARSE_SHARE * budget)))
     if budget is None:
-        return Purse(None)
-    return Purse(max(budget // 2, budget - first_round(target, target.heads) - CHECK_SIZE))
+        return Budget(None)
+    return Budget(max(budget // 2, budget - first_round(target, target.heads) - CHECK_SIZE))

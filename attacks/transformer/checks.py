@@ -17,10 +17,10 @@ from attacks.conversation import Asking, AttackFailure, NoMoreQueries, Round
 from attacks.transformer.heads import HeadStage, largest_norms, pooling, score_reach
 from attacks.transformer.neurons import OUTPUT_ROUNDOFF
 from attacks.transformer.odd_part import differences, with_negatives
+from attention_core.data.queries import Queries
 from attention_core.evaluation.rounded import Evaluator
-from attention_core.numbers import Floats, Numbers
-from attention_core.precision import MAX_DIGITS, Precision
-from attention_core.queries import Queries
+from attention_core.numbers.decimals import Floats, Numbers
+from attention_core.numbers.precision import MAX_DIGITS, Precision
 
 _PAIRS = 24
 _SLACK = 100  # these checks only save time, so they must never stop a run that could succeed

@@ -7,8 +7,8 @@ from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, Recovery
 from attacks.transformer.fitting import LayerFit
 from attacks.transformer.uncertainty import draw_errors
-from attention_core import closeness
-from attention_core.numbers import rms
+from attention_core.numbers.decimals import rms
+from attention_core.truth import closeness
 
 SMALLEST_CHECK = 256  # a round that the budget cuts below this confirms nothing
 _MARGIN = 3.0  # empirical: the true error stays below so many times its estimate

@@ -24,14 +24,14 @@ from attacks.conversation import (
     Round,
 )
 from attacks.transformer.boundaries import crossings, plan_lines
-from attacks.transformer.budget import CHECK_SIZE, Purse, first_round
+from attacks.transformer.budget import CHECK_SIZE, Budget, first_round
 from attacks.transformer.checks import check_for_hidden_head, hidden_head
 from attacks.transformer.claim import SMALLEST_CHECK, LayerClaim
 from attacks.transformer.fitting import LayerFit
 from attacks.transformer.heads import HeadStage
 from attacks.transformer.problem import Evidence
+from attention_core.data.queries import Queries
 from attention_core.models.transformer import TransformerModel
-from attention_core.queries import Queries
 
 _MOST_ROUNDS = 16  # most double the answers, so memory or the budget usually ends a run first
 _MOST_NUMBERS = 20_000_000  # answers times H d, which bounds the memory
@@ -41,18 +41,18 @@ _NOISE_REACH = 6  # standard deviations
 _ROUNDING_REACH = 4  # likewise; a little over one rounding step
 
 
-def recover_feed_forward(heads: HeadStage, purse: Purse) -> Conversation:
+def recover_feed_forward(heads: HeadStage, budget: Budget) -> Conversation:
     """Ask until fresh sequences confirm a precise enough copy, or more answers stop helping."""
     if not len(heads.W):
         return (yield from _without_heads(heads))
-    rounds = _LayerRounds(heads, purse)
+    rounds = _LayerRounds(heads, budget)
     fit = yield from rounds.first_fit()
     return (yield from rounds.refined(fit))
 
 
 class _LayerRounds:
-    def __init__(self, heads: HeadStage, purse: Purse) -> None:
-        self._heads, self._target, self._purse = heads, heads.target, purse
+    def __init__(self, heads: HeadStage, budget: Budget) -> None:
+        self._heads, self._target, self._budget = heads, heads.target, budget
         self._entries = len(heads.W) * heads.target.dim  # of Z
         self._rounds = 0
         self._confirmed = 0
@@ -71,7 +71,7 @@ class _LayerRounds:
         fit.improve()
         self._target.checkpoint(fit.model())
         if not self._heads.rough and not fit.explained:
-            self._purse.spent += yield from check_for_hidden_head(self._heads, fit.answer_noise)
+            self._budget.spent += yield from check_for_hidden_head(self._heads, fit.answer_noise)
         return fit
 
     def refined(self, fit: LayerFit) -> Conversation:
@@ -98,24 +98,24 @@ class _LayerRounds:
     @property
     def _spent_enough(self) -> bool:
         """With a budget, it is the runner that says when."""
-        return self._purse.limit is None and self._purse.spent >= OPEN_ENDED_LIMIT
+        return self._budget.limit is None and self._budget.spent >= OPEN_ENDED_LIMIT
 
     def _next_round(self, fit: LayerFit, claim: LayerClaim | None) -> Asking[Reply]:
         if claim:
-            lines = plan_lines(fit, claim.shortfall, self._purse, str(self._rounds))
+            lines = plan_lines(fit, claim.shortfall, self._budget, str(self._rounds))
             if lines:
                 return (yield from self._ask(lines.ends, {"steps": lines.steps}))
             # A better copy is worth any budget; a tolerance that is out of reach is not.
-            hopeless = len(fit) * claim.shortfall**2 > (self._purse.limit or OPEN_ENDED_LIMIT)
+            hopeless = len(fit) * claim.shortfall**2 > (self._budget.limit or OPEN_ENDED_LIMIT)
             if claim.pinned and hopeless and self._target.version > 1:
                 raise NoMoreQueries
         size = max(CHECK_SIZE, len(fit))
         if fit.explained and not self._confirmed:
             size = CHECK_SIZE
         if self._heads.rough and not self._confirmed:
-            size = int(min(size, max(SMALLEST_CHECK, _CHECK_SHARE * self._purse.left)))
-        if claim and self._purse.limit is None:
-            size = min(size, max(CHECK_SIZE, OPEN_ENDED_LIMIT - self._purse.spent))
+            size = int(min(size, max(SMALLEST_CHECK, _CHECK_SHARE * self._budget.left)))
+        if claim and self._budget.limit is None:
+            size = min(size, max(CHECK_SIZE, OPEN_ENDED_LIMIT - self._budget.spent))
         return (yield from self._ask(self._draw(size)))
 
     def _learn(self, fit: LayerFit, fresh: Evidence) -> bool:
@@ -138,7 +138,7 @@ class _LayerRounds:
 
     def _learn_from_lines(self, fit: LayerFit, ends: Reply) -> Asking[None]:
         name = f"bisect/{self._rounds - 1}"
-        sharp = yield from crossings(fit, name, ends, self._purse)
+        sharp = yield from crossings(fit, name, ends, self._budget)
         fit.add(Evidence.of(ends) + sharp if sharp else Evidence.of(ends))
         fit.improve()
 
@@ -148,7 +148,7 @@ class _LayerRounds:
     def _ask(self, queries: Queries, notes: Mapping[str, Any] | None = None) -> Asking[Reply]:
         reply = yield Round(f"neurons/{self._rounds}", queries, notes or {}, optional=True)
         self._rounds += 1
-        self._purse.spent += len(reply.queries)
+        self._budget.spent += len(reply.queries)
         return reply
 
 

@@ -17,9 +17,9 @@ from attacks.transformer.heads import HeadStage, largest_norms
 from attacks.transformer.neurons import OUTPUT_ROUNDOFF, Layer, Search
 from attacks.transformer.orientation import relu_forms
 from attacks.transformer.problem import Evidence, LayerProblem, ScoresAndLayer
+from attention_core.data.queries import Queries
 from attention_core.models.transformer import TransformerModel
-from attention_core.numbers import Floats, rms
-from attention_core.queries import Queries
+from attention_core.numbers.decimals import Floats, rms
 
 MAX_WIDTH = 512
 _DOUBLE_ROUNDOFF = 2.0**-53

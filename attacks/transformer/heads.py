@@ -8,11 +8,11 @@ import numpy as np
 from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, Recovery, Target
 from attacks.one_head import likely_roundoff
+from attention_core.data.queries import Queries
 from attention_core.evaluation.floats import FloatModel
 from attention_core.models.attention import AttentionModel
-from attention_core.numbers import Floats, Numbers
-from attention_core.precision import Precision
-from attention_core.queries import Queries
+from attention_core.numbers.decimals import Floats, Numbers
+from attention_core.numbers.precision import Precision
 
 # Long sequences average the heads' differences away, so most are short.
 _LENGTHS = (1, 2, 2, 3, 3, 3, 4, 4, 4, 5, 5, 6, 8, 12, 16, 32)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from attacks.solvers.outer_products import OuterJacobian, fitted
-from attention_core.numbers import Floats, unit_rows
+from attention_core.numbers.decimals import Floats, unit_rows
 
 OUTPUT_ROUNDOFF = 1e-15  # of an output of size 1, in doubles
 # Fitting D unknowns to noise removes D / N of the loss. A search picks the luckiest of many

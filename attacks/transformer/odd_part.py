@@ -10,21 +10,21 @@ import numpy as np
 
 from attacks.conversation import Attack, Conversation, NoMoreQueries, Reply, Round, Target
 from attacks.relay import relay
-from attacks.transformer.budget import Purse
-from attention_core.numbers import Integers
-from attention_core.queries import Queries
+from attacks.transformer.budget import Budget
+from attention_core.data.queries import Queries
+from attention_core.numbers.decimals import Integers
 
 _FEWEST_PAIRS = 8  # a shorter round is not worth its fit
 
 
 def attack_odd_part(
-    target: Target, head_attack: Attack, share: Purse | None = None
+    target: Target, head_attack: Attack, share: Budget | None = None
 ) -> Conversation:
     """Relay the head attack's rounds, at two queries for each of its own.
 
     Its optional rounds end with its `share` of the queries, as if the budget ended there.
     """
-    share = share or Purse(None)
+    share = share or Budget(None)
     budget = target.budget if share.limit is None else share.limit
     inner = head_attack(
         replace(
@@ -49,7 +49,7 @@ def attack_odd_part(
     return (yield from relay(inner, doubled, halved))
 
 
-def _cut(queries: Queries, share: Purse) -> Queries:
+def _cut(queries: Queries, share: Budget) -> Queries:
     pairs = int(share.left) // 2
     if pairs < _FEWEST_PAIRS:
         raise NoMoreQueries

@@ -11,7 +11,7 @@ from scipy.linalg import qr
 
 from attacks.solvers.outer_products import OuterJacobian
 from attacks.transformer.neurons import Layer
-from attention_core.numbers import Floats
+from attention_core.numbers.decimals import Floats
 
 _MOST_ENUMERATED = 16  # signs; their 65,536 choices are still quick to try
 

@@ -19,8 +19,8 @@ from attacks.conversation import Reply
 from attacks.solvers.outer_products import OuterJacobian, fitted
 from attacks.transformer.heads import largest_norms
 from attacks.transformer.neurons import Layer
-from attention_core.numbers import Floats, rms
-from attention_core.queries import Queries
+from attention_core.data.queries import Queries
+from attention_core.numbers.decimals import Floats, rms
 
 _LEAST_SPREAD = 1e-9  # of the widest direction of Z: whitening a thinner one only magnifies noise
 _TINY = 1e-100  # keeps a division by zero finite, and its square too

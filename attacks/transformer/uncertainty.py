@@ -18,9 +18,9 @@ import numpy as np
 from attacks.solvers.outer_products import LEAST_DAMPING, solve
 from attacks.transformer.fitting import LayerFit
 from attacks.transformer.problem import ScoresAndLayer
+from attention_core.data.queries import Queries
 from attention_core.models.transformer import TransformerModel
-from attention_core.numbers import Floats, rms
-from attention_core.queries import Queries
+from attention_core.numbers.decimals import Floats, rms
 
 _DRAWS = 8  # each has as many random terms as there are unknowns, so a few give a steady figure
 _ITERATIONS = 150  # the largest errors lie along the directions that converge last

@@ -13,11 +13,11 @@ from typing import Any
 
 from flint import arb, fmpq, fmpz, fmpz_mat
 
-from attention_core.arithmetic import bits_for, working_bits
+from attention_core.data.queries import Queries
 from attention_core.models.protocol import Model
-from attention_core.numbers import MIN_EXPONENT, Floats, Numbers
-from attention_core.precision import Precision
-from attention_core.queries import Queries
+from attention_core.numbers.arithmetic import bits_for, working_bits
+from attention_core.numbers.decimals import MIN_EXPONENT, Floats, Numbers
+from attention_core.numbers.precision import Precision
 
 Odds = dict[int, list[Any]]  # per token and head, its attention weight over the last token's
 

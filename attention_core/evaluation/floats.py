@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from attention_core.data.queries import Queries
 from attention_core.models.protocol import Model
-from attention_core.numbers import Floats, rms
-from attention_core.precision import EPSILON
-from attention_core.queries import Queries
+from attention_core.numbers.decimals import Floats, rms
+from attention_core.numbers.precision import EPSILON
 
 _CHUNK_NUMBERS = 2_000_000
 TINY = 1e-100  # keeps the norms upper bounds when their squares underflow

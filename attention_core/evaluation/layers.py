@@ -9,22 +9,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from attention_core.links import linked
 from attention_core.models.architecture import DOWN, HEAD, NORM1, NORM2, OUT, QKV, UP, Architecture
 from attention_core.models.network import Tensors
+from attention_core.numbers.links import linked
 
 Array = NDArray[Any]
 
 
 @dataclass(frozen=True)
-class Insides:
+class Activations:
     """What a layer computes on its way, which all of its equivalent weights agree on."""
 
     attention: Array  # (count, heads, length, length)
     neurons: Array  # their inputs, (count, length, neurons); with SwiGLU, two for each
 
 
-def run_layer(layer: Architecture, tensors: Tensors, x: Array) -> tuple[Array, Insides]:
+def run_layer(layer: Architecture, tensors: Tensors, x: Array) -> tuple[Array, Activations]:
     weights = {name: tensor.astype(x.dtype, copy=False) for name, tensor in tensors.items()}
     pre, seen = layer.norm_position == "pre", []
     for norm, block in [(NORM1, _attention), (NORM2, _feed_forward)][: 1 + bool(layer.ffn)]:
@@ -32,12 +32,12 @@ def run_layer(layer: Architecture, tensors: Tensors, x: Array) -> tuple[Array, I
         x = x + y if layer.residual else y
         x = x if pre else _normalised(layer, weights, norm, x)
         seen.append(inside)
-    insides = Insides(seen[0], seen[1] if layer.ffn else x[:, :, :0])
+    activations = Activations(seen[0], seen[1] if layer.ffn else x[:, :, :0])
     if layer.pooling != "none":
         pooled = {"first": x[:, :1], "last": x[:, -1:], "mean": x.mean(axis=1, keepdims=True)}
         x = pooled[layer.pooling]
     x = linked(_linear(weights, HEAD, x) if layer.outputs else x, layer.link)
-    return x if layer.pooling == "none" else x[:, 0], insides
+    return x if layer.pooling == "none" else x[:, 0], activations
 
 
 def _linear(weights: Tensors, stem: str, x: Array) -> Array:

@@ -7,15 +7,15 @@ from typing import Any, overload
 
 import numpy as np
 
-from attention_core.answers import Answers
+from attention_core.data.answers import Answers
+from attention_core.data.queries import Queries
 from attention_core.errors import InputError, Refusal
 from attention_core.evaluation.exact import ExactModel
 from attention_core.models.kinds import AnyModel, checked_model, one_number_model
 from attention_core.models.network import Network
 from attention_core.models.protocol import Model
-from attention_core.numbers import Floats, Numbers
-from attention_core.precision import EPSILON, Precision
-from attention_core.queries import Queries
+from attention_core.numbers.decimals import Floats, Numbers
+from attention_core.numbers.precision import EPSILON, Precision
 
 _DIGITS_THAT_FLOATS_CAN_SETTLE = 12
 _EXACT_CHUNK_TOKENS = 50_000

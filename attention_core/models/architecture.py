@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from attention_core.errors import InputError, excerpt
-from attention_core.files import read_text
-from attention_core.links import LINKS
+from attention_core.io.files import read_text
+from attention_core.numbers.links import LINKS
 
 QKV, OUT, UP, DOWN = "self_attn.in_proj_", "self_attn.out_proj.", "linear1.", "linear2."
 NORM1, NORM2, HEAD = "norm1.", "norm2.", "head."  # each, plus "weight" or "bias", names an array

@@ -10,7 +10,7 @@ from attention_core.evaluation.exact import ExactModel, Odds, Projections, total
 from attention_core.evaluation.floats import FloatModel
 from attention_core.models.heads import Heads, shaped
 from attention_core.models.protocol import Layout
-from attention_core.numbers import Floats, Numbers
+from attention_core.numbers.decimals import Floats, Numbers
 
 
 class AttentionModel(Heads):

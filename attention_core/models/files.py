@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from attention_core.errors import InputError, excerpt
-from attention_core.files import PICKLE_SUFFIXES, read_text, write_atomically
+from attention_core.io.files import PICKLE_SUFFIXES, read_text, write_atomically
 from attention_core.models import network_files
 from attention_core.models.kinds import AnyModel, checked_model, kind_named
 from attention_core.models.module import ModuleModel
 from attention_core.models.network import Network
+from attention_core.models.own_module import names_a_module
 from attention_core.models.protocol import Layout, Model
-from attention_core.numbers import Numbers
-from attention_core.own_module import names_a_module
+from attention_core.numbers.decimals import Numbers
 
 FORMAT = 1
 _MAX_DIM = 100_000

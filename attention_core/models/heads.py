@@ -9,7 +9,7 @@ import numpy as np
 
 from attention_core.errors import InputError
 from attention_core.models.protocol import Layout
-from attention_core.numbers import Numbers
+from attention_core.numbers.decimals import Numbers
 
 
 class Heads:

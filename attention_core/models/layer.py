@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attention_core.errors import InputError, excerpt
-from attention_core.evaluation.layers import Insides, run_layer
+from attention_core.evaluation.layers import Activations, run_layer
 from attention_core.models.architecture import Architecture
 from attention_core.models.network import Network, Tensors
-from attention_core.numbers import Floats
+from attention_core.numbers.decimals import Floats
 
 
 class LayerModel(Network):
@@ -43,5 +43,7 @@ class LayerModel(Network):
     def batch_outputs(self, sequences: NDArray[Any]) -> NDArray[Any]:
         return run_layer(self.architecture, self.tensors, sequences)[0]
 
-    def insides(self, sequences: Floats) -> Insides:
+    def activations(self, sequences: Floats) -> Activations:
         return run_layer(self.architecture, self.tensors, sequences)[1]
+
+    insides = activations  # its released name

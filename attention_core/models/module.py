@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attention_core.errors import InputError, excerpt
-from attention_core.links import LINKS, linked
 from attention_core.models.network import Network, Tensors
-from attention_core.own_module import Intake, built_module, intake_of
+from attention_core.models.own_module import Intake, built_module, intake_of
+from attention_core.numbers.links import LINKS, linked
 
 if TYPE_CHECKING:
     import torch

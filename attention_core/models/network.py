@@ -12,9 +12,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from attention_core.answers import Answers
-from attention_core.numbers import Numbers
-from attention_core.queries import Queries
+from attention_core.data.answers import Answers
+from attention_core.data.queries import Queries
+from attention_core.numbers.decimals import Numbers
 
 _CHUNK_NUMBERS = 2_000_000
 

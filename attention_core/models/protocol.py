@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, Protocol, Self
 
-from attention_core.numbers import Numbers
+from attention_core.numbers.decimals import Numbers
 
 if TYPE_CHECKING:
     from attention_core.evaluation.exact import ExactModel

@@ -10,7 +10,7 @@ from attention_core.models.attention import AttentionModel
 from attention_core.models.layer import LayerModel
 from attention_core.models.protocol import Model
 from attention_core.models.transformer import TransformerModel
-from attention_core.numbers import Floats, Numbers
+from attention_core.numbers.decimals import Floats, Numbers
 
 _FACTOR_PLACES = 7  # a product of two such factors still fits a double, so the rank is exact
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from attention_core.models.protocol import Model
-from attention_core.numbers import Floats
+from attention_core.numbers.decimals import Floats
 
 
 def rescaled(model: Model, units: Floats) -> Model:

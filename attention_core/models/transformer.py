@@ -7,13 +7,13 @@ import numpy as np
 from flint import arb, arb_mat, fmpq
 from numpy.typing import NDArray
 
-from attention_core.arithmetic import to_balls
 from attention_core.errors import InputError
 from attention_core.evaluation.exact import ExactModel, Odds, Projections, total
 from attention_core.evaluation.floats import TINY, FloatModel
 from attention_core.models.heads import Heads, shaped
 from attention_core.models.protocol import Layout
-from attention_core.numbers import Floats, Numbers
+from attention_core.numbers.arithmetic import to_balls
+from attention_core.numbers.decimals import Floats, Numbers
 
 
 class TransformerModel(Heads):

@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
+from attention_core.data.queries import Queries
 from attention_core.errors import InputError
 from attention_core.evaluation.rounded import Evaluator
-from attention_core.figures import short
-from attention_core.insides import inside_errors, sequences_for_insides
 from attention_core.models.files import ModelSource, as_model
 from attention_core.models.layer import LayerModel
 from attention_core.models.module import ModuleModel
 from attention_core.models.network import Network
 from attention_core.models.protocol import Model
 from attention_core.models.random import random_stream
-from attention_core.numbers import Floats, Numbers, rms
-from attention_core.precision import MAX_DIGITS, Precision
-from attention_core.queries import Queries
+from attention_core.numbers.decimals import Floats, Numbers, rms
+from attention_core.numbers.figures import short
+from attention_core.numbers.precision import MAX_DIGITS, Precision
+from attention_core.truth.activations import activation_errors, sequences_for_activations
 from attention_core.truth.outputs import as_share, spread_of
 
 _LENGTHS = (1, 2, 3, 4, 6, 8, 16, 32)
@@ -112,10 +112,10 @@ def compare_networks(a: Network, b: Network, units: Floats | None = None) -> Com
     )
     if not (isinstance(a, LayerModel) and isinstance(b, LayerModel)):
         return replace(found, reason="a module of your own is compared by its outputs alone")
-    ours, theirs = (model.insides(size * sequences_for_insides(a.dim)) for model in (a, b))
+    ours, theirs = (model.activations(size * sequences_for_activations(a.dim)) for model in (a, b))
     if a.heads != b.heads or ours.neurons.shape != theirs.neurons.shape:
         return replace(found, reason="the numbers of heads or of neurons differ")
-    errors = inside_errors(ours, theirs)
+    errors = activation_errors(ours, theirs)
     largest = Decimal(max(errors.largest, found.fidelity_error or 0.0))
     return replace(
         found,

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from attention_core.links import top_k
-from attention_core.numbers import Floats, rms
-from attention_core.precision import Precision
+from attention_core.numbers.decimals import Floats, rms
+from attention_core.numbers.links import top_k
+from attention_core.numbers.precision import Precision
 
 
 def served_error(wanted: Floats, seen: Floats, precision: Precision, noise: float) -> float:

@@ -5,15 +5,15 @@ from decimal import Decimal
 
 import numpy as np
 
-from attention_core.closeness import WEIGHT_BAR, shortfall, size_of_scores, unit_free
+from attention_core.data.queries import Queries
 from attention_core.models.attention import AttentionModel
 from attention_core.models.kinds import AnyModel
 from attention_core.models.network import Network
 from attention_core.models.protocol import Model
 from attention_core.models.rescaling import rescaled
-from attention_core.numbers import Floats, rms, row_norm
-from attention_core.precision import Precision
-from attention_core.queries import Queries
+from attention_core.numbers.decimals import Floats, rms, row_norm
+from attention_core.numbers.precision import Precision
+from attention_core.truth.closeness import WEIGHT_BAR, shortfall, size_of_scores, unit_free
 from attention_core.truth.comparison import Comparison, compare, compare_networks
 from attention_core.truth.outputs import as_share, labels_of, served, served_error, spread_of
 

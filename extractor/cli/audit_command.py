@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from attention_core.console import (
+from attention_core.io.console import (
     EXIT_INCOMPLETE,
     EXIT_INTERRUPTED,
     EXIT_LEAK,

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from attention_core.closeness import WEIGHT_BAR
-from attention_core.console import EXIT_NOT_RECOVERED, printable
 from attention_core.errors import InputError
+from attention_core.io.console import EXIT_NOT_RECOVERED, printable
+from attention_core.truth.closeness import WEIGHT_BAR
 from extractor.cli import options
 
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from attention_core.console import EXIT_INTERRUPTED, printable, run_command, show_version
 from attention_core.errors import InputError
+from attention_core.io.console import EXIT_INTERRUPTED, printable, run_command, show_version
 from extractor.cli import options
 from extractor.cli.audit_command import audit
 from extractor.cli.class_commands import grade, handout, submit

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from attention_core.console import printable
 from attention_core.errors import InputError
+from attention_core.io.console import printable
 from extractor.cli import options
 
 Values = list[str] | None

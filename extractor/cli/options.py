@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from attacks import methods
-from attention_core.console import count, fraction
+from attention_core.io.console import count, fraction
 
 _MODEL = "What you know of the model"
 _ATTACK = "Attack"

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from attacks.causes import WRONG_ASSUMPTIONS
 from attacks.methods import reads_arrays
-from attention_core.console import printable
-from attention_core.figures import short
+from attention_core.io.console import printable
+from attention_core.numbers.figures import short
 from extractor.run.progress import Progress
 from extractor.run.results import Result
 from extractor.run.wording import conclusion_in_words, fidelity_in_words

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from attention_core.answers import Answers
-from attention_core.endpoint_info import EndpointInfo
+from attention_core.data.answers import Answers
+from attention_core.data.endpoint_info import EndpointInfo
+from attention_core.data.queries import Queries
 from attention_core.errors import InputError, Refusal, excerpt
-from attention_core.links import why_not_one_number
-from attention_core.numbers import Numbers
-from attention_core.queries import Queries
+from attention_core.numbers.decimals import Numbers
+from attention_core.numbers.links import why_not_one_number
 from extractor.endpoints.interface import Account, Endpoint, NotTaken
 from extractor.errors import SMALLER_TOKENS, Stopped
 

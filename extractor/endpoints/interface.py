@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from attention_core.answers import Answers
-from attention_core.endpoint_info import EndpointInfo
-from attention_core.numbers import Integers
-from attention_core.queries import Queries
+from attention_core.data.answers import Answers
+from attention_core.data.endpoint_info import EndpointInfo
+from attention_core.data.queries import Queries
+from attention_core.numbers.decimals import Integers
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,14 @@ import numpy as np
 
 from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, NetworkRecovery, Recovery
-from attention_core.closeness import (
+from attention_core.numbers.decimals import Floats, rms
+from attention_core.truth.closeness import (
     FIDELITY_BAR,
     KNOWS_SOMETHING,
     is_working_copy,
     relative,
     shortfall,
 )
-from attention_core.numbers import Floats, rms
 from extractor.judge.fidelity import Fidelity
 from extractor.judge.verification import Verdict
 

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from attacks.units import as_units
+from attention_core.data.input_files import read_inputs
+from attention_core.data.ordinary_inputs import pool_size, within_caps
+from attention_core.data.queries import Queries
 from attention_core.errors import InputError
-from attention_core.input_files import read_inputs
 from attention_core.models.random import random_stream
-from attention_core.numbers import Floats
-from attention_core.ordinary_inputs import pool_size, within_caps
-from attention_core.queries import Queries
+from attention_core.numbers.decimals import Floats
 
 _FEW = 16  # with fewer sequences than this, their beginnings count as inputs too
 

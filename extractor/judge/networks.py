@@ -13,11 +13,11 @@ import numpy as np
 
 from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, NetworkRecovery, Reply, Target
-from attention_core.answers import Answers
-from attention_core.figures import short
-from attention_core.links import as_vectors
-from attention_core.numbers import Floats, Integers, Numbers, rms
-from attention_core.queries import Queries
+from attention_core.data.answers import Answers
+from attention_core.data.queries import Queries
+from attention_core.numbers.decimals import Floats, Integers, Numbers, rms
+from attention_core.numbers.figures import short
+from attention_core.numbers.links import as_vectors
 from attention_core.truth.outputs import as_share, labels_of, served, spread_of
 from extractor.judge.fidelity import TAIL, Fidelity, Pool, wilson_interval
 from extractor.judge.verification import ROUGHLY_RIGHT, Status, Verdict

@@ -14,11 +14,11 @@ from attacks.solvers.head_problem import Unknowns
 from attacks.solvers.joint import Joint
 from attacks.solvers.least_squares import error_factor
 from attacks.solvers.probes import Probes, Scale, draw_probes
-from attention_core.closeness import WEIGHT_BAR
-from attention_core.endpoint_info import EndpointInfo
+from attention_core.data.endpoint_info import EndpointInfo
 from attention_core.models.protocol import Model
-from attention_core.numbers import Floats
-from attention_core.precision import Precision
+from attention_core.numbers.decimals import Floats
+from attention_core.numbers.precision import Precision
+from attention_core.truth.closeness import WEIGHT_BAR
 
 _MOST_UNKNOWNS = 700  # the estimate takes a few seconds here, and its cost is cubic
 _ROUNDS = 5  # each doubles the design's weight, so the random start ends up with 3% of it

@@ -12,13 +12,13 @@ import numpy as np
 
 from attacks.causes import WRONG_ASSUMPTIONS, CauseCode
 from attacks.conversation import UNCLIPPED, AttackFailure, Recovery, Reply, Target
-from attention_core import closeness
+from attention_core.data.queries import Queries
 from attention_core.evaluation.floats import FloatModel
 from attention_core.evaluation.rounded import Evaluator
-from attention_core.figures import short
-from attention_core.numbers import Floats, Numbers, rms, row_norm
-from attention_core.precision import MAX_DIGITS, Precision
-from attention_core.queries import Queries
+from attention_core.numbers.decimals import Floats, Numbers, rms, row_norm
+from attention_core.numbers.figures import short
+from attention_core.numbers.precision import MAX_DIGITS, Precision
+from attention_core.truth import closeness
 from extractor.judge.ambiguity import find_ambiguity
 
 Status = Literal["recovered", "approximate", "failed", "incomplete"]

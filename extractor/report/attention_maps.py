@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from attention_core.insides import sequences_for_insides
 from attention_core.models.layer import LayerModel
-from attention_core.numbers import Floats
+from attention_core.numbers.decimals import Floats
+from attention_core.truth.activations import sequences_for_activations
 from extractor.report.page import Plot
 
 _MOST_HEADS = 12
@@ -23,8 +23,10 @@ def attention_plot(
     models = {name: model for name, model in (("true", truth), ("copied", copy)) if model}
     if not models:
         return None
-    X = sequences_for_insides(next(iter(models.values())).dim)[:1] * (1 if units is None else units)
-    maps = {name: model.insides(X).attention[0] for name, model in models.items()}
+    X = sequences_for_activations(next(iter(models.values())).dim)[:1] * (
+        1 if units is None else units
+    )
+    maps = {name: model.activations(X).attention[0] for name, model in models.items()}
     caption = (
         f"Each head's attention on one sequence of {X.shape[1]} random tokens, which the attack "
         "never saw. A row shows where one token looks."

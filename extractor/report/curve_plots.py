@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from attention_core.closeness import FIDELITY_BAR, fidelity_bar
+from attention_core.truth.closeness import FIDELITY_BAR, fidelity_bar
 from extractor.lab.sweep.findings import Finding, Tally
 from extractor.report.page import BLUE, GREY, RED, Plot
 from extractor.run.wording import share

@@ -13,8 +13,8 @@ import matplotlib
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
-from attention_core.console import printable
-from attention_core.files import write_atomically
+from attention_core.io.console import printable
+from attention_core.io.files import write_atomically
 from extractor.lab.sweep import wording
 from extractor.run import wording as run_wording
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from attention_core.figures import short
-from attention_core.numbers import Floats
+from attention_core.numbers.decimals import Floats
+from attention_core.numbers.figures import short
 from extractor.report.attention_maps import maps_figure
 from extractor.report.page import Plot, plot_style, write_page
 from extractor.run.results import Result

@@ -10,13 +10,13 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from attacks.causes import WRONG_ASSUMPTIONS
-from attention_core.closeness import WEIGHT_BAR
 from attention_core.errors import InputError
 from attention_core.models.files import as_model, load_model
 from attention_core.models.kinds import AnyModel
 from attention_core.models.layer import LayerModel
 from attention_core.models.network import Network
-from attention_core.numbers import Floats
+from attention_core.numbers.decimals import Floats
+from attention_core.truth.closeness import WEIGHT_BAR
 from attention_core.truth.comparison import compare
 from attention_core.truth.scoring import score
 from extractor.judge.conclusion import Conclusion

@@ -3,7 +3,7 @@
 from itertools import groupby
 from pathlib import Path
 
-from attention_core.closeness import WEIGHT_BAR, fidelity_bar
+from attention_core.truth.closeness import WEIGHT_BAR, fidelity_bar
 from extractor.lab.sweep import wording
 from extractor.lab.sweep.directory import SweepDirectory
 from extractor.lab.sweep.findings import RELIABLE, find, tally_cells

@@ -11,8 +11,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from attacks.methods import AUTO, METHODS
-from attention_core.closeness import WEIGHT_BAR
-from attention_core.precision import Precision
+from attention_core.numbers.precision import Precision
+from attention_core.truth.closeness import WEIGHT_BAR
 from extractor.lab.sweep.findings import RELIABLE, Finding, Tally
 from extractor.report.page import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY, Plot
 

@@ -12,10 +12,10 @@ import numpy as np
 
 from attacks.causes import CauseCode
 from attacks.conversation import NoMoreQueries, Round
-from attention_core.answers import Answers
-from attention_core.endpoint_info import EndpointInfo
-from attention_core.numbers import Integers
-from attention_core.queries import Queries
+from attention_core.data.answers import Answers
+from attention_core.data.endpoint_info import EndpointInfo
+from attention_core.data.queries import Queries
+from attention_core.numbers.decimals import Integers
 from extractor.endpoints.interface import Account, Endpoint, Manner
 from extractor.errors import Stopped
 from extractor.run.progress import Progress

@@ -11,10 +11,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from attention_core.endpoint_info import EndpointInfo
+from attention_core.data.endpoint_info import EndpointInfo
 from attention_core.errors import InputError
-from attention_core.files import read_text, write_atomically
-from attention_core.locks import locked
+from attention_core.io.files import read_text, write_atomically
+from attention_core.io.locks import locked
 from attention_core.models.files import save_model
 from extractor.run.results import Result
 from extractor.run.settings import Settings

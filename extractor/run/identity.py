@@ -4,12 +4,12 @@ import numpy as np
 
 from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, Reply, Round
-from attention_core.answers import Answers
-from attention_core.endpoint_info import EndpointInfo
+from attention_core.data.answers import Answers
+from attention_core.data.endpoint_info import EndpointInfo
+from attention_core.data.queries import Queries
 from attention_core.errors import InputError
-from attention_core.numbers import Numbers, rms
-from attention_core.precision import Precision
-from attention_core.queries import Queries
+from attention_core.numbers.decimals import Numbers, rms
+from attention_core.numbers.precision import Precision
 from extractor.run.collector import Collector
 from extractor.run.store import Store
 

@@ -22,12 +22,12 @@ from attacks.conversation import (
     Target,
 )
 from attacks.units import converted, sendable, target_in_units
-from attention_core.closeness import fidelity_bar
+from attention_core.data.ordinary_inputs import standard_inputs, within_caps
+from attention_core.data.queries import Queries
 from attention_core.models.kinds import AnyModel
 from attention_core.models.rescaling import rescaled
-from attention_core.numbers import Floats, Numbers
-from attention_core.ordinary_inputs import standard_inputs, within_caps
-from attention_core.queries import Queries
+from attention_core.numbers.decimals import Floats, Numbers
+from attention_core.truth.closeness import fidelity_bar
 from extractor.judge import conclusion
 from extractor.judge.fidelity import Fidelity, Pool, estimate_fidelity
 from extractor.judge.networks import NetworkTrial, network_stress

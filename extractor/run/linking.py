@@ -11,13 +11,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from attacks.conversation import Reply, Target
-from attention_core.answers import Answers
+from attention_core.data.answers import Answers
 from attention_core.errors import InputError, excerpt
-from attention_core.links import LINKS, apparent_link
 from attention_core.models.architecture import Architecture
 from attention_core.models.module import ModuleModel
-from attention_core.numbers import Floats, Numbers
-from attention_core.precision import Precision
+from attention_core.numbers.decimals import Floats, Numbers
+from attention_core.numbers.links import LINKS, apparent_link
+from attention_core.numbers.precision import Precision
 
 _FORM = re.compile(r"([a-z_]+)(?::(-?\d{1,9})(?:,(-?\d{1,9}))?)?")
 _ENOUGH_TO_TELL = 16

@@ -6,9 +6,9 @@ from decimal import Decimal
 from typing import Any
 
 from attacks.methods import METHODS
-from attention_core.console import EXIT_INCOMPLETE, EXIT_NOT_RECOVERED
-from attention_core.figures import short
+from attention_core.io.console import EXIT_INCOMPLETE, EXIT_NOT_RECOVERED
 from attention_core.models.kinds import AnyModel
+from attention_core.numbers.figures import short
 from extractor.judge.conclusion import Conclusion
 from extractor.judge.verification import Status
 

@@ -22,14 +22,14 @@ from attacks.conversation import (
     Reply,
     Round,
 )
-from attention_core.answers import Answers
-from attention_core.endpoint_info import EndpointInfo
+from attention_core.data.answers import Answers
+from attention_core.data.endpoint_info import EndpointInfo
+from attention_core.data.ordinary_inputs import USUAL_LENGTHS
+from attention_core.data.queries import Queries
 from attention_core.errors import InputError, NotFinite, Refusal
 from attention_core.models.module import ModuleModel
-from attention_core.numbers import Floats
-from attention_core.ordinary_inputs import USUAL_LENGTHS
-from attention_core.precision import Precision
-from attention_core.queries import Queries
+from attention_core.numbers.decimals import Floats
+from attention_core.numbers.precision import Precision
 from extractor.errors import Stopped
 from extractor.judge.conclusion import conclude
 from extractor.judge.honest_inputs import check_dimension, of_length, units_of

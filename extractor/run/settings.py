@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from attacks.methods import AUTO, METHODS, reads_arrays
-from attention_core.endpoint_info import EndpointInfo
+from attention_core.data.endpoint_info import EndpointInfo
 from attention_core.errors import InputError, excerpt
 from attention_core.models.architecture import Architecture
 from extractor.run.linking import Link

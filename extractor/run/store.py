@@ -18,11 +18,11 @@ import numpy as np
 
 from attacks.causes import CauseCode
 from attacks.conversation import Notebook
-from attention_core.binary_form import narrowed
+from attention_core.data.binary_form import narrowed
+from attention_core.data.queries import Queries
 from attention_core.errors import InputError
 from attention_core.models.network import Tensors
-from attention_core.numbers import Integers, Numbers
-from attention_core.queries import Queries
+from attention_core.numbers.decimals import Integers, Numbers
 from extractor.errors import Stopped
 
 FORMAT = 1

@@ -6,9 +6,9 @@ import numpy as np
 
 from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, Round, Target
-from attention_core.numbers import EXACT, Numbers
-from attention_core.precision import MAX_DIGITS, Precision
-from attention_core.queries import Queries
+from attention_core.data.queries import Queries
+from attention_core.numbers.decimals import EXACT, Numbers
+from attention_core.numbers.precision import MAX_DIGITS, Precision
 
 SURVEY, LARGE_SURVEY = "survey", "survey/large"
 _SIZES = {SURVEY: (1, 0.3, 0.03), LARGE_SURVEY: (4, 10, 20)}

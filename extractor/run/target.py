@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from attacks.conversation import Target
-from attention_core.endpoint_info import EndpointInfo
+from attention_core.data.endpoint_info import EndpointInfo
 from attention_core.errors import InputError
 from attention_core.models.architecture import Architecture
 from attention_core.models.module import ModuleModel
-from attention_core.precision import Precision
+from attention_core.numbers.precision import Precision
 from extractor.run.linking import Link
 from extractor.run.progress import Progress
 from extractor.run.settings import Settings

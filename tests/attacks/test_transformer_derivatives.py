@@ -11,8 +11,8 @@ from attacks.transformer.heads import pooling
 from attacks.transformer.neurons import Layer
 from attacks.transformer.orientation import ReluLayer, relu_forms
 from attacks.transformer.problem import Evidence, LayerProblem, ScoresAndLayer
+from attention_core.data.queries import Queries
 from attention_core.models.transformer import TransformerModel
-from attention_core.queries import Queries
 
 H, d, M, N = 2, 3, 4, 40
 STEP = 1e-6

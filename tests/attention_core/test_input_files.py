@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from attention_core import InputError
-from attention_core.input_files import read_inputs
+from attention_core.data.input_files import read_inputs
 
 X = np.arange(24.0).reshape(4, 3, 2) / 8
 RAGGED = [X[0], X[1, :2], X[2, :1]]

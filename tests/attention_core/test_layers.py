@@ -131,7 +131,7 @@ def test_compare_sees_through_the_symmetries_of_a_layer():
     assert moved.score_error < 1e-12 and moved.value_error > 0.03
 
 
-def test_equal_insides_are_not_enough():
+def test_equal_activations_are_not_enough():
     truth = layer(CLASSIFIER)
     other = LayerModel(truth.architecture, {**truth.tensors, "head.bias": np.array([2.0, 0, 0])})
     assert compare(truth, other).score_error == 0 and compare(truth, other).error > 0.1

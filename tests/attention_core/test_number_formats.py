@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from mpmath import mp
 
 from attention_core import InputError, Numbers, Precision, Refusal
-from attention_core.numbers import check_number
+from attention_core.numbers.decimals import check_number
 
 WIDE = decimal.Context(prec=400)
 decimals = st.builds(

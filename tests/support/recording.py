@@ -6,7 +6,7 @@ import numpy as np
 
 import extractor
 from attention_core import AttentionModel
-from attention_core.queries import Queries
+from attention_core.data.queries import Queries
 from victim_server import Victim
 
 

@@ -9,7 +9,7 @@ from safetensors.numpy import load, save
 
 import extractor
 from attention_core import Queries
-from attention_core.binary_form import MEDIA_TYPE, pack_queries
+from attention_core.data.binary_form import MEDIA_TYPE, pack_queries
 from tests.support.client import stored_answers
 from tests.support.victim_http import MODEL, ask, client_of, refusal
 from victim_server import Victim, create_app

@@ -5,7 +5,7 @@ import csv
 import pytest
 
 from attention_core import InputError
-from attention_core.tables import write_csv
+from attention_core.io.tables import write_csv
 from victim_server.classroom.roster import Enrolment, read_roster, student_id
 
 PLAIN = 'id,name,quota\n007,"One, Étudiant",5000\ns-02,Student Two,\n'

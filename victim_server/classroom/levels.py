@@ -12,12 +12,12 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from attention_core.console import count
 from attention_core.errors import InputError, excerpt
-from attention_core.files import read_text, write_atomically
+from attention_core.io.console import count
+from attention_core.io.files import read_text, write_atomically
+from attention_core.io.toml_files import read_toml
 from attention_core.models.protocol import Model
 from attention_core.models.random import random_model
-from attention_core.toml_files import read_toml
 from victim_server.victim import DEFAULT_PRECISION, Victim
 
 FORMAT = 1

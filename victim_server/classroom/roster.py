@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from attention_core.errors import InputError, excerpt
-from attention_core.files import read_text
+from attention_core.io.files import read_text
 
 # Headings in lower case, without spaces or punctuation. The first of each kind that is found wins.
 _ID_HEADINGS = (

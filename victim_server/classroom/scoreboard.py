@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from attention_core.console import printable
+from attention_core.io.console import printable
 from victim_server.classroom.ledger import Ledger
 from victim_server.classroom.levels import Level
 from victim_server.classroom.naming import Naming

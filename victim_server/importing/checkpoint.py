@@ -12,8 +12,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from attention_core.errors import InputError, excerpt
-from attention_core.files import PICKLE_SUFFIXES, read_text
-from attention_core.numbers import Floats
+from attention_core.io.files import PICKLE_SUFFIXES, read_text
+from attention_core.numbers.decimals import Floats
 from victim_server.importing.layouts import check_config
 
 _WEIGHTS = "model.safetensors"

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attention_core.models.attention import AttentionModel
-from attention_core.numbers import Floats, Numbers
+from attention_core.numbers.decimals import Floats, Numbers
 from victim_server.importing.blocks import Block
 from victim_server.importing.readout import Readout
 

@@ -7,7 +7,7 @@ import numpy as np
 from attention_core.errors import InputError, excerpt
 from attention_core.models.architecture import DOWN, HEAD, NORM1, NORM2, OUT, QKV, UP, Architecture
 from attention_core.models.layer import LayerModel
-from attention_core.numbers import Floats
+from attention_core.numbers.decimals import Floats
 from victim_server.importing.blocks import Place, head_count, listed, score_scale
 from victim_server.importing.checkpoint import Checkpoint
 from victim_server.importing.layouts import stated_by

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from attention_core.errors import InputError, excerpt
-from attention_core.numbers import Floats
+from attention_core.numbers.decimals import Floats
 from victim_server.importing.checkpoint import Checkpoint
 
 _DEFAULT_NAME = "readout"

@@ -17,7 +17,7 @@ from attacks.fit.large.tiles import DRAWS, VALUE_UNIT
 from attacks.fit.large.tiling import SPARE, Tiling
 from attacks.solvers.joint import Weights
 from attacks.solvers.uncertainty import Estimate
-from attention_core.numbers import Floats, rms
+from attention_core.numbers.decimals import Floats, rms
 
 _KEPT_NUMBERS = 8_000_000  # of the draws that are handed on: 32 MB
 _LEAST_MARGIN = 3.0  # so few draws say little about the tail

@@ -24,7 +24,7 @@ from attacks.fit.large.tiles import VALUE_UNIT, Given, TileSamples, tile_problem
 from attacks.solvers.head_problem import Unknowns
 from attacks.solvers.least_squares import error_factor
 from attacks.solvers.sigmoids import SigmoidSum
-from attention_core.numbers import Floats, Integers, unit_rows
+from attention_core.numbers.decimals import Floats, Integers, unit_rows
 
 # These are empirical.
 _POOL = 4  # candidates for each probe that is chosen

@@ -43,7 +43,7 @@ from attacks.fit.large.tiles import NOTHING, tile_problem
 from attacks.fit.large.tiling import ANCHOR
 from attacks.solvers.search import Found, search
 from attacks.solvers.uncertainty import residual_sample
-from attention_core.numbers import rms
+from attention_core.numbers.decimals import rms
 
 # Samples per unknown: to ask for, and to search at all. These are empirical.
 _ANCHOR_SAMPLES, _FEWEST_SAMPLES = 6, 1.5

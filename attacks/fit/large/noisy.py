@@ -20,7 +20,7 @@ from attacks.fit.large.state import TileState
 from attacks.fit.large.tiling import ANCHOR, Tile
 from attacks.solvers.head_problem import Unknowns
 from attacks.solvers.probes import SPREAD, Probes
-from attention_core.numbers import rms
+from attention_core.numbers.decimals import rms
 
 # All empirical.
 _FIRST_SAMPLES = 2  # random ones per unknown

@@ -26,7 +26,7 @@ from attacks.solvers.head_problem import Unknowns
 from attacks.solvers.probes import SPREAD
 from attacks.solvers.search import AT_THE_FLOOR, Found, search
 from attacks.solvers.sigmoids import SigmoidSum
-from attention_core.numbers import Floats, rms
+from attention_core.numbers.decimals import Floats, rms
 
 _HALF_OPEN = 0.5  # a typical gate times VALUE_UNIT is 2, so H heads with v of this / sqrt(H) give 1
 # A head that only fits noise gains 1 to 1.5 units of cost per unknown; these leave a margin.

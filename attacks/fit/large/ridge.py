@@ -19,7 +19,7 @@ import numpy as np
 from attacks.solvers.head_problem import Unknowns
 from attacks.solvers.least_squares import Pace, damped_solver, descend
 from attacks.solvers.sigmoids import SigmoidSum
-from attention_core.numbers import Floats
+from attention_core.numbers.decimals import Floats
 
 _FIRST_DAMPING, _LEAST_DAMPING = 10.0, 1e-3  # in units of the ridge; empirical
 _ROUNDOFF = 1e-14  # of a matrix's mean diagonal: this much damping keeps it positive in doubles

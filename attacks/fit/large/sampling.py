@@ -18,7 +18,7 @@ from attacks.fit.large.tiles import TileSamples
 from attacks.fit.large.tiling import FINE_DIGITS, Tile, Tiling
 from attacks.solvers import bisection
 from attacks.solvers.probes import Probes, Samples
-from attention_core.numbers import Integers
+from attention_core.numbers.decimals import Integers
 
 Chooser = Callable[[Tile, int, np.random.Generator], Probes]
 

@@ -12,7 +12,7 @@ from attacks.fit.large.tiling import ANCHOR, Tile
 from attacks.solvers.head_problem import Unknowns
 from attacks.solvers.probes import Probes
 from attacks.solvers.sigmoids import SigmoidSum
-from attention_core.numbers import Floats
+from attention_core.numbers.decimals import Floats
 
 
 class TileState:

@@ -11,7 +11,7 @@ import numpy as np
 from attacks.solvers.head_problem import Unknowns
 from attacks.solvers.least_squares import damped_solve
 from attacks.solvers.sigmoids import SigmoidSum
-from attention_core.numbers import Floats
+from attention_core.numbers.decimals import Floats
 
 DRAWS = 9
 VALUE_UNIT = 4.0  # makes v of order 1 over the square root of a block's width

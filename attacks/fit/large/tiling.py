@@ -19,7 +19,7 @@ import numpy as np
 from attacks.conversation import Target
 from attacks.fit.calibration import Calibration
 from attacks.solvers.probes import Probes, Scale, draw_copies
-from attention_core.numbers import Floats, Integers
+from attention_core.numbers.decimals import Floats, Integers
 
 SPARE = 4  # rows and columns beyond the rank: they steady the completion and expose a wrong rank
 _BLOCK = 16  # directions; empirical

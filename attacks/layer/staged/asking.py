@@ -10,9 +10,9 @@ import numpy as np
 from attacks.conversation import Asking, Round, Target
 from attacks.layer.probes import units_of
 from attacks.layer.staged.values import Pairs
+from attention_core.data.queries import Queries
 from attention_core.models.architecture import Architecture
-from attention_core.numbers import Floats, Numbers, rms
-from attention_core.queries import Queries
+from attention_core.numbers.decimals import Floats, Numbers, rms
 
 _SPAN = 3  # times a head's size: few directions of δ give less noise, and these tell heads apart
 _DELTA, _DELTA_IF_CAPPED = 0.1, 0.3  # over t: δᵀWδ favours one token whatever the query is

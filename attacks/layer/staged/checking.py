@@ -10,14 +10,14 @@ import numpy as np
 
 from attacks.conversation import Asking, Target
 from attacks.layer.staged.asking import Observed, Prober
-from attention_core.insides import least_gap
 from attention_core.models.architecture import OUT, QKV
 from attention_core.models.layer import LayerModel
-from attention_core.numbers import Floats, rms
+from attention_core.numbers.decimals import Floats, rms
+from attention_core.truth.activations import least_gap
 from attention_core.truth.outputs import as_share, spread_of
 
 _SEQUENCES = 24
-_LENGTH = 8  # as for `attention_core.insides`
+_LENGTH = 8  # as for `attention_core.truth.activations`
 _SAME_HEAD, _ROUNDOFF = 10, 1e-4  # two heads within so many times the error may be one
 
 
@@ -50,11 +50,11 @@ def _attention_error(copy: LayerModel, fresh: Observed, misses: Floats, target: 
     own_error = fresh.error[:, None, None] * target.random("check").normal(size=X.shape)
     Q, R = np.linalg.qr(effects)
     R += (1e-12 * np.abs(R).max() + 1e-100) * np.eye(R.shape[-1])
-    insides, found = copy.insides(X), []
+    activations, found = copy.activations(X), []
     for given in (misses, own_error):
         changes = np.linalg.solve(R, Q.mT @ given.mT).reshape(count, H, -1)
-        sizes = np.sum(insides.attention**2, axis=(0, 2, 3))
+        sizes = np.sum(activations.attention**2, axis=(0, 2, 3))
         found.append(np.sqrt(np.sum(changes**2, axis=(0, 2)) / sizes).max())
     # Under a cap the tokens were smaller, and scores grow with the square of their size.
     error = float(max(found) / min(1.0, np.mean(X**2)))
-    return min(1.0, error) if least_gap(insides) > _SAME_HEAD * error + _ROUNDOFF else 1.0
+    return min(1.0, error) if least_gap(activations) > _SAME_HEAD * error + _ROUNDOFF else 1.0

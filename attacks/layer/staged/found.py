@@ -14,7 +14,7 @@ class StagedCopy:
     copy: LayerModel
     misfit: float
     floor: float  # the true weights' misfit
-    inside_error: float | None
+    activation_error: float | None
     doubt: AttackFailure | None
 
     def recovery(self, reading: Reading) -> NetworkRecovery:
@@ -27,5 +27,5 @@ class StagedCopy:
             "weak_attack": _WEAKNESS,
         }
         return NetworkRecovery(
-            self.copy, self.inside_error, self.doubt, reading.noise, None, (), diagnostics
+            self.copy, self.activation_error, self.doubt, reading.noise, None, (), diagnostics
         )

@@ -10,8 +10,8 @@ from attacks.layer.staged.scores import uniform_attention
 from attacks.layer.staged.values import Pairs, SeparatedHeads, output_projection
 from attention_core.models.architecture import OUT, QKV, Architecture
 from attention_core.models.network import Tensors
-from attention_core.numbers import Floats, rms
-from attention_core.torch_layer import layer_outputs
+from attention_core.models.torch_layer import layer_outputs
+from attention_core.numbers.decimals import Floats, rms
 
 _OWN = 0.1  # the variance of an attention weight, over its mean squared
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure
-from attention_core.numbers import Floats, rms
+from attention_core.numbers.decimals import Floats, rms
 
 
 def gain_and_shift(Y: Floats) -> tuple[Floats, Floats]:

@@ -24,7 +24,7 @@ from attacks.layer.staged.values import (
     pair_count,
     value_maps,
 )
-from attention_core.numbers import Floats, Integers
+from attention_core.numbers.decimals import Floats, Integers
 
 _HUGE = 1000.0  # t over δ: the curvature that is left is then about as small as the roundoff
 _POINTS = 3

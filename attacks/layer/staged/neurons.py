@@ -20,7 +20,7 @@ from attacks.layer.staged.refitting import refitted, suspects
 from attacks.layer.staged.vectors import Vectors, round_sizes
 from attacks.layer.student import LayerStudent, Named, Sizes, drawn
 from attention_core.models.architecture import DOWN, NORM1, NORM2, OUT, QKV, UP, Architecture
-from attention_core.numbers import Floats, rms, unit_rows
+from attention_core.numbers.decimals import Floats, rms, unit_rows
 
 # Tuned on layer 0 of all-MiniLM-L6-v2.
 _FINDING = Rates(steps=1100, rate=5e-3, fall=3, level=0.8)

@@ -17,8 +17,8 @@ from attacks.layer import widening
 from attacks.layer.lessons import Lessons
 from attacks.layer.student import LayerStudent
 from attention_core.models.architecture import DOWN, NORM1, UP
-from attention_core.numbers import Floats, unit_rows
-from attention_core.torch_layer import ACTIVATIONS
+from attention_core.models.torch_layer import ACTIVATIONS
+from attention_core.numbers.decimals import Floats, unit_rows
 
 _TOKENS_PER_NEURON = 20
 _TWINS = (0.6, 0.96)  # the least cosines of what they read, and of what they write, ±

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from attacks.conversation import Target
 from attention_core.models.network import Tensors
-from attention_core.numbers import Floats
-from attention_core.torch_layer import RESULT
+from attention_core.models.torch_layer import RESULT
+from attention_core.numbers.decimals import Floats
 
 Named = dict[str, Tensor]
 History = deque[tuple[Tensor, Tensor]]  # steps s, and the changes y of the gradient

@@ -13,8 +13,8 @@ from attacks.layer.staged.quasi_newton import Named, Problem, solve_on_samples
 from attacks.layer.staged.vectors import Vectors
 from attacks.layer.student import LayerStudent
 from attention_core.models.architecture import DOWN, NORM1, NORM2, UP
-from attention_core.numbers import Integers
-from attention_core.torch_layer import feed_forward, normalised
+from attention_core.models.torch_layer import feed_forward, normalised
+from attention_core.numbers.decimals import Integers
 
 _TOKENS_PER_NEURON = 16  # of the whole student, in one sample
 

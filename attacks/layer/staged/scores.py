@@ -13,8 +13,8 @@ from torch import Tensor
 from attacks.layer.staged.quasi_newton import Named, Problem
 from attacks.layer.staged.values import SeparatedHeads
 from attention_core.models.architecture import QKV, Architecture
-from attention_core.numbers import Floats
-from attention_core.torch_layer import attention_scores, linear
+from attention_core.models.torch_layer import attention_scores, linear
+from attention_core.numbers.decimals import Floats
 
 READABLE = 0.75  # tokens, over a head's dimensions; with more, reading them amplifies errors
 _CLEAR = 10  # times its error: a weight above that counts in full

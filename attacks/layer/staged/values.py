@@ -24,7 +24,7 @@ import scipy.sparse.linalg
 
 from attacks.conversation import Target
 from attention_core.models.architecture import Architecture
-from attention_core.numbers import Floats, unit_rows
+from attention_core.numbers.decimals import Floats, unit_rows
 
 _PAIRS_PER_DIM, _PAIRS_PER_HEAD = 1.8, 100
 _ROTATION_STEPS = 200

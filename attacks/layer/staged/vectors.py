@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attacks.layer.lessons import Batch, Lessons
 from attacks.layer.losses import Loss
-from attention_core.numbers import Floats
+from attention_core.numbers.decimals import Floats
 
 _ROUND_NUMBERS = 8_000_000
 _BATCH_TOKENS = 1024

@@ -19,7 +19,7 @@ from attacks.layer.staged.values import pair_count
 from attacks.layer.staged.vectors import Vectors, round_sizes
 from attacks.layer.student import LayerStudent, Sizes, drawn
 from attention_core.models.architecture import DOWN, NORM1, NORM2, OUT, QKV, UP, Architecture
-from attention_core.numbers import rms
+from attention_core.numbers.decimals import rms
 
 # Tuned on layer 0 of all-MiniLM-L6-v2.
 _SCORES = Rates(steps=1000, rate=6e-3, fall=4, level=0.6)

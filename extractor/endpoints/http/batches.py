@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from attention_core.numbers import Integers
-from attention_core.queries import Queries
+from attention_core.data.queries import Queries
+from attention_core.numbers.decimals import Integers
 from extractor.endpoints.http.message import Message
 from extractor.endpoints.http.protocols.base import Protocol
 

@@ -6,9 +6,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from attention_core.endpoint_info import EndpointInfo
+from attention_core.data.endpoint_info import EndpointInfo
+from attention_core.data.queries import Queries
 from attention_core.errors import InputError, excerpt
-from attention_core.queries import Queries
 from extractor.endpoints.http import address, faults
 from extractor.endpoints.http.advice import Advisor
 from extractor.endpoints.http.background import BackgroundLoop

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from urllib.parse import quote, quote_plus
 
-from attention_core.console import printable
+from attention_core.io.console import printable
 
 _TELLING_LENGTH = 6  # this much of a secret is hidden wherever it stands, so a cut-off echo is too
 _READ_CHARACTERS = 2000  # at each end

@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 import numpy as np
 import tenacity
 
-from attention_core.answers import Answers
-from attention_core.endpoint_info import EndpointInfo
-from attention_core.queries import Queries
+from attention_core.data.answers import Answers
+from attention_core.data.endpoint_info import EndpointInfo
+from attention_core.data.queries import Queries
 from extractor.endpoints.http import faults
 from extractor.endpoints.http.batch_size import BatchSize
 from extractor.endpoints.http.batches import Batch, Batches

@@ -6,7 +6,7 @@ from pathlib import Path
 import httpx
 
 from attention_core.errors import InputError
-from attention_core.files import read_text
+from attention_core.io.files import read_text
 
 
 def tls_context(

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 
 from attacks.conversation import Target
-from attention_core.closeness import fidelity_bar, is_working_copy
+from attention_core.data.queries import Queries
 from attention_core.errors import InputError
 from attention_core.models.kinds import AnyModel
 from attention_core.models.network import Network
-from attention_core.precision import Precision
-from attention_core.queries import Queries
+from attention_core.numbers.precision import Precision
+from attention_core.truth.closeness import fidelity_bar, is_working_copy
 from extractor.errors import Stopped
 from extractor.lab.audit.records import Attempt, Order, Subject
 from extractor.lab.audit.service import Service, outputs_of

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from attention_core.closeness import fidelity_bar
 from attention_core.models.network import Network
-from attention_core.precision import Precision
+from attention_core.numbers.precision import Precision
+from attention_core.truth.closeness import fidelity_bar
 from extractor.lab.audit.service import Service
 from extractor.lab.sweep.records import DefenceSettings
 

@@ -13,8 +13,8 @@ from typing import TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from attention_core.errors import InputError
-from attention_core.files import read_text, write_atomically
-from attention_core.locks import locked
+from attention_core.io.files import read_text, write_atomically
+from attention_core.io.locks import locked
 from extractor.lab.audit.records import FORMAT, Attempt, Audit, Order, Subject
 from extractor.lab.sweep.journal import Journal
 

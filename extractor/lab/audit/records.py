@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from attacks.methods import current_versions
-from attention_core.closeness import is_working_copy
+from attention_core.truth.closeness import is_working_copy
 from extractor.judge.conclusion import Conclusion
 from extractor.lab.sweep.records import DefenceSettings, Shape
 

@@ -9,14 +9,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from attention_core.console import count, fraction
+from attention_core.data.ordinary_inputs import within_caps
+from attention_core.data.queries import Queries
 from attention_core.errors import InputError
+from attention_core.io.console import count, fraction
 from attention_core.models.files import ModelSource, as_model
 from attention_core.models.kinds import AnyModel
 from attention_core.models.module import ModuleModel
 from attention_core.models.random import random_stream
-from attention_core.ordinary_inputs import within_caps
-from attention_core.queries import Queries
 from extractor.api import Inputs
 from extractor.judge.conclusion import Conclusion
 from extractor.judge.honest_inputs import check_dimension, fingerprint, of_length, own_inputs

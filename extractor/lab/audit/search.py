@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from attention_core.precision import Precision
+from attention_core.numbers.precision import Precision
 from extractor.lab.audit.choices import rounded
 from extractor.lab.audit.records import Attempt, Order, Setting
 from extractor.lab.sweep.records import DefenceSettings, Shape

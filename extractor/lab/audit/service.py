@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from attention_core.answers import Answers
+from attention_core.data.answers import Answers
+from attention_core.data.ordinary_inputs import within_caps
+from attention_core.data.queries import Queries
 from attention_core.errors import InputError
-from attention_core.links import apparent_link
 from attention_core.models.kinds import AnyModel
 from attention_core.models.network import Network
-from attention_core.numbers import Floats, Numbers, rms
-from attention_core.ordinary_inputs import within_caps
-from attention_core.precision import Precision
-from attention_core.queries import Queries
+from attention_core.numbers.decimals import Floats, Numbers, rms
+from attention_core.numbers.links import apparent_link
+from attention_core.numbers.precision import Precision
 from attention_core.truth.outputs import as_share, served, spread_of
 from extractor.lab.sweep.honest_cost import as_rows
 from extractor.lab.sweep.records import DefenceSettings

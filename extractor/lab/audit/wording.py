@@ -2,7 +2,7 @@
 
 import textwrap
 
-from attention_core.closeness import fidelity_bar
+from attention_core.truth.closeness import fidelity_bar
 from extractor.lab.audit.records import Attempt, Audit, Setting
 from extractor.lab.sweep.records import DefenceSettings
 from extractor.run.wording import counted, share

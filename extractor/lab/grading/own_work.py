@@ -21,7 +21,7 @@ from tempfile import TemporaryDirectory
 import psutil
 
 from attention_core.errors import InputError
-from attention_core.files import read_text
+from attention_core.io.files import read_text
 from extractor.lab.grading.inbox import MAX_FILE_BYTES, Item
 from extractor.lab.grading.marks import Mark, ambiguous, mark_files
 from victim_server.app import create_app

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-from attention_core.answers import Answers
+from attention_core.data.answers import Answers
 from attention_core.models.attention import AttentionModel
 from attention_core.models.random import random_model
-from attention_core.numbers import Floats, Numbers
+from attention_core.numbers.decimals import Floats, Numbers
 from attention_core.truth.comparison import compare
 from victim_server.victim import Victim
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from attention_core.errors import InputError
-from attention_core.files import write_atomically
+from attention_core.io.files import write_atomically
 from extractor.endpoints.http.address import parse_url, public
 
 _CODE = re.compile(r"^```python\n(.*?)\n```$", re.M | re.S)

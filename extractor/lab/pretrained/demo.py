@@ -14,10 +14,10 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from attention_core.console import printable
+from attention_core.io.console import printable
 from attention_core.models.files import save_model
 from attention_core.models.layer import LayerModel
-from attention_core.numbers import rms
+from attention_core.numbers.decimals import rms
 from attention_core.truth.comparison import compare
 from attention_core.truth.outputs import as_share, spread_of
 from extractor.api import attack
@@ -93,7 +93,7 @@ class _SideBySide:
 
     def on(self, sentence: str) -> Showing:
         pieces, X = self._encoders[0].tokens(sentence)
-        true, stolen = (block.insides(X[None]).attention[0] for block in self._blocks)
+        true, stolen = (block.activations(X[None]).attention[0] for block in self._blocks)
         wanted, given = (block.batch_outputs(X[None])[0] for block in self._blocks)
         vectors = [model.embeddings([sentence])[0] for model in self._encoders]
         likeness = (passages @ x for passages, x in zip(self._passages, vectors, strict=True))

@@ -10,7 +10,7 @@ import numpy as np
 from attention_core.errors import InputError
 from attention_core.models.architecture import DOWN, NORM1, NORM2, OUT, QKV, UP
 from attention_core.models.layer import LayerModel
-from attention_core.numbers import Floats
+from attention_core.numbers.decimals import Floats
 from victim_server.importing import import_model
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

@@ -6,8 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from attention_core.files import write_atomically
-from attention_core.tables import write_csv
+from attention_core.io.files import write_atomically
+from attention_core.io.tables import write_csv
 from extractor.lab.sweep import wording
 from extractor.lab.sweep.directory import FORMAT, Sweep
 from extractor.lab.sweep.findings import Finding, Tally, find, tally_cells

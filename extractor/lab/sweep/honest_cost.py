@@ -10,14 +10,14 @@ from decimal import Decimal
 
 import numpy as np
 
-from attention_core.answers import Answers
+from attention_core.data.answers import Answers
+from attention_core.data.ordinary_inputs import within_caps
 from attention_core.errors import Refusal
 from attention_core.evaluation.rounded import evaluate
 from attention_core.models.network import Network
 from attention_core.models.random import random_stream
-from attention_core.numbers import Numbers
-from attention_core.ordinary_inputs import within_caps
-from attention_core.precision import MAX_DIGITS, Precision
+from attention_core.numbers.decimals import Numbers
+from attention_core.numbers.precision import MAX_DIGITS, Precision
 from extractor.judge.query_bounds import query_bounds
 from extractor.lab.sweep.records import DefenceSettings, HonestCost, Shape
 from extractor.lab.sweep.trials import NOTHING, Supplied, derived_seed, drawn_model, ordinary_inputs

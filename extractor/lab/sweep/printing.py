@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from attention_core.console import EXIT_BUG, EXIT_INCOMPLETE, EXIT_INTERRUPTED, printable
-from attention_core.files import read_text
+from attention_core.io.console import EXIT_BUG, EXIT_INCOMPLETE, EXIT_INTERRUPTED, printable
+from attention_core.io.files import read_text
 from extractor.cli.terminal import TerminalProgress
 from extractor.errors import Stopped
 from extractor.lab.sweep import wording

@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
+from attention_core.data.queries import Queries
 from attention_core.errors import InputError
 from attention_core.models.files import as_model
 from attention_core.models.kinds import AnyModel
 from attention_core.models.module import ModuleModel
 from attention_core.models.network import Network
-from attention_core.own_module import names_a_module
-from attention_core.queries import Queries
+from attention_core.models.own_module import names_a_module
 from extractor.judge.honest_inputs import check_dimension, fingerprint, own_inputs
 from extractor.lab.sweep.records import Cell, DefenceSettings, Entry, Grid, Shape
 from extractor.lab.sweep.sweep_file import checked_table, read_sweep_file

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from attacks.methods import check_name
-from attention_core.console import fraction
-from attention_core.endpoint_info import EndpointInfo
+from attention_core.data.endpoint_info import EndpointInfo
 from attention_core.errors import InputError, excerpt
-from attention_core.numbers import check_number
-from attention_core.precision import Precision
-from attention_core.toml_files import read_toml
+from attention_core.io.console import fraction
+from attention_core.io.toml_files import read_toml
+from attention_core.numbers.decimals import check_number
+from attention_core.numbers.precision import Precision
 from extractor.run.settings import check_fidelity
 
 _ALIASES = {

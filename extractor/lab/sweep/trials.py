@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 
 from attacks.causes import OUT_OF_QUERIES
-from attention_core.closeness import fidelity_bar, is_working_copy
+from attention_core.data.ordinary_inputs import standard_inputs, within_caps
+from attention_core.data.queries import Queries
 from attention_core.errors import InputError
 from attention_core.models.kinds import AnyModel
 from attention_core.models.layer import LayerModel
 from attention_core.models.module import ModuleModel
 from attention_core.models.protocol import Model
 from attention_core.models.random import random_model, random_stream
-from attention_core.ordinary_inputs import standard_inputs, within_caps
-from attention_core.queries import Queries
+from attention_core.truth.closeness import fidelity_bar, is_working_copy
 from attention_core.truth.scoring import score, true_fidelity, true_service_error
 from extractor.api import attack
 from extractor.judge.honest_inputs import units_of

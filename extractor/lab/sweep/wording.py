@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from attacks.methods import adapts
-from attention_core.closeness import WEIGHT_BAR
+from attention_core.truth.closeness import WEIGHT_BAR
 from extractor.judge.fidelity import wilson_interval
 from extractor.lab.sweep.findings import RELIABLE, Finding, Tally
 from extractor.lab.sweep.records import DefenceSettings, HonestCost

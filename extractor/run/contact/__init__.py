@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from attacks.conversation import UNCLIPPED, Target
+from attention_core.data.queries import Queries
 from attention_core.errors import InputError
-from attention_core.numbers import Numbers
-from attention_core.queries import Queries
+from attention_core.numbers.decimals import Numbers
 from extractor.endpoints.interface import Manner
 from extractor.run.collector import Collector
 from extractor.run.contact import entries, lengths, steadiness

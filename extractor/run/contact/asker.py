@@ -3,8 +3,8 @@
 import numpy as np
 
 from attacks.conversation import Target
-from attention_core.numbers import Floats, Numbers
-from attention_core.queries import Queries
+from attention_core.data.queries import Queries
+from attention_core.numbers.decimals import Floats, Numbers
 from extractor.endpoints.interface import Manner, NotTaken
 from extractor.run.collector import Collector
 from extractor.run.progress import Progress

@@ -6,7 +6,7 @@ Corners have the largest norms and scores too, so a norm cap or an overflow show
 
 import numpy as np
 
-from attention_core.numbers import Floats
+from attention_core.numbers.decimals import Floats
 from extractor.run.contact.asker import START, Asker
 
 Range = tuple[float, float]

@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 
-from attention_core.ordinary_inputs import USUAL_LENGTHS
-from attention_core.queries import Queries
+from attention_core.data.ordinary_inputs import USUAL_LENGTHS
+from attention_core.data.queries import Queries
 from extractor.endpoints.interface import NotTaken
 from extractor.run.contact.asker import START, Asker
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 import numpy as np
 
 from attacks.conversation import AttackFailure
-from attention_core.numbers import Floats, Numbers, rms
-from attention_core.precision import Precision
+from attention_core.numbers.decimals import Floats, Numbers, rms
+from attention_core.numbers.precision import Precision
 from extractor.endpoints.interface import Manner, NotTaken
 from extractor.run.contact.asker import Asker
 from extractor.run.survey import infer_precision

@@ -156,7 +156,7 @@ def test_bad_input_is_refused_before_a_run_is_made(architecture, flags, cause, t
 
 
 def test_without_pytorch_the_message_says_how_to_get_it(monkeypatch):
-    monkeypatch.setattr("attention_core.pytorch.find_spec", lambda name: None)
+    monkeypatch.setattr("attention_core.models.pytorch.find_spec", lambda name: None)
     with served() as url:
         said = attack(url)
     assert said.status == 2 and "pip install '.[layers]'" in said.err

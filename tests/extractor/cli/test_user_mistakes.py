@@ -10,7 +10,7 @@ import pytest
 
 import extractor
 from attention_core import InputError, load_model, random_model, save_model
-from attention_core.console import count
+from attention_core.io.console import count
 from extractor.lab.grading.sheet import grade
 from tests.support.classroom import classroom
 from tests.support.client import extractor as command
@@ -103,7 +103,7 @@ def test_grades_replace_only_earlier_grades(tmp_path):
 def test_ctrl_c_is_neither_lost_nor_called_a_bug(body):
     script = f"""
 import signal, time
-from attention_core.console import run_command
+from attention_core.io.console import run_command
 signal.signal(signal.SIGINT, signal.default_int_handler)
 def ctrl_c():
     signal.raise_signal(signal.SIGINT)

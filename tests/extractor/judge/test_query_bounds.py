@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from attention_core import AttentionModel, Queries, random_model
-from attention_core.endpoint_info import EndpointInfo
+from attention_core.data.endpoint_info import EndpointInfo
 from extractor.judge.query_bounds import proven_bound, query_bounds
 
 MODEL = random_model(3, 2, seed=1)

@@ -8,8 +8,8 @@ from typing import Any
 import jmespath
 from jmespath.exceptions import JMESPathError
 
+from attention_core.data.queries import Queries
 from attention_core.errors import InputError
-from attention_core.queries import Queries
 from extractor.endpoints.http.faults import WrongShape
 from extractor.endpoints.http.protocols.base import Protocol, Tensors, dense
 from extractor.endpoints.http.protocols.selectors import is_numeric, outline, suggestions

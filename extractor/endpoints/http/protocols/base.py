@@ -11,13 +11,13 @@ from typing import Any, ClassVar
 import numpy as np
 import orjson
 
-from attention_core.answers import Answers
-from attention_core.endpoint_info import EndpointInfo
+from attention_core.data.answers import Answers
+from attention_core.data.endpoint_info import EndpointInfo
+from attention_core.data.queries import Queries, offsets_of
 from attention_core.errors import InputError, excerpt
-from attention_core.links import why_not_one_number
-from attention_core.numbers import Floats, Integers, Numbers
-from attention_core.precision import Precision
-from attention_core.queries import Queries, offsets_of
+from attention_core.numbers.decimals import Floats, Integers, Numbers
+from attention_core.numbers.links import why_not_one_number
+from attention_core.numbers.precision import Precision
 from extractor.endpoints.http.faults import Garbled, NotNumbers, WrongShape
 from extractor.endpoints.http.message import Message
 from extractor.endpoints.http.protocols.selectors import outline, suggestions

@@ -5,8 +5,8 @@ from typing import Any
 
 import jmespath
 
-from attention_core.endpoint_info import EndpointInfo
-from attention_core.queries import Queries
+from attention_core.data.endpoint_info import EndpointInfo
+from attention_core.data.queries import Queries
 from extractor.endpoints.http.protocols.base import (
     Protocol,
     Tensors,

@@ -12,10 +12,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from attention_core.answers import Answers
-from attention_core.endpoint_info import EndpointInfo
-from attention_core.numbers import Floats
-from attention_core.queries import Queries
+from attention_core.data.answers import Answers
+from attention_core.data.endpoint_info import EndpointInfo
+from attention_core.data.queries import Queries
+from attention_core.numbers.decimals import Floats
 from extractor.endpoints.http.faults import Garbled, WrongShape
 from extractor.endpoints.http.message import Message
 from extractor.endpoints.http.protocols.base import (

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from attention_core.queries import Queries
+from attention_core.data.queries import Queries
 from extractor.endpoints.http.protocols.base import (
     dense,
 )

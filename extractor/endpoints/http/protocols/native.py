@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from attention_core import binary_form
-from attention_core.answers import Answers
-from attention_core.endpoint_info import EndpointInfo
+from attention_core.data import binary_form
+from attention_core.data.answers import Answers
+from attention_core.data.endpoint_info import EndpointInfo
+from attention_core.data.queries import Queries
 from attention_core.errors import InputError
-from attention_core.numbers import MAX_CHARACTERS
-from attention_core.queries import Queries
+from attention_core.numbers.decimals import MAX_CHARACTERS
 from extractor.endpoints.http.faults import Garbled
 from extractor.endpoints.http.message import Message
 from extractor.endpoints.http.protocols.base import (

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from attention_core.numbers import Floats
+from attention_core.numbers.decimals import Floats
 
 LINKS = ("none", "softmax", "log_softmax", "sigmoid")
 

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from attention_core.data.queries import gathered, offsets_of
 from attention_core.errors import InputError
-from attention_core.numbers import Floats, Integers, Numbers
-from attention_core.queries import gathered, offsets_of
+from attention_core.numbers.decimals import Floats, Integers, Numbers
 
 
 @dataclass(frozen=True, eq=False)

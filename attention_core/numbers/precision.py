@@ -11,7 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attention_core.errors import InputError, Refusal, excerpt
-from attention_core.numbers import MAX_EXPONENT, MIN_EXPONENT, Floats, Numbers, check_number
+from attention_core.numbers.decimals import (
+    MAX_EXPONENT,
+    MIN_EXPONENT,
+    Floats,
+    Numbers,
+    check_number,
+)
 
 MAX_DIGITS = 2000
 EPSILON = float(np.finfo(np.float64).eps)

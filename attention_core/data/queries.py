@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from attention_core.errors import InputError
-from attention_core.numbers import Floats, Integers, Numbers
+from attention_core.numbers.decimals import Floats, Integers, Numbers
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,15 +12,15 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import pdist
 
-from attention_core.evaluation.layers import Insides
+from attention_core.evaluation.layers import Activations
 from attention_core.models.random import random_stream
-from attention_core.numbers import Floats
+from attention_core.numbers.decimals import Floats
 
 _SEQUENCES, _LENGTH = 64, 8
 
 
 @dataclass(frozen=True)
-class InsideErrors:
+class ActivationErrors:
     """Each is an RMS difference from the best match, relative to the first layer's own."""
 
     heads: Floats
@@ -32,33 +32,33 @@ class InsideErrors:
         return float(np.append(self.heads, self.neurons).max())
 
 
-def sequences_for_insides(dim: int) -> Floats:
+def sequences_for_activations(dim: int) -> Floats:
     """Enough tokens that no two different neurons agree on all of them."""
     count = max(_SEQUENCES, 2 * dim // _LENGTH)
     return random_stream("insides", 0).normal(size=(count, _LENGTH, dim))
 
 
-def inside_errors(first: Insides, second: Insides) -> InsideErrors:
+def activation_errors(first: Activations, second: Activations) -> ActivationErrors:
     """Both need the same numbers of heads and of neurons."""
     a, b = _row_per_head(first), _row_per_head(second)
     gaps = np.array([np.linalg.norm(b - head, axis=1) / np.linalg.norm(head) for head in a])
     heads, order = linear_sum_assignment(gaps)
     neurons = _neuron_errors(*(np.concatenate(x.neurons) for x in (first, second)))
-    return InsideErrors(gaps[heads, order], neurons, tuple(order.tolist()))
+    return ActivationErrors(gaps[heads, order], neurons, tuple(order.tolist()))
 
 
-def least_gap(insides: Insides) -> float:
-    """Between any two of a layer's own heads, or neurons, on the scale of `inside_errors`."""
-    heads = _row_per_head(insides)
+def least_gap(activations: Activations) -> float:
+    """Between any two of a layer's own heads, or neurons, on the scale of `activation_errors`."""
+    heads = _row_per_head(activations)
     gaps = pdist(heads) / np.linalg.norm(heads, axis=1).max()
-    if insides.neurons.shape[-1] > 1:
-        likeness = 1 - np.nan_to_num(pdist(np.concatenate(insides.neurons).T, "correlation"))
+    if activations.neurons.shape[-1] > 1:
+        likeness = 1 - np.nan_to_num(pdist(np.concatenate(activations.neurons).T, "correlation"))
         gaps = np.append(gaps, np.sqrt(2 - 2 * np.abs(likeness).clip(0, 1)))
     return float(gaps.min(initial=1.0))
 
 
-def _row_per_head(insides: Insides) -> Floats:
-    return insides.attention.swapaxes(0, 1).reshape(insides.attention.shape[1], -1)
+def _row_per_head(activations: Activations) -> Floats:
+    return activations.attention.swapaxes(0, 1).reshape(activations.attention.shape[1], -1)
 
 
 def _neuron_errors(a: Floats, b: Floats) -> Floats:

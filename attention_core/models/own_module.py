@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from attention_core.errors import InputError, excerpt
-from attention_core.pytorch import require_torch
+from attention_core.models.pytorch import require_torch
 
 if TYPE_CHECKING:
     import torch

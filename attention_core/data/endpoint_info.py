@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from attention_core.errors import InputError, excerpt
-from attention_core.precision import Precision
+from attention_core.numbers.precision import Precision
 
 _FORMATS = ("precision", "input_precision", "compute")
 _REALS = ("max_norm", "noise", "rate")

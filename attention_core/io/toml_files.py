@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from attention_core.errors import InputError
-from attention_core.files import read_text
+from attention_core.io.files import read_text
 
 # Strings and comments come first, so that nothing inside them is touched.
 _PIECES = re.compile(

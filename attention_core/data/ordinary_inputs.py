@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from attention_core.numbers import Numbers
-from attention_core.queries import Queries, capped
+from attention_core.data.queries import Queries, capped
+from attention_core.numbers.decimals import Numbers
 
 USUAL_LENGTHS = (1, 2, 4, 8, 16, 32)
 _POOL = 1020  # sequences: enough to know a mean square to a few per cent

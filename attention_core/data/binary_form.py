@@ -11,10 +11,10 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from attention_core.answers import Answers
+from attention_core.data.answers import Answers
+from attention_core.data.queries import Queries
 from attention_core.errors import InputError, excerpt
-from attention_core.numbers import Floats
-from attention_core.queries import Queries
+from attention_core.numbers.decimals import Floats
 
 MEDIA_TYPE = "application/x-safetensors"
 

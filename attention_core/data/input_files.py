@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from attention_core.data.queries import Queries
 from attention_core.errors import InputError, excerpt
-from attention_core.files import PICKLE_SUFFIXES, read_text
-from attention_core.numbers import Floats, Numbers
-from attention_core.queries import Queries
+from attention_core.io.files import PICKLE_SUFFIXES, read_text
+from attention_core.numbers.decimals import Floats, Numbers
 
 _USUAL_NAMES = ("inputs", "x", "sequences", "input", "data", "x_test", "x_train")
 _LARGEST = 1e100  # a product of three such entries still fits a double

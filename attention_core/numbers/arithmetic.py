@@ -13,7 +13,7 @@ from typing import Any
 
 from flint import arb, ctx
 
-from attention_core.numbers import MIN_EXPONENT, Numbers
+from attention_core.numbers.decimals import MIN_EXPONENT, Numbers
 
 _OWNER = threading.RLock()
 

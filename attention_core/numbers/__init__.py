@@ -1,0 +1,1 @@
+"""Numbers: exact decimals, number formats, and links to probabilities."""
