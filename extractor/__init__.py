@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from extractor.endpoints.http import HttpEndpoint
     from extractor.endpoints.in_process import CallableEndpoint
     from extractor.errors import Stopped
-    from extractor.lab.audit.records import Audit
+    from extractor.lab.audit.result import Audit
     from extractor.lab.audit.running import audit
     from extractor.run.results import Cost, Result
 
@@ -35,7 +35,7 @@ __all__ = [
 __getattr__, __dir__ = lazy_exports(
     __name__,
     {
-        "Audit": "lab.audit.records",
+        "Audit": "lab.audit.result",
         "CallableEndpoint": "endpoints.in_process",
         "Comparison": "attention_core.truth.comparison",
         "Cost": "run.results",

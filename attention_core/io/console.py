@@ -21,6 +21,11 @@ EXIT_BUG = 70
 EXIT_INTERRUPTED = 130
 
 
+def flag(name: str) -> str:
+    """Spell an argument's name as its command-line flag."""
+    return "--" + name.replace("_", "-")
+
+
 def printable(text: str) -> str:
     """Escape control characters, so that foreign text cannot drive the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

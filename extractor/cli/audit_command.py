@@ -69,7 +69,7 @@ def audit(
     json: options.Json = False,
 ) -> None:
     """Can my model be stolen through its API, and what should I serve? Running it again resumes."""
-    from extractor.cli import terminal
+    from extractor import terminal
     from extractor.errors import Stopped
     from extractor.lab.audit import running
 

@@ -37,7 +37,7 @@ def submit(
 ) -> None:
     """Hand a model in to a class server, and learn whether it passes. Tries are limited."""
     from attention_core.models.files import load_model
-    from extractor.cli import terminal
+    from extractor import terminal
     from extractor.endpoints.http.class_client import ClassClient
     from extractor.errors import Stopped
 

@@ -109,8 +109,7 @@ def attack_or_plan(
     fresh: options.Fresh = False,
     json: options.Json = False,
 ) -> None:
-    from extractor import api
-    from extractor.cli import terminal
+    from extractor import api, terminal
     from extractor.endpoints.http import HttpEndpoint
     from extractor.errors import Stopped
     from extractor.run.settings import Settings
@@ -157,8 +156,7 @@ def collect(
     json: options.Json = False,
 ) -> None:
     """Get the answers that a run lacks, computing between rounds if it must."""
-    from extractor import api
-    from extractor.cli import terminal
+    from extractor import api, terminal
 
     endpoint = api.stored_endpoint(
         run, **_given(context, but=("run", "max_queries", "architecture", "json"))
@@ -197,7 +195,7 @@ def compare(
 ) -> None:
     """Measure how far two model files are apart."""
     from attention_core.truth import comparison
-    from extractor.cli import terminal
+    from extractor import terminal
 
     figures = comparison.compare(truth, copy)
     if json:
@@ -233,7 +231,7 @@ def _given(context: typer.Context, but: tuple[str, ...]) -> dict[str, Any]:
 
 @contextmanager
 def _working(run: Path) -> Iterator["Progress"]:
-    from extractor.cli.terminal import TerminalProgress
+    from extractor.terminal import TerminalProgress
 
     try:
         with TerminalProgress() as progress:
@@ -245,7 +243,7 @@ def _working(run: Path) -> Iterator["Progress"]:
 
 
 def _shown(result: "Result", run: Path, as_json: bool) -> typer.Exit:
-    from extractor.cli import terminal
+    from extractor import terminal
 
     if as_json:
         terminal.print_json(result.to_json())

@@ -166,6 +166,6 @@ def report(
     ] = None,
 ) -> None:
     """Build report.html, one self-contained page, and its plots as files."""
-    from extractor.report import build_report
+    from extractor.lab.reports import build_report
 
     print(printable(f"Wrote {build_report(directory, truth=truth, out=out)}"))

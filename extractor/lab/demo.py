@@ -15,7 +15,7 @@ from attention_core.data.ordinary_inputs import within_caps
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError, Refusal
 from attention_core.evaluation.rounded import evaluate
-from attention_core.io.console import EXIT_INCOMPLETE, EXIT_NOT_RECOVERED, printable
+from attention_core.io.console import EXIT_INCOMPLETE, EXIT_NOT_RECOVERED, flag, printable
 from attention_core.models.files import save_model
 from attention_core.models.kinds import one_number_model
 from attention_core.models.protocol import Model
@@ -24,9 +24,9 @@ from attention_core.numbers.decimals import Numbers
 from attention_core.numbers.figures import short
 from attention_core.truth.comparison import compare
 from extractor.api import attack
-from extractor.cli.terminal import TerminalProgress, print_result
 from extractor.endpoints.http import HttpEndpoint
 from extractor.errors import Stopped
+from extractor.lab.reports import build_report
 from extractor.lab.sweep import wording
 from extractor.lab.sweep.directory import SweepDirectory
 from extractor.lab.sweep.exports import write_exports
@@ -34,12 +34,11 @@ from extractor.lab.sweep.honest_cost import measure_cost
 from extractor.lab.sweep.records import Cell, DefenceSettings, Entry, Grid, Trial
 from extractor.lab.sweep.spec import default_budget, describe_model
 from extractor.lab.sweep.trials import Checkpoints, Supplied, derived_seed, judged, was_cut_off
-from extractor.report import build_report
 from extractor.run.collector import Collector
 from extractor.run.progress import Progress
 from extractor.run.results import Result
-from extractor.run.settings import flag
 from extractor.run.wording import figure, share
+from extractor.terminal import TerminalProgress, print_result
 from victim_server.process import victim_process
 
 _DIM, _HEADS = 8, 4

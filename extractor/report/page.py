@@ -1,4 +1,4 @@
-"""What both pages share: the templates, the look of the plots, and writing them out."""
+"""What all pages share: the templates, the look of the plots, and writing them out."""
 
 import base64
 import io
@@ -15,8 +15,7 @@ from matplotlib.figure import Figure
 
 from attention_core.io.console import printable
 from attention_core.io.files import write_atomically
-from extractor.lab.sweep import wording
-from extractor.run import wording as run_wording
+from extractor.run import wording
 
 # Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
 BLUE, RED, GREEN, ORANGE, PURPLE, SKY = (
@@ -85,9 +84,7 @@ def write_page(template: str, out: Path, plots: Sequence[Plot], **content: Any) 
         if _OUR_FILES.fullmatch(old.name):
             old.unlink()
     images = [(plot, _saved(plot, out / "plots")) for plot in plots]
-    page = environment.get_template(template).render(
-        content, plots=images, wording=wording, words=run_wording
-    )
+    page = environment.get_template(template).render(content, plots=images, words=wording)
     write_atomically(out / "report.html", page)
     return out / "report.html"
 

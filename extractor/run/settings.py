@@ -9,6 +9,7 @@ from typing import Any
 from attacks.methods import AUTO, METHODS, reads_arrays
 from attention_core.data.endpoint_info import EndpointInfo
 from attention_core.errors import InputError, excerpt
+from attention_core.io.console import flag
 from attention_core.models.architecture import Architecture
 from extractor.run.linking import Link
 
@@ -143,10 +144,6 @@ class Settings:
 def check_fidelity(bar: Any) -> None:
     if bar is not None and not (type(bar) is float and 0 < bar < 1):
         raise InputError(f"--fidelity must be between 0 and 1, as in 0.02 or 2%, not {bar!r}")
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def _plain(value: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 from attention_core.data.endpoint_info import EndpointInfo
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError, excerpt
+from attention_core.io.console import flag
 from extractor.endpoints.http import address, faults
 from extractor.endpoints.http.advice import Advisor
 from extractor.endpoints.http.background import BackgroundLoop
@@ -21,7 +22,6 @@ from extractor.endpoints.http.redaction import Redactor
 from extractor.endpoints.http.session import Session
 from extractor.endpoints.http.tls import tls_context
 from extractor.endpoints.interface import Account, Endpoint, NotTaken
-from extractor.run.settings import flag
 
 _RANGES = {
     "concurrency": (1, 256),

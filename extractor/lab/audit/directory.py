@@ -15,7 +15,8 @@ from pydantic import TypeAdapter, ValidationError
 from attention_core.errors import InputError
 from attention_core.io.files import read_text, write_atomically
 from attention_core.io.locks import locked
-from extractor.lab.audit.records import FORMAT, Attempt, Audit, Order, Subject
+from extractor.lab.audit.records import FORMAT, Attempt, Order, Subject
+from extractor.lab.audit.result import Audit
 from extractor.lab.sweep.journal import Journal
 
 T = TypeVar("T")

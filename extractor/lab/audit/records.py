@@ -1,11 +1,9 @@
 """What an audit measures, and what it decides. None of it holds a weight or an input."""
 
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from attacks.methods import current_versions
 from attention_core.truth.closeness import is_working_copy
-from extractor.judge.conclusion import Conclusion
 from extractor.lab.sweep.records import DefenceSettings, Shape
 
 FORMAT = 1
@@ -108,38 +106,3 @@ class Recommendation:
     @property
     def without_quota(self) -> DefenceSettings:
         return replace(self.defence, quota=None, rate=None)
-
-
-@dataclass(frozen=True)
-class Audit:
-    """`conclusion` is for the model as it is served today."""
-
-    conclusion: Conclusion
-    recommendation: Recommendation
-    queries_to_copy: int | None
-    queries_to_weights: int | None
-    queries: int  # that the attacker can make
-    max_error: float
-    served: DefenceSettings
-    today: Setting
-    choices: tuple[Setting, ...]
-    subject: Subject
-    input_count: int
-    date: str
-    version: str
-
-    @property
-    def allowed_today(self) -> int:
-        return self.queries if self.served.quota is None else min(self.queries, self.served.quota)
-
-    def __str__(self) -> str:
-        from extractor.lab.audit import wording
-
-        return wording.as_text(self)
-
-    def to_json(self) -> dict[str, Any]:
-        from extractor.lab.audit import wording
-
-        record = {"format": FORMAT, "summary": wording.summary(self), **asdict(self)}
-        record["recommendation"]["words"] = " ".join(wording.advice(self))
-        return record

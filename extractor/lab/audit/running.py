@@ -12,7 +12,7 @@ from typing import Any
 from attention_core.data.ordinary_inputs import within_caps
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError
-from attention_core.io.console import count, fraction
+from attention_core.io.console import count, flag, fraction
 from attention_core.models.files import ModelSource, as_model
 from attention_core.models.kinds import AnyModel
 from attention_core.models.module import ModuleModel
@@ -20,20 +20,20 @@ from attention_core.models.random import random_stream
 from extractor.api import Inputs
 from extractor.judge.conclusion import Conclusion
 from extractor.judge.honest_inputs import check_dimension, fingerprint, of_length, own_inputs
-from extractor.lab.audit import wording
 from extractor.lab.audit.attempts import Job
 from extractor.lab.audit.choices import choices, rounded
 from extractor.lab.audit.directory import AuditDirectory
-from extractor.lab.audit.records import Attempt, Audit, Order, Recommendation, Setting, Subject
+from extractor.lab.audit.page import write_audit_page
+from extractor.lab.audit.records import Attempt, Order, Recommendation, Setting, Subject
+from extractor.lab.audit.result import Audit, attempt_line
 from extractor.lab.audit.search import NEAR, PriceSearch
 from extractor.lab.audit.service import Service
 from extractor.lab.sweep.records import DefenceSettings
 from extractor.lab.sweep.spec import describe_model
 from extractor.lab.sweep.trials import NOTHING, Supplied, ordinary_inputs
 from extractor.lab.sweep.workers import Workers
-from extractor.report.audit_page import write_audit_page
 from extractor.run.progress import Progress
-from extractor.run.settings import check_fidelity, flag
+from extractor.run.settings import check_fidelity
 from victim_server.victim import Victim
 
 _USUAL_QUERIES, _QUERIES_PER_UNKNOWN = 10_000, 3
@@ -115,7 +115,7 @@ def audit(
                 for done, attempt in enumerate(finished, len(orders) - len(jobs) + 1):
                     folder.attempts.append(attempt)
                     known[attempt.order] = attempt
-                    progress.note(wording.attempt_line(attempt))
+                    progress.note(attempt_line(attempt))
                     progress.update(purpose, done, len(orders))
             return [known[order] for order in orders]
 

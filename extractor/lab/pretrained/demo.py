@@ -21,12 +21,12 @@ from attention_core.numbers.decimals import rms
 from attention_core.truth.comparison import compare
 from attention_core.truth.outputs import as_share, spread_of
 from extractor.api import attack
-from extractor.cli.terminal import TerminalProgress, print_result
 from extractor.lab.demo import new_folder, say
 from extractor.lab.pretrained.encoder import MINILM, Encoder
+from extractor.lab.pretrained.page import Hit, Showing, write_pretrained_page
 from extractor.lab.pretrained.passages import PASSAGES, SENTENCE
-from extractor.report.pretrained_page import Hit, Showing, write_pretrained_page
 from extractor.run.results import Result
+from extractor.terminal import TerminalProgress, print_result
 from victim_server.process import victim_process
 
 _QUERIES_PER_DIM, _FEWEST_QUERIES = 7.8, 3000

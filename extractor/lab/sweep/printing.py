@@ -13,7 +13,6 @@ from rich.text import Text
 
 from attention_core.io.console import EXIT_BUG, EXIT_INCOMPLETE, EXIT_INTERRUPTED, printable
 from attention_core.io.files import read_text
-from extractor.cli.terminal import TerminalProgress
 from extractor.errors import Stopped
 from extractor.lab.sweep import wording
 from extractor.lab.sweep.directory import Sweep
@@ -22,6 +21,7 @@ from extractor.lab.sweep.records import Grid
 from extractor.lab.sweep.running import run_sweep
 from extractor.lab.sweep.trials import Supplied
 from extractor.lab.sweep.workers import Workers
+from extractor.terminal import TerminalProgress
 
 _COLOURS = {"not extracted": "blue", "inconclusive": "yellow"}
 

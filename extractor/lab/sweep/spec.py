@@ -15,6 +15,7 @@ import numpy as np
 
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError
+from attention_core.io.console import flag
 from attention_core.models.files import as_model
 from attention_core.models.kinds import AnyModel
 from attention_core.models.module import ModuleModel
@@ -24,7 +25,6 @@ from extractor.judge.honest_inputs import check_dimension, fingerprint, own_inpu
 from extractor.lab.sweep.records import Cell, DefenceSettings, Entry, Grid, Shape
 from extractor.lab.sweep.sweep_file import checked_table, read_sweep_file
 from extractor.lab.sweep.trials import Supplied
-from extractor.run.settings import flag
 from extractor.run.target import LARGE
 from victim_server.victim import DEFAULT_PRECISION
 

@@ -13,8 +13,8 @@ import pytest
 from attention_core import random_model, save_model
 from extractor import HttpEndpoint
 from extractor.cli.commands import attack_or_plan
-from extractor.cli.terminal import TerminalProgress
 from extractor.run.settings import Settings
+from extractor.terminal import TerminalProgress
 from tests.support.client import PAPER, PAPER_QUERIES, extractor, small_victim
 from tests.support.scripted_server import scripted_server
 

@@ -11,7 +11,7 @@ import extractor
 from attacks import Recovery, Round
 from attention_core import AttentionModel, InputError, Queries, random_model, save_model
 from attention_core.truth.scoring import score
-from extractor.report import build_report
+from extractor.lab.reports import build_report
 from tests.support.client import extractor as command
 from tests.support.paths import FIXTURES
 from victim_server import Victim, import_model
@@ -100,7 +100,7 @@ def test_labels_with_an_offset_give_the_function_away():
 
 @pytest.mark.parametrize("budget", [None, 700])
 def test_a_forgotten_bias_shows_nothing_and_reads_as_a_failure(budget, tmp_path, capsys):
-    from extractor.cli.terminal import print_result
+    from extractor.terminal import print_result
 
     victim = Victim(random_model(3, 1, bias=True, seed=1), "float32", **NOISY if budget else {})
     result = extractor.attack(victim, tmp_path, heads=1, max_queries=budget)

@@ -11,9 +11,9 @@ import pytest
 
 import extractor as api
 from attention_core import Queries, evaluate, random_model, save_model
-from extractor.lab.audit import wording
 from extractor.lab.audit.choices import choices
 from extractor.lab.audit.records import Attempt, Setting
+from extractor.lab.audit.result import summary
 from extractor.lab.audit.search import PriceSearch
 from extractor.lab.audit.service import Service
 from extractor.lab.sweep.records import DefenceSettings, Shape
@@ -171,7 +171,7 @@ def test_attacks_that_fail_for_their_own_reasons_prove_nothing(audited):
         recommendation=_recommendation(best, quota, 10_000, 4, None),
     )
     assert (audit.conclusion, audit.recommendation.holds) == ("none", None)
-    assert "No setting is shown to hold" in " ".join(wording.summary(audit))
+    assert "No setting is shown to hold" in " ".join(summary(audit))
 
 
 @pytest.mark.slow

@@ -17,10 +17,10 @@ from typer.testing import CliRunner
 
 from attention_core import InputError, random_model, save_model
 from extractor.cli import app
+from extractor.lab.reports import build_report
 from extractor.lab.sweep import trials, workers
 from extractor.lab.sweep.directory import SweepDirectory
 from extractor.lab.sweep.spec import read_grid
-from extractor.report import build_report
 from tests.support.paths import FIXTURES
 
 FIXTURE = FIXTURES / "sweep1"

@@ -10,7 +10,8 @@ import pytest
 
 import extractor
 from attention_core import InputError, random_model, save_model
-from extractor.report import build_report, run_plots
+from extractor.lab.reports import build_report
+from extractor.report import run_plots
 from extractor.report.run_page import Stage, stages_of
 from tests.support.paths import FIXTURES
 from victim_server import Victim

@@ -4,11 +4,10 @@ from itertools import groupby
 from pathlib import Path
 
 from attention_core.truth.closeness import WEIGHT_BAR, fidelity_bar
-from extractor.lab.sweep import wording
+from extractor.lab.sweep import plots, wording
+from extractor.lab.sweep.curve_plots import curve_plot
 from extractor.lab.sweep.directory import SweepDirectory
 from extractor.lab.sweep.findings import RELIABLE, find, tally_cells
-from extractor.report import sweep_plots
-from extractor.report.curve_plots import curve_plot
 from extractor.report.page import plot_style, write_page
 
 
@@ -18,19 +17,20 @@ def write_sweep_page(directory: Path, out: Path) -> Path:
     by_shape = [(shape, list(group)) for shape, group in groupby(findings, lambda f: f.shape)]
     with plot_style():
         curves = (
-            curve_plot(group, sweep_plots.numbered("curves", number), sweep.grid.fidelity)
-            for number, (_, group) in enumerate(by_shape[: sweep_plots.MOST_PLOTS])
+            curve_plot(group, plots.numbered("curves", number), sweep.grid.fidelity)
+            for number, (_, group) in enumerate(by_shape[: plots.MOST_PLOTS])
         )
-        plots = [
+        drawn = [
             *filter(None, curves),
-            *sweep_plots.precision_plots(findings),
-            *sweep_plots.tradeoff_plots(findings),
-            *sweep_plots.digits_plots(tallies),
+            *plots.precision_plots(findings),
+            *plots.tradeoff_plots(findings),
+            *plots.digits_plots(tallies),
         ]
         return write_page(
             "sweep.html",
             out,
-            plots,
+            drawn,
+            wording=wording,
             grid=sweep.grid,
             by_shape=by_shape,
             tallies=tallies,

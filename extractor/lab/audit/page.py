@@ -8,8 +8,9 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from extractor.lab.audit import wording
-from extractor.lab.audit.records import Audit, Setting
+from extractor.lab.audit import result
+from extractor.lab.audit.records import Setting
+from extractor.lab.audit.result import Audit
 from extractor.report.page import BLUE, GREY, RED, Plot, plot_style, write_page
 from extractor.run.wording import share
 
@@ -23,7 +24,7 @@ def write_audit_page(audit: Audit, out: Path) -> Path:
     with plot_style():
         plots = [_curves(audit, advised), _frontier(audit, settings, advised)]
         return write_page(
-            "audit.html", out, plots, audit=audit, say=wording, settings=settings, advised=advised
+            "audit.html", out, plots, audit=audit, say=result, settings=settings, advised=advised
         )
 
 

@@ -1,9 +1,12 @@
-"""An audit in words, for the terminal and the report. No setting is ever called safe."""
+"""An audit's result, and the words for it. No setting is ever called safe."""
 
 import textwrap
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from attention_core.truth.closeness import fidelity_bar
-from extractor.lab.audit.records import Attempt, Audit, Setting
+from extractor.judge.conclusion import Conclusion
+from extractor.lab.audit.records import FORMAT, Attempt, Recommendation, Setting, Subject
 from extractor.lab.sweep.records import DefenceSettings
 from extractor.run.wording import counted, share
 
@@ -20,15 +23,43 @@ _OBEYING_CAPS = (
 )
 
 
+@dataclass(frozen=True)
+class Audit:
+    """An audit says whether the model can be stolen as served today, and what to serve instead."""
+
+    conclusion: Conclusion
+    recommendation: Recommendation
+    queries_to_copy: int | None
+    queries_to_weights: int | None
+    queries: int  # that the attacker can make
+    max_error: float
+    served: DefenceSettings
+    today: Setting
+    choices: tuple[Setting, ...]
+    subject: Subject
+    input_count: int
+    date: str
+    version: str
+
+    @property
+    def allowed_today(self) -> int:
+        return self.queries if self.served.quota is None else min(self.queries, self.served.quota)
+
+    def __str__(self) -> str:
+        paragraphs = [f"{headline(self)} {today(self)}", " ".join(advice(self)), *caveats(self)]
+        lines = [textwrap.fill(text, 100, break_on_hyphens=False) for text in paragraphs]
+        lines.insert(2, f"  {self.recommendation.flags}")
+        return "\n\n".join(lines)
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the content of the audit's result.json."""
+        record = {"format": FORMAT, "summary": summary(self), **asdict(self)}
+        record["recommendation"]["words"] = " ".join(advice(self))
+        return record
+
+
 def summary(audit: Audit) -> list[str]:
     return [headline(audit), today(audit), *advice(audit)]
-
-
-def as_text(audit: Audit) -> str:
-    paragraphs = [f"{headline(audit)} {today(audit)}", " ".join(advice(audit)), *caveats(audit)]
-    lines = [textwrap.fill(text, 100, break_on_hyphens=False) for text in paragraphs]
-    lines.insert(2, f"  {audit.recommendation.flags}")
-    return "\n\n".join(lines)
 
 
 def headline(audit: Audit) -> str:

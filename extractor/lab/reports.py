@@ -1,0 +1,28 @@
+"""Reports, rebuilt from what a run, a sweep or an audit stored. Nothing here asks a victim."""
+
+from pathlib import Path
+
+from attention_core.errors import InputError
+
+
+def build_report(directory: Path, *, truth: Path | None = None, out: Path | None = None) -> Path:
+    """Write `report.html` and `plots/` into `out`, by default the directory itself."""
+    # Imported late, since matplotlib is slow to load.
+    if (directory / "sweep.json").is_file():
+        from extractor.lab.sweep.page import write_sweep_page
+
+        if truth:
+            raise InputError("--truth is for a run; a sweep is already judged against the truth")
+        return write_sweep_page(directory, out or directory)
+    if (directory / "run.json").is_file():
+        from extractor.report.run_page import write_run_page
+
+        return write_run_page(directory, out or directory, truth)
+    if (directory / "audit.json").is_file():
+        from extractor.lab.audit.directory import AuditDirectory
+        from extractor.lab.audit.page import write_audit_page
+
+        return write_audit_page(AuditDirectory(directory).read_result(), out or directory)
+    raise InputError(
+        f"{directory} holds neither a run (run.json) nor a sweep (sweep.json) nor an audit"
+    )
