@@ -34,7 +34,7 @@ from attacks.relay import relay
 from attacks.solvers.probes import SPREAD, Scale
 from attention_core.data.queries import Queries
 from attention_core.models.attention import AttentionModel
-from attention_core.models.kinds import AnyModel
+from attention_core.models.protocol import AnyModel
 from attention_core.numbers.decimals import Floats, Numbers
 
 _FILLED = 0.7  # of a corner's norm. Longer random tokens would have most of their entries clipped.

@@ -15,10 +15,10 @@ from attacks.causes import CauseCode
 from attention_core.data.answers import Answers
 from attention_core.data.queries import Queries, capped
 from attention_core.models.architecture import Architecture
-from attention_core.models.kinds import AnyModel
+from attention_core.models.heads import Model
 from attention_core.models.module import ModuleModel
-from attention_core.models.network import Network, Tensors
-from attention_core.models.protocol import Model
+from attention_core.models.network import Network
+from attention_core.models.protocol import AnyModel, Tensors
 from attention_core.models.random import random_stream
 from attention_core.numbers.decimals import Floats, Integers, Numbers
 from attention_core.numbers.precision import Precision

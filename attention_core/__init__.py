@@ -8,11 +8,11 @@ if TYPE_CHECKING:
     from attention_core.data.answers import Answers
     from attention_core.data.queries import Queries
     from attention_core.errors import InputError, Refusal
-    from attention_core.evaluation.rounded import evaluate
     from attention_core.models.attention import AttentionModel
     from attention_core.models.files import load_model, save_model
     from attention_core.models.layer import LayerModel
     from attention_core.models.random import random_model
+    from attention_core.models.rounded import evaluate
     from attention_core.models.transformer import TransformerModel
     from attention_core.numbers.decimals import Numbers
     from attention_core.numbers.precision import Precision
@@ -45,7 +45,7 @@ __getattr__, __dir__ = lazy_exports(
         "Queries": "data.queries",
         "Refusal": "errors",
         "TransformerModel": "models.transformer",
-        "evaluate": "evaluation.rounded",
+        "evaluate": "models.rounded",
         "load_model": "models.files",
         "random_model": "models.random",
         "save_model": "models.files",

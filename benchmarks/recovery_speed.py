@@ -9,7 +9,7 @@ from mpmath import mp
 import extractor
 from attacks import Round, Target, paper
 from attention_core import Numbers, Precision, random_model
-from attention_core.models.protocol import Model
+from attention_core.models.heads import Model
 from benchmarks import baseline
 from benchmarks.processes import extractor_command
 from benchmarks.trials import figure

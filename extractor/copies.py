@@ -1,9 +1,8 @@
 """Putting a copy to use: as a PyTorch module, or as a state dict."""
 
-import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from safetensors.numpy import save
@@ -11,11 +10,9 @@ from safetensors.numpy import save
 from attention_core.errors import InputError, excerpt
 from attention_core.io.files import write_atomically
 from attention_core.models.files import as_model, save_model
-from attention_core.models.kinds import AnyModel
-from attention_core.models.layer import LayerModel
-from attention_core.models.module import ModuleModel, tensors_of
-from attention_core.models.network import Network, Tensors
+from attention_core.models.module import tensors_of
 from attention_core.models.own_module import built_module
+from attention_core.models.protocol import AnyModel, Code, Tensors
 from attention_core.models.pytorch import require_torch
 from extractor.run.directory import RunDirectory
 from extractor.run.results import Result
@@ -23,33 +20,17 @@ from extractor.run.results import Result
 if TYPE_CHECKING:
     import torch
 
-Code = str | Path | Callable[[], Any]
-
 
 def to_torch(
     source: AnyModel | Result | str | Path, architecture: Code | None = None
 ) -> "torch.nn.Module":
-    """A module from (count, length, dim) to the outputs, for a model, a result, a file or a run.
+    """Turn a model, a result, a file or a run into a module from (count, length, dim) to outputs.
 
     The stored copy of a module of your own needs that module's function as `architecture`.
     """
     require_torch("to_torch")
-    import torch
-
-    from attention_core.models.torch_heads import HeadsModule
-    from attention_core.models.torch_layer import LayerModule, linked
-
     model = _model_in(source)
-    if isinstance(model, LayerModel):
-        weights = {name: torch.tensor(x, dtype=torch.float32) for name, x in model.tensors.items()}
-        return LayerModule(model.architecture, weights).eval()
-    if isinstance(model, ModuleModel):
-        code = copy.deepcopy((model.with_code(architecture) if architecture else model).code)
-        if (link := model.link) != "none":
-            code.register_forward_hook(lambda module, inputs, scores: linked(scores, link))
-        return code.requires_grad_(True)
-    assert not isinstance(model, Network)
-    return HeadsModule(model).eval()
+    return (model.with_code(architecture) if architecture else model).to_torch()
 
 
 def export(source: str | Path, output: Path, like: Code | None = None) -> int:
@@ -61,17 +42,12 @@ def export(source: str | Path, output: Path, like: Code | None = None) -> int:
         )
     if output.resolve() == Path(source).resolve():
         raise InputError(f"{output} is the file being exported: choose another name for -o")
-    tensors = (
-        model.tensors
-        if isinstance(model, Network)
-        else {n: x.values for n, x in model.weights().items()}
-    )
     if like is None:
         save_model(model, output)
     else:
-        named = _renamed(tensors, tensors_of(built_module(like)))
+        named = _renamed(model.tensors, tensors_of(built_module(like)))
         write_atomically(output, bytes(save({n: x.copy(order="C") for n, x in named.items()})))
-    return len(tensors)
+    return len(model.tensors)
 
 
 def _model_in(source: AnyModel | Result | str | Path) -> AnyModel:

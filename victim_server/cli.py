@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from socket import socket
 
     from attention_core.data.endpoint_info import EndpointInfo
-    from attention_core.models.kinds import AnyModel
-    from attention_core.models.protocol import Model
+    from attention_core.models.heads import Model
+    from attention_core.models.protocol import AnyModel
 
 DEFAULT_DIM = 8
 DEFAULT_HEADS = 4

@@ -1,4 +1,4 @@
-"""How a victim computes its answers: exactly for the papers' models, and in floats for networks."""
+"""How a victim computes its answers: exactly for the papers' models, and in floats for others."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -10,11 +10,9 @@ from attention_core.data.answers import Answers
 from attention_core.data.endpoint_info import EndpointInfo
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError, Refusal
-from attention_core.evaluation.rounded import Evaluator, rounded_outputs, within_float64
-from attention_core.models.kinds import AnyModel
-from attention_core.models.module import ModuleModel
-from attention_core.models.network import Network
-from attention_core.models.protocol import Model
+from attention_core.models.heads import Model
+from attention_core.models.protocol import AnyModel
+from attention_core.models.rounded import Evaluator, rounded_outputs, within_float64
 from attention_core.numbers.decimals import Floats, Integers
 from attention_core.numbers.precision import Precision
 from victim_server.defences import Defence
@@ -31,7 +29,6 @@ class Pricing(Protocol):
 class Engine(Protocol):
     precision: Precision
     compute: str | None
-    max_length: int | None  # that the model itself takes
     work: Pricing
 
     def secret(self) -> bytes:
@@ -43,18 +40,17 @@ class Engine(Protocol):
 
 
 def engine_for(model: AnyModel, precision: Precision, asked: EndpointInfo) -> Engine:
-    if isinstance(model, Network):
-        return _NetworkEngine(model, precision, asked)
-    return _OneNumberEngine(model, precision, asked)
+    if isinstance(model, Model):
+        return _ExactEngine(model, precision, asked)
+    return _FloatEngine(model, precision, asked)
 
 
-class _OneNumberEngine:
+class _ExactEngine:
     def __init__(self, model: Model, precision: Precision, asked: EndpointInfo) -> None:
         if asked.top_k:
             raise InputError("--top-k needs a layer: this model answers with one number")
         self._model, self._evaluator = model, Evaluator(model, asked.compute)
         self.precision, self.compute = precision, asked.compute
-        self.max_length: int | None = None
         self.work: Pricing = WorkModel(model, precision, asked.compute, _screened_digits(asked))
 
     def secret(self) -> bytes:
@@ -66,15 +62,13 @@ class _OneNumberEngine:
         return Answers.of(self._evaluator.answers(queries, self.precision, noise, on_near_tie))
 
 
-class _NetworkEngine:
-    def __init__(self, model: Network, precision: Precision, asked: EndpointInfo) -> None:
-        self._model, self.precision, self.compute = model, within_float64(precision), asked.compute
-        self.max_length: int | None = None
-        self._length: int | None = None
-        if isinstance(model, ModuleModel):
-            self.compute = "float32"
-            self._length, self.max_length = model.intake.length, model.intake.max_length
-        short, long = (self._sample(self._length or min(n, self.max_length or n)) for n in (1, 2))
+class _FloatEngine:
+    def __init__(self, model: AnyModel, precision: Precision, asked: EndpointInfo) -> None:
+        self._model, self.precision = model, within_float64(precision)
+        self.compute, intake = model.compute or asked.compute, model.intake
+        short, long = (
+            self._sample(intake.length or min(n, intake.max_length or n)) for n in (1, 2)
+        )
         if asked.top_k and short.rows().shape[1] == 1:
             raise InputError("--top-k needs several outputs: for one, use --precision label:T")
         per_token = len(long.numbers) - len(short.numbers)

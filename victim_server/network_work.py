@@ -4,7 +4,7 @@ import numpy as np
 
 from attention_core.data.queries import Queries
 from attention_core.errors import Refusal
-from attention_core.models.network import Network
+from attention_core.models.protocol import AnyModel
 from victim_server.limits import MAX_SEQUENCE_WORK, MAX_WORK, STEP_WORK
 from victim_server.work import Schedule, screening, too_much
 
@@ -18,7 +18,7 @@ class NetworkWork:
     """An answer has `per_token` numbers for each token, and `fixed` more."""
 
     def __init__(
-        self, model: Network, per_token: int, fixed: int, screened_digits: float | None
+        self, model: AnyModel, per_token: int, fixed: int, screened_digits: float | None
     ) -> None:
         self._sequence = _SEQUENCE + _OUTPUT * fixed
         self._token = _WEIGHT * model.size + _OUTPUT * per_token

@@ -62,7 +62,9 @@ class Victim:
             raise InputError(f"compute must be float32 or float64, not {asked.compute}")
         self._model = as_model(model)
         self._engine = engine_for(self._model, Precision.parse(precision), asked)
-        self._defences = [*_build_defences(asked, self._engine, seed), *_extra_defences]
+        longest = asked.max_length or limits.DEFAULT_MAX_LENGTH
+        cap = defences.LengthCap(min(longest, self._model.intake.max_length or longest))
+        self._defences = [cap, *_build_defences(asked, self._engine, seed), *_extra_defences]
         self._accounts = threading.Lock()
 
     @property
@@ -160,10 +162,7 @@ class Victim:
 def _build_defences(
     asked: EndpointInfo, engine: Engine, seed: int | None
 ) -> list[defences.Defence]:
-    longest = asked.max_length or limits.DEFAULT_MAX_LENGTH
-    chosen: list[defences.Defence] = [
-        defences.LengthCap(min(longest, engine.max_length or longest))
-    ]
+    chosen: list[defences.Defence] = []
     if asked.max_norm:
         chosen.append(defences.NormCap(float(asked.max_norm)))
     if asked.input_precision:

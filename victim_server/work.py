@@ -20,7 +20,7 @@ import numpy as np
 
 from attention_core.data.queries import Queries
 from attention_core.errors import Refusal
-from attention_core.models.protocol import Model
+from attention_core.models.heads import Model
 from attention_core.numbers.decimals import Floats, Integers, Numbers
 from attention_core.numbers.precision import Precision
 from victim_server import limits

@@ -18,7 +18,7 @@ from attacks.transformer.heads import HeadStage, largest_norms, pooling, score_r
 from attacks.transformer.neurons import OUTPUT_ROUNDOFF
 from attacks.transformer.odd_part import differences, with_negatives
 from attention_core.data.queries import Queries
-from attention_core.evaluation.rounded import Evaluator
+from attention_core.models.rounded import Evaluator
 from attention_core.numbers.decimals import Floats, Numbers
 from attention_core.numbers.precision import MAX_DIGITS, Precision
 

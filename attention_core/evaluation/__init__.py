@@ -1,1 +1,1 @@
-"""A model's outputs: in floats, exactly, and rounded by whichever of the two is enough."""
+"""The arithmetic of attention heads, in floats and exactly."""

@@ -14,7 +14,7 @@ from typing import Any
 from flint import arb, fmpq, fmpz, fmpz_mat
 
 from attention_core.data.queries import Queries
-from attention_core.models.protocol import Model
+from attention_core.evaluation.floats import HeadWeights
 from attention_core.numbers.arithmetic import bits_for, working_bits
 from attention_core.numbers.decimals import MIN_EXPONENT, Floats, Numbers
 from attention_core.numbers.precision import Precision
@@ -54,12 +54,12 @@ class ExactModel(ABC):
     This class runs the heads. Each kind of model adds what follows them.
     """
 
-    def __init__(self, model: Model) -> None:
-        H, d, M = self._heads, self._dim, self._width = model.value_maps.shape
-        self._W = _Scaled.of(model.W.transpose(1, 0, 2), d * H, d)
-        self._b = _Scaled.of(model.b.transpose(1, 0), d * H, 1)
-        self._A = _Scaled.of(model.value_maps.transpose(1, 0, 2), d, H * M)
-        self._offset = fmpq(*model.offset.decimals()[0].as_integer_ratio())
+    def __init__(self, heads: HeadWeights) -> None:
+        H, d, M = self._heads, self._dim, self._width = heads.value_maps.shape
+        self._W = _Scaled.of(heads.W.transpose(1, 0, 2), d * H, d)
+        self._b = _Scaled.of(heads.b.transpose(1, 0), d * H, 1)
+        self._A = _Scaled.of(heads.value_maps.transpose(1, 0, 2), d, H * M)
+        self._offset = fmpq(*heads.offset.decimals()[0].as_integer_ratio())
 
     @abstractmethod
     def _balls(self, seen: Projections, group: list[Counter[int]], odds: Odds) -> list[Any]:

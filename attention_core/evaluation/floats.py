@@ -5,18 +5,24 @@ Every product is a matrix times one vector, so an answer never depends on its ba
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from attention_core.data.queries import Queries
-from attention_core.models.protocol import Model
-from attention_core.numbers.decimals import Floats, rms
+from attention_core.numbers.decimals import Floats, Numbers, rms
 from attention_core.numbers.precision import EPSILON
 
 _CHUNK_NUMBERS = 2_000_000
 TINY = 1e-100  # keeps the norms upper bounds when their squares underflow
+
+
+class HeadWeights(NamedTuple):
+    W: Numbers  # (H, d, d)
+    value_maps: Numbers  # (H, d, M)
+    b: Numbers  # (H, d)
+    offset: Numbers
 
 
 class FloatModel(ABC):
@@ -25,18 +31,18 @@ class FloatModel(ABC):
     This class runs the heads. Each kind of model adds what follows them.
     """
 
-    def __init__(self, model: Model, dtype: str) -> None:
+    def __init__(self, heads: HeadWeights, dtype: str) -> None:
         self._dtype = np.dtype(dtype)
-        self._heads, self._dim, self._width = model.value_maps.shape
+        self._heads, self._dim, self._width = heads.value_maps.shape
         with np.errstate(all="ignore"):
-            self._W = self._cast(model.W.values.reshape(-1, self._dim))
-            self._b = self._cast(model.b.values)
-            self._A = self._cast(model.value_maps.values.transpose(0, 2, 1).reshape(-1, self._dim))
-            self._offset = self._cast(model.offset.values)[0]
-            reach = np.linalg.norm(model.value_maps.values, axis=1) + TINY
+            self._W = self._cast(heads.W.values.reshape(-1, self._dim))
+            self._b = self._cast(heads.b.values)
+            self._A = self._cast(heads.value_maps.values.transpose(0, 2, 1).reshape(-1, self._dim))
+            self._offset = self._cast(heads.offset.values)[0]
+            reach = np.linalg.norm(heads.value_maps.values, axis=1) + TINY
             self._value_norms = self._largest_share(reach)
-            self._W_norms = np.linalg.norm(model.W.values, axis=(1, 2)) + TINY
-            self._b_norms = np.linalg.norm(model.b.values, axis=1) + TINY
+            self._W_norms = np.linalg.norm(heads.W.values, axis=(1, 2)) + TINY
+            self._b_norms = np.linalg.norm(heads.b.values, axis=1) + TINY
 
     @abstractmethod
     def _read_out(self, hidden: NDArray[Any]) -> NDArray[Any]:

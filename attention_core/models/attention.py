@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 
 from attention_core.evaluation.exact import ExactModel, Odds, Projections, total
 from attention_core.evaluation.floats import FloatModel
-from attention_core.models.heads import Heads, shaped
+from attention_core.models.heads import Model, shaped
 from attention_core.models.protocol import Layout
 from attention_core.numbers.decimals import Floats, Numbers
 
 
-class AttentionModel(Heads):
-    """Multi-head attention with a scalar output. v has shape (H, d)."""
+class AttentionModel(Model):
+    """This model is multi-head attention with one output. W is (H, d, d); v and b are (H, d)."""
 
     kind: ClassVar[str] = "attention"
     layout = Layout({"W": "dd", "v": "d", "b": "d"}, {"offset": ""}, optional=("b", "offset"))
@@ -22,10 +22,6 @@ class AttentionModel(Heads):
     def __init__(self, W: Any, v: Any, b: Any = None, offset: Any = 0) -> None:
         super().__init__(W, b, offset)
         self.v = shaped("v", v, (self.heads, self.dim))
-
-    @property
-    def width(self) -> None:
-        return None
 
     @property
     def value_maps(self) -> Numbers:
@@ -36,15 +32,15 @@ class AttentionModel(Heads):
         return self.v
 
     def canonical(self) -> "AttentionModel":
-        """The same function with equal heads merged and silent heads dropped."""
+        """Return the same function with equal heads merged and silent heads dropped."""
         kept, v = self._merge(self.v)
         return AttentionModel(self.W[kept], v, self.b[kept], self.offset)
 
     def in_floats(self, dtype: str = "float64") -> FloatModel:
-        return _FloatAttention(self, dtype)
+        return _FloatAttention(self.head_weights, dtype)
 
     def exactly(self) -> ExactModel:
-        return _ExactAttention(self)
+        return _ExactAttention(self.head_weights)
 
 
 class _FloatAttention(FloatModel):

@@ -1,20 +1,31 @@
-"""What the kinds share: attention heads, in the papers' notation. Weights are exact decimals.
+"""The papers' models: attention heads, and one number as the answer. Weights are exact decimals.
 
 alpha_h = softmax_i(x_i . (W_h x_N + b_h))      z_h = sum_i alpha_hi x_i
 """
 
-from typing import Any, ClassVar
+import hashlib
+from abc import abstractmethod
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
-from attention_core.errors import InputError
-from attention_core.models.protocol import Layout
+from attention_core.data.answers import Answers
+from attention_core.data.queries import Queries
+from attention_core.errors import InputError, excerpt
+from attention_core.evaluation.exact import ExactModel
+from attention_core.evaluation.floats import FloatModel, HeadWeights
+from attention_core.models.head_files import read_weights, write_weights
+from attention_core.models.protocol import AnyModel, Layout, Tensors
 from attention_core.numbers.decimals import Numbers
 
+if TYPE_CHECKING:
+    import torch
 
-class Heads:
-    """The score weights W (H, d, d) and b (H, d), and the output's offset."""
 
+class Model(AnyModel):
+    """Heads with weights W (H, d, d) and b (H, d), and whatever makes an output of their z_h."""
+
+    gives_arrays = False
     layout: ClassVar[Layout]
 
     def __init__(self, W: Any, b: Any = None, offset: Any = 0) -> None:
@@ -37,10 +48,73 @@ class Heads:
     def has_bias(self) -> bool:
         return not (self.b.is_zero() and self.offset.is_zero())
 
+    @property
+    def width(self) -> int | None:
+        """The number of neurons, if it has any."""
+        return None
+
+    @property
+    @abstractmethod
+    def value_maps(self) -> Numbers:
+        """What each head passes on of a token, as (H, d, M)."""
+
+    @property
+    def unique_values(self) -> Numbers | None:
+        """The value weights, (H, d), if the function fixes them. Only those can be compared."""
+        return None
+
+    @property
+    def head_weights(self) -> HeadWeights:
+        return HeadWeights(self.W, self.value_maps, self.b, self.offset)
+
+    @property
+    def tensors(self) -> Tensors:
+        return {name: array.values for name, array in self.weights().items()}
+
+    @abstractmethod
+    def in_floats(self, dtype: str = "float64") -> FloatModel:
+        """Prepare the weights for arithmetic in one float type."""
+
+    @abstractmethod
+    def exactly(self) -> ExactModel:
+        """Prepare the weights for correctly rounded answers."""
+
     def weights(self) -> dict[str, Numbers]:
+        """Return the arrays of `layout` that a file must hold."""
         left_out = () if self.has_bias else self.layout.optional
         names = [*self.layout.per_head, *self.layout.shared]
         return {name: getattr(self, name) for name in names if name not in left_out}
+
+    @classmethod
+    def from_file(cls, architecture: dict[str, Any], tensors: Tensors) -> Self:
+        names = {*cls.layout.per_head, *cls.layout.shared}
+        if not names - set(cls.layout.optional) <= set(tensors) <= names:
+            found = excerpt(sorted(tensors), 80)
+            raise InputError(f"the tensors {found} do not make a {cls.kind} model")
+        return cls(**tensors)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any], text: str) -> Self:
+        return cls(**read_weights(fields, cls.layout))
+
+    def to_json(self, header: dict[str, Any]) -> str:
+        return write_weights(header | {"dim": self.dim}, self.heads, self.layout, self.weights())
+
+    def outputs(self, queries: Queries, dtype: str = "float64") -> Answers:
+        return Answers.of(Numbers(self.in_floats(dtype).outputs(queries)))
+
+    def digest(self) -> bytes:
+        neurons = [getattr(self, name) for name, axes in self.layout.shared.items() if "M" in axes]
+        parts = [*self.head_weights, *neurons]  # stored digests fix the order
+        return hashlib.sha256(b"".join(x.values.astype("<f8").tobytes() for x in parts)).digest()
+
+    def disclosed(self) -> dict[str, Any]:
+        return {"heads": self.heads, "bias": self.has_bias, "transformer": self.width is not None}
+
+    def to_torch(self) -> "torch.nn.Module":
+        from attention_core.models.torch_heads import HeadsModule
+
+        return HeadsModule(self.tensors).eval()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} dim={self.dim} heads={self.heads}>"

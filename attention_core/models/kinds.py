@@ -2,15 +2,13 @@
 
 from attention_core.errors import InputError, excerpt
 from attention_core.models.attention import AttentionModel
+from attention_core.models.heads import Model
 from attention_core.models.layer import LayerModel
 from attention_core.models.module import ModuleModel
-from attention_core.models.network import Network
-from attention_core.models.protocol import Model
+from attention_core.models.protocol import AnyModel
 from attention_core.models.transformer import TransformerModel
 
-AnyModel = Model | Network
-
-KINDS: dict[str, type[Model] | type[Network]] = {
+KINDS: dict[str, type[AnyModel]] = {
     "attention": AttentionModel,
     "transformer": TransformerModel,
     "layer": LayerModel,
@@ -18,7 +16,7 @@ KINDS: dict[str, type[Model] | type[Network]] = {
 }
 
 
-def kind_named(name: object) -> type[Model] | type[Network]:
+def kind_named(name: object) -> type[AnyModel]:
     spelled = str(name).strip().lower()
     if spelled not in KINDS:
         raise InputError(f"kind must be {' or '.join(KINDS)}, not {excerpt(name)}")
@@ -34,6 +32,6 @@ def checked_model(source: object) -> AnyModel:
 
 
 def one_number_model(model: AnyModel, purpose: str) -> Model:
-    if isinstance(model, Network):
+    if not isinstance(model, Model):
         raise InputError(f"{purpose} needs an attention model or a Transformer, not a {model.kind}")
     return model

@@ -1,20 +1,27 @@
 """The kind `layer`: an architecture with weights."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from attention_core.errors import InputError, excerpt
-from attention_core.evaluation.layers import Activations, run_layer
 from attention_core.models.architecture import Architecture
-from attention_core.models.network import Network, Tensors
+from attention_core.models.network import Network
+from attention_core.models.numpy_layer import run_layer
+from attention_core.models.protocol import Activations, Tensors
 from attention_core.numbers.decimals import Floats
+
+if TYPE_CHECKING:
+    import torch
 
 
 class LayerModel(Network):
-    """`tensors` are named as in `nn.TransformerEncoderLayer`, with `head.` for a linear head."""
+    """This model is a Transformer layer of a given architecture, and answers with arrays.
+
+    `tensors` are named as in `nn.TransformerEncoderLayer`, with `head.` for a linear head.
+    """
 
     kind: ClassVar[str] = "layer"
     heads: int
@@ -39,6 +46,17 @@ class LayerModel(Network):
 
     def described(self) -> dict[str, Any]:
         return self.architecture.to_json()
+
+    def disclosed(self) -> dict[str, Any]:
+        return {"architecture": self.architecture}
+
+    def to_torch(self) -> "torch.nn.Module":
+        import torch
+
+        from attention_core.models.torch_layer import LayerModule
+
+        weights = {name: torch.tensor(x, dtype=torch.float32) for name, x in self.tensors.items()}
+        return LayerModule(self.architecture, weights).eval()
 
     def batch_outputs(self, sequences: NDArray[Any]) -> NDArray[Any]:
         return run_layer(self.architecture, self.tensors, sequences)[0]

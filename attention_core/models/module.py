@@ -4,17 +4,16 @@ A file holds the weights and no code, so it computes nothing until it is given i
 """
 
 import copy
-from collections.abc import Callable
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from attention_core.errors import InputError, excerpt
-from attention_core.models.network import Network, Tensors
-from attention_core.models.own_module import Intake, built_module, intake_of
+from attention_core.models.network import Network
+from attention_core.models.own_module import built_module, intake_of
+from attention_core.models.protocol import Code, Intake, Tensors
 from attention_core.numbers.links import LINKS, linked
 
 if TYPE_CHECKING:
@@ -22,9 +21,10 @@ if TYPE_CHECKING:
 
 
 class ModuleModel(Network):
-    """`link` is one that the endpoint applies, and the module itself does not."""
+    """This model runs a user's module. `link` is one that only the endpoint applies."""
 
     kind: ClassVar[str] = "module"
+    compute = "float32"  # a module may make float32 tensors of its own
     heads = None
 
     def __init__(
@@ -33,8 +33,8 @@ class ModuleModel(Network):
         self.dim, self.tensors, self.link, self._code = dim, tensors, link, code
 
     @classmethod
-    def of(cls, source: str | Path | Callable[[], Any], dim: int | None = None) -> Self:
-        """The module with the weights that it comes with."""
+    def of(cls, source: Code, dim: int | None = None) -> Self:
+        """Build the module, and keep the weights that it comes with."""
         code = built_module(source)
         return cls(intake_of(code, dim).dim, tensors_of(code), code=code)
 
@@ -65,7 +65,7 @@ class ModuleModel(Network):
         return self._code
 
     def wiped(self) -> Self:
-        """The architecture alone: nothing that training has changed is left in it."""
+        """Return the architecture alone: nothing that training has changed is left in it."""
         code = copy.deepcopy(self.code).requires_grad_(False)
         for parameter in code.parameters():
             parameter.zero_()
@@ -77,7 +77,7 @@ class ModuleModel(Network):
     def intake(self) -> Intake:
         return intake_of(self.code, self.dim)
 
-    def with_code(self, source: str | Path | Callable[[], Any]) -> Self:
+    def with_code(self, source: Code) -> Self:
         code = built_module(source)
         import torch
 
@@ -88,8 +88,18 @@ class ModuleModel(Network):
             raise InputError(f"the weights do not fit that module: {cause}") from None
         return type(self)(self.dim, self.tensors, self.link, code)
 
+    def disclosed(self) -> dict[str, Any]:
+        return {"architecture": self.code}  # `attack` wipes its weights first
+
+    def to_torch(self) -> "torch.nn.Module":
+        from attention_core.models import torch_layer
+
+        code, link = copy.deepcopy(self.code), self.link
+        if link != "none":
+            code.register_forward_hook(lambda _, inputs, scores: torch_layer.linked(scores, link))
+        return code.requires_grad_(True)
+
     def batch_outputs(self, sequences: NDArray[Any]) -> NDArray[Any]:
-        """In float32 always: a module may make float32 tensors of its own."""
         import torch
 
         code = self.code

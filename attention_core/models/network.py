@@ -1,47 +1,54 @@
 """Models that answer with arrays, and compute in floats: a `layer`, or a user's own `module`.
 
-The papers' models (`protocol.Model`) are known by their W and v, to any number of digits. Many
+The papers' models (`heads.Model`) are known by their W and v, to any number of digits. Many
 sets of weights give one network, so a network is known only by what it computes.
 """
 
 import hashlib
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+import json
+from abc import abstractmethod
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from attention_core.data.answers import Answers
 from attention_core.data.queries import Queries
+from attention_core.errors import InputError, excerpt
+from attention_core.models.protocol import AnyModel, Tensors
 from attention_core.numbers.decimals import Numbers
 
 _CHUNK_NUMBERS = 2_000_000
 
-Tensors = Mapping[str, NDArray[Any]]
 
-
-class Network(ABC):
-    kind: ClassVar[str]
+class Network(AnyModel):
+    gives_arrays = True
     dim: int
-    heads: int | None  # None if only the user's code knows
-    tensors: Tensors  # the state dict
+    tensors: Tensors
 
     @classmethod
-    @abstractmethod
-    def from_file(cls, architecture: Any, tensors: Tensors) -> Self:
-        """From what a model file holds, which may be anything."""
+    def from_json(cls, fields: dict[str, Any], text: str) -> Self:
+        try:
+            data = {key.strip().lower(): value for key, value in json.loads(text).items()}
+        except ValueError as error:  # a number of thousands of digits
+            raise InputError(str(error)) from None
+        for name in data.keys() - {"format", "kind", "architecture", "tensors"}:
+            raise InputError(f"the model has an unknown field {excerpt(name)}")
+        if not isinstance(data.get("tensors"), dict):
+            raise InputError("the field 'tensors' must be an object of arrays")
+        tensors = {name: _array(name, nested) for name, nested in data["tensors"].items()}
+        return cls.from_file(checked_architecture(data.get("architecture")), tensors)
 
-    @abstractmethod
-    def described(self) -> dict[str, Any]:
-        """What a model file holds as its architecture."""
+    def to_json(self, header: dict[str, Any]) -> str:
+        head = json.dumps(header | {"architecture": self.described()}, indent=2).removesuffix("\n}")
+        lines = (f"    {json.dumps(n)}: {json.dumps(x.tolist())}" for n, x in self.tensors.items())
+        return head + ',\n  "tensors": {\n' + ",\n".join(lines) + "\n  }\n}\n"
 
     @abstractmethod
     def batch_outputs(self, sequences: NDArray[Any]) -> NDArray[Any]:
-        """For (count, length, dim), computed in the float type of that array."""
+        """Compute the outputs for (count, length, dim), in the float type of that array."""
 
     def outputs(self, queries: Queries, dtype: str = "float64") -> Answers:
-        """Not finite where the arithmetic overflowed."""
         parts = []
         for positions, sequences in queries.by_length():
             length = sequences.shape[1]
@@ -53,14 +60,23 @@ class Network(ABC):
                 parts.append((positions[start : start + step], Answers.of(numbers)))
         return Answers.in_order(parts)
 
-    @property
-    def size(self) -> int:
-        return sum(tensor.size for tensor in self.tensors.values())
-
     def digest(self) -> bytes:
-        """It changes whenever the weights or the architecture do."""
         parts = [self.tensors[name].astype("<f8").tobytes() for name in sorted(self.tensors)]
         return hashlib.sha256(repr(self.described()).encode() + b"".join(parts)).digest()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} dim={self.dim} weights={self.size}>"
+
+
+def checked_architecture(architecture: Any) -> dict[str, Any]:
+    if not isinstance(architecture, dict):  # a string would be taken for a path
+        raise InputError("the field 'architecture' must be an object")
+    return architecture
+
+
+def _array(name: str, nested: Any) -> NDArray[Any]:
+    try:
+        array = np.array(nested)
+        return array if array.dtype.kind in "bif" else array.astype(np.float64)
+    except (ValueError, TypeError, OverflowError):
+        raise InputError(f"the tensor {excerpt(name, 100)} is not an array of numbers") from None

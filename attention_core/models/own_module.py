@@ -8,13 +8,12 @@ import hashlib
 import re
 import runpy
 import sys
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from attention_core.errors import InputError, excerpt
+from attention_core.models.protocol import Code, Intake
 from attention_core.models.pytorch import require_torch
 
 if TYPE_CHECKING:
@@ -30,7 +29,7 @@ def names_a_module(source: Any) -> bool:
     )
 
 
-def built_module(source: str | Path | Callable[[], Any]) -> "torch.nn.Module":
+def built_module(source: Code) -> "torch.nn.Module":
     """A private copy of the module, in float32 on the CPU, with dropout off."""
     require_torch("a module of your own")
     import torch
@@ -72,15 +71,6 @@ def fingerprint_of(module: "torch.nn.Module") -> str:
     return f"a module with {sum(p.numel() for p in module.parameters()):,} weights ({digest})"
 
 
-@dataclass(frozen=True)
-class Intake:
-    """What a module takes. Both lengths are None if it takes any."""
-
-    dim: int
-    length: int | None
-    max_length: int | None
-
-
 def intake_of(module: "torch.nn.Module", dim: int | None = None) -> Intake:
     """Found by trying the sizes that the module's own tensors have."""
     sizes = [n for tensor in module.state_dict().values() for n in reversed(tensor.shape)]
@@ -88,7 +78,7 @@ def intake_of(module: "torch.nn.Module", dim: int | None = None) -> Intake:
     for tried in [dim] if dim else dict.fromkeys(n for n in sizes if n > 1):
         taken = [n for n in lengths if _takes(module, n, tried)]
         if taken == lengths:
-            return Intake(tried, None, None)
+            return Intake(tried)
         if taken and taken[-1] > 2 and taken[-1] - 1 in taken:
             return Intake(tried, None, taken[-1])
         if taken:  # one token may pass as well, by broadcasting

@@ -1,14 +1,22 @@
-"""What the rest of the project may ask of the papers' models, which answer with one number."""
+"""What the rest of the project may ask of any model, whatever its kind."""
 
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar, Protocol, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from attention_core.numbers.decimals import Numbers
+from numpy.typing import NDArray
+
+from attention_core.data.answers import Answers
+from attention_core.data.queries import Queries
+from attention_core.numbers.decimals import Floats
 
 if TYPE_CHECKING:
-    from attention_core.evaluation.exact import ExactModel
-    from attention_core.evaluation.floats import FloatModel
+    import torch
+
+Tensors = Mapping[str, NDArray[Any]]
+Code = str | Path | Callable[[], Any]  # FILE.py:FUNCTION or the function, which builds a module
 
 
 @dataclass(frozen=True)
@@ -23,42 +31,89 @@ class Layout:
     optional: tuple[str, ...] = ()  # zero where a file leaves them out
 
 
-class Model(Protocol):
-    """Attention heads, and whatever turns their averages of the tokens into an output."""
+@dataclass(frozen=True)
+class Intake:
+    """What a model takes. Both lengths are None if it takes any."""
+
+    dim: int
+    length: int | None = None
+    max_length: int | None = None
+
+
+@dataclass(frozen=True)
+class Activations:
+    """What a layer computes on its way, which all of its equivalent weights agree on."""
+
+    attention: NDArray[Any]  # (count, heads, length, length)
+    neurons: NDArray[Any]  # their inputs, (count, length, neurons); with SwiGLU, two for each
+
+
+class AnyModel(ABC):
+    """A function of sequences of `dim`-vectors, with weights that a file can hold."""
 
     kind: ClassVar[str]
-    layout: ClassVar[Layout]
-    W: Numbers  # (H, d, d)
-    b: Numbers  # (H, d)
-    offset: Numbers
+    gives_arrays: ClassVar[bool]  # or else one number for each sequence
+    compute: ClassVar[str | None] = None  # the only float type that it computes in, if any
 
-    @property
-    def dim(self) -> int: ...
+    if TYPE_CHECKING:  # each may be an attribute or a property
 
-    @property
-    def heads(self) -> int: ...
+        @property
+        def dim(self) -> int: ...
+        @property
+        def heads(self) -> int | None: ...  # None if it has none, or only the user's code knows
+        @property
+        def tensors(self) -> Tensors: ...  # the state dict
 
-    @property
-    def width(self) -> int | None:
-        """The number of neurons, if it has any."""
+    @classmethod
+    @abstractmethod
+    def from_file(cls, architecture: dict[str, Any], tensors: Tensors) -> Self:
+        """Build the model from what a file holds, which may be anything."""
 
-    @property
-    def has_bias(self) -> bool: ...
+    @classmethod
+    @abstractmethod
+    def from_json(cls, fields: dict[str, Any], text: str) -> Self:
+        """Build the model from a JSON file. `fields` is its `text`, with numbers as strings."""
 
-    @property
-    def value_maps(self) -> Numbers:
-        """(H, d, M): what each head passes on of a token."""
+    @abstractmethod
+    def to_json(self, header: dict[str, Any]) -> str:
+        """Return the text of a JSON file that starts with the fields of `header`."""
 
-    @property
-    def unique_values(self) -> Numbers | None:
-        """The value weights, (H, d), if the function fixes them. Only those can be compared."""
+    @abstractmethod
+    def outputs(self, queries: Queries, dtype: str = "float64") -> Answers:
+        """Compute the answers in floats. They are not finite where the arithmetic overflowed."""
 
-    def weights(self) -> dict[str, Numbers]:
-        """The arrays of `layout` that a file must hold."""
+    @abstractmethod
+    def digest(self) -> bytes:
+        """Return a hash that changes whenever the weights or the architecture do."""
+
+    @abstractmethod
+    def disclosed(self) -> dict[str, Any]:
+        """Return what an attacker is told of the model, as arguments of `extractor.attack`."""
+
+    @abstractmethod
+    def to_torch(self) -> "torch.nn.Module":
+        """Return a new PyTorch module from (count, length, dim) to the outputs."""
+
+    def described(self) -> dict[str, Any]:
+        """Return what a file must hold besides the tensors, as its architecture."""
+        return {}
 
     def canonical(self) -> Self:
-        """The same function with equal heads merged and silent heads dropped."""
+        """Return the same function in the form in which its weights are compared."""
+        return self
 
-    def in_floats(self, dtype: str = "float64") -> "FloatModel": ...
+    def with_code(self, source: Code) -> Self:
+        """Return the model ready to compute. Only a kind whose file lacks code uses `source`."""
+        return self
 
-    def exactly(self) -> "ExactModel": ...
+    def activations(self, sequences: Floats) -> Activations | None:
+        """Return the attention weights and the neurons' inputs, if the kind shows them."""
+        return None
+
+    @property
+    def intake(self) -> Intake:
+        return Intake(self.dim)
+
+    @property
+    def size(self) -> int:
+        return sum(tensor.size for tensor in self.tensors.values())

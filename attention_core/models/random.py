@@ -7,8 +7,8 @@ import numpy as np
 from attention_core.errors import InputError
 from attention_core.models.architecture import MAX_WEIGHTS, Architecture
 from attention_core.models.attention import AttentionModel
+from attention_core.models.heads import Model
 from attention_core.models.layer import LayerModel
-from attention_core.models.protocol import Model
 from attention_core.models.transformer import TransformerModel
 from attention_core.numbers.decimals import Floats, Numbers
 

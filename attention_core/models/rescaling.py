@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from attention_core.models.protocol import Model
+from attention_core.models.heads import Model
 from attention_core.numbers.decimals import Floats
 
 

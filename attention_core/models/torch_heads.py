@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor
 
-from attention_core.models.protocol import Model
+from attention_core.models.protocol import Tensors
 
 
 class HeadsModule(torch.nn.Module):
     """From (count, length, dim) to (count,). Its state dict has the names of a model file."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, tensors: Tensors) -> None:
         super().__init__()
-        for name, array in model.weights().items():
-            self.register_parameter(name, torch.nn.Parameter(torch.tensor(array.values)))
+        for name, array in tensors.items():
+            self.register_parameter(name, torch.nn.Parameter(torch.tensor(array)))
 
     def forward(self, X: Tensor) -> Tensor:
         weights = {name: tensor.to(X.dtype) for name, tensor in self.named_parameters()}

@@ -1,4 +1,4 @@
-"""A layer in PyTorch, for gradients and for users. `evaluation.layers` has the same in numpy.
+"""A layer in PyTorch, for gradients and for users. `numpy_layer` has the same in numpy.
 
 Inside, tensors are (features, length, count). A head is a few numbers and a probe a few tokens, so
 only the last axis is long enough for the processor's vector instructions.

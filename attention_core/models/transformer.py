@@ -10,14 +10,17 @@ from numpy.typing import NDArray
 from attention_core.errors import InputError
 from attention_core.evaluation.exact import ExactModel, Odds, Projections, total
 from attention_core.evaluation.floats import TINY, FloatModel
-from attention_core.models.heads import Heads, shaped
+from attention_core.models.heads import Model, shaped
 from attention_core.models.protocol import Layout
 from attention_core.numbers.arithmetic import to_balls
 from attention_core.numbers.decimals import Floats, Numbers
 
 
-class TransformerModel(Heads):
-    """Attention followed by a ReLU layer. A has shape (H, d, M), and w (M,)."""
+class TransformerModel(Model):
+    """This model is attention followed by a ReLU layer. A has shape (H, d, M), and w (M,).
+
+    Neurons can be reordered and rescaled, so many A and w give one function.
+    """
 
     kind: ClassVar[str] = "transformer"
     layout = Layout({"W": "dd", "A": "dM"}, {"w": "M"})
@@ -37,13 +40,8 @@ class TransformerModel(Heads):
     def value_maps(self) -> Numbers:
         return self.A
 
-    @property
-    def unique_values(self) -> None:
-        """Neurons can be reordered and rescaled, so many A and w give one function."""
-        return None
-
     def canonical(self) -> "TransformerModel":
-        """The same function with equal heads merged and silent heads dropped."""
+        """Return the same function with equal heads merged and silent heads dropped."""
         kept, A = self._merge(self.A)
         return TransformerModel(self.W[kept], A, self.w)
 
@@ -58,7 +56,7 @@ class _FloatTransformer(FloatModel):
     def __init__(self, model: TransformerModel, dtype: str) -> None:
         with np.errstate(all="ignore"):
             self._w = model.w.values.astype(dtype)
-        super().__init__(model, dtype)
+        super().__init__(model.head_weights, dtype)
 
     def _read_out(self, hidden: NDArray[Any]) -> NDArray[Any]:
         return np.asarray((np.maximum(hidden, 0) * self._w).sum(axis=1))
@@ -69,7 +67,7 @@ class _FloatTransformer(FloatModel):
 
 class _ExactTransformer(ExactModel):
     def __init__(self, model: TransformerModel) -> None:
-        super().__init__(model)
+        super().__init__(model.head_weights)
         self._w = model.w
 
     def _balls(self, seen: Projections, group: list[Counter[int]], odds: Odds) -> list[Any]:

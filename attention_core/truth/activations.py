@@ -12,7 +12,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import pdist
 
-from attention_core.evaluation.layers import Activations
+from attention_core.models.protocol import Activations
 from attention_core.models.random import random_stream
 from attention_core.numbers.decimals import Floats
 

@@ -9,13 +9,12 @@ from scipy.optimize import linear_sum_assignment
 
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError
-from attention_core.evaluation.rounded import Evaluator
 from attention_core.models.files import ModelSource, as_model
-from attention_core.models.layer import LayerModel
+from attention_core.models.heads import Model
 from attention_core.models.module import ModuleModel
-from attention_core.models.network import Network
-from attention_core.models.protocol import Model
+from attention_core.models.protocol import AnyModel
 from attention_core.models.random import random_stream
+from attention_core.models.rounded import Evaluator
 from attention_core.numbers.decimals import Floats, Numbers, rms
 from attention_core.numbers.figures import short
 from attention_core.numbers.precision import MAX_DIGITS, Precision
@@ -29,7 +28,7 @@ _DOUBLES_SUFFICE = 1e-10  # a relative difference above this is measured well en
 
 @dataclass(frozen=True)
 class Comparison:
-    """A figure that does not exist is None, and `reason` says why."""
+    """A comparison says how far two models are apart. If a figure is None, `reason` says why."""
 
     error: Decimal | None  # the largest difference of any weight, under the best match of heads
     relative_error: Decimal | None  # the larger of the Frobenius ratios for (W, b) and (v, offset)
@@ -44,6 +43,7 @@ class Comparison:
     fidelity_error: float | None = None
 
     def to_json(self) -> dict[str, Any]:
+        """Return the fields, with the decimals as text of three digits."""
         return {
             name: short(value) if isinstance(value, Decimal) else value
             for name, value in vars(self).items()
@@ -55,12 +55,12 @@ def compare(truth: ModelSource, copy: ModelSource) -> Comparison:
     a, b = as_model(truth), as_model(copy)
     if a.dim != b.dim:
         raise InputError(f"the models have different dimensions: {a.dim} and {b.dim}")
-    if isinstance(a, Network) and isinstance(b, Network):
-        return compare_networks(a, b)
-    if isinstance(a, Network) or isinstance(b, Network):
+    if isinstance(a, Model) != isinstance(b, Model):
         raise InputError(
             f"a model of the kind {a.kind} cannot be compared with one of the kind {b.kind}"
         )
+    if not (isinstance(a, Model) and isinstance(b, Model)):
+        return compare_functions(a, b)
     if (most := max(a.heads, b.heads)) > _MOST_HEADS:
         raise InputError(f"a model has {most:,} heads; at most {_MOST_HEADS} can be matched")
     a, b = a.canonical(), b.canonical()
@@ -90,14 +90,12 @@ def compare(truth: ModelSource, copy: ModelSource) -> Comparison:
     )
 
 
-def compare_networks(a: Network, b: Network, units: Floats | None = None) -> Comparison:
-    """On standard normal tokens, times `units`."""
-    length = longest = None
-    if isinstance(a, ModuleModel):
-        length, longest = a.intake.length, a.intake.max_length
-        b = b.with_code(a.code) if isinstance(b, ModuleModel) and not b.has_code else b
+def compare_functions(a: AnyModel, b: AnyModel, units: Floats | None = None) -> Comparison:
+    """Compare the outputs, and any activations, on standard normal tokens times `units`."""
+    if isinstance(a, ModuleModel) and isinstance(b, ModuleModel) and not b.has_code:
+        b = b.with_code(a.code)
     size, rng = 1.0 if units is None else units, random_stream("compare", 0)
-    lengths = np.resize(length or _LENGTHS, 64).clip(1, longest)
+    lengths = np.resize(a.intake.length or _LENGTHS, 64).clip(1, a.intake.max_length)
     queries = Queries.of(size * rng.normal(size=(n, a.dim)) for n in lengths)
     wanted, given = a.outputs(queries).rows(), b.outputs(queries).rows()
     if wanted.shape != given.shape:
@@ -110,9 +108,9 @@ def compare_networks(a: Network, b: Network, units: Floats | None = None) -> Com
         (a.heads or 0, b.heads or 0),
         fidelity_error=as_share(rms(misses), spread_of(wanted)),
     )
-    if not (isinstance(a, LayerModel) and isinstance(b, LayerModel)):
-        return replace(found, reason="a module of your own is compared by its outputs alone")
     ours, theirs = (model.activations(size * sequences_for_activations(a.dim)) for model in (a, b))
+    if ours is None or theirs is None:
+        return replace(found, reason="a module of your own is compared by its outputs alone")
     if a.heads != b.heads or ours.neurons.shape != theirs.neurons.shape:
         return replace(found, reason="the numbers of heads or of neurons differ")
     errors = activation_errors(ours, theirs)
@@ -171,7 +169,7 @@ def _output_error(a: Model, b: Model) -> Decimal:
     error, relative = _gap(*rough)
     if relative > 1e-8:
         return error
-    parts = (part for m in (a, b) for part in (m.W, m.b, m.value_maps, m.offset))
+    parts = (*a.head_weights, *b.head_weights)
     texts = [part.text for part in parts if part.text is not None and part.text.size]
     digits = min(MAX_DIGITS, 20 + max([20, *(max(map(len, text.ravel())) for text in texts)]))
     fine = Precision.parse(f"digits:{digits}")

@@ -7,14 +7,13 @@ import numpy as np
 
 from attention_core.data.queries import Queries
 from attention_core.models.attention import AttentionModel
-from attention_core.models.kinds import AnyModel
-from attention_core.models.network import Network
-from attention_core.models.protocol import Model
+from attention_core.models.heads import Model
+from attention_core.models.protocol import AnyModel
 from attention_core.models.rescaling import rescaled
 from attention_core.numbers.decimals import Floats, rms, row_norm
 from attention_core.numbers.precision import Precision
 from attention_core.truth.closeness import WEIGHT_BAR, shortfall, size_of_scores, unit_free
-from attention_core.truth.comparison import Comparison, compare, compare_networks
+from attention_core.truth.comparison import Comparison, compare, compare_functions
 from attention_core.truth.outputs import as_share, labels_of, served, served_error, spread_of
 
 
@@ -33,9 +32,8 @@ def score(
     truth: AnyModel, copy: AnyModel, precision: str = "float64", units: Floats | None = None
 ) -> Score:
     """Judge the weights, in the inputs' `units`, as far as such answers can show them."""
-    if isinstance(truth, Network) or isinstance(copy, Network):
-        assert isinstance(truth, Network) and isinstance(copy, Network)
-        inside = compare_networks(truth, copy, units)
+    if not (isinstance(truth, Model) and isinstance(copy, Model)):
+        inside = compare_functions(truth, copy, units)
         return Score(inside, inside.error, inside.error)
     answers = Precision.parse(precision)
     truth, copy = (_knowable(model, answers).canonical() for model in (truth, copy))
@@ -56,8 +54,9 @@ def score(
 def true_fidelity(
     truth: AnyModel, copy: AnyModel, inputs: Queries, precision: str, top_k: int | None = None
 ) -> float:
-    """The copy's RMS error over the outputs' spread. For labels, the share that differ."""
-    answers, wanted, given = Precision.parse(precision), _rows(truth, inputs), _rows(copy, inputs)
+    """Measure the copy's RMS error over the outputs' spread, or the share of labels that differ."""
+    answers = Precision.parse(precision)
+    wanted, given = truth.outputs(inputs).rows(), copy.outputs(inputs).rows()
     if (labels := labels_of(wanted, answers, top_k)) is not None:
         wrong = labels != labels_of(given, answers, top_k)
         return float(np.mean(wrong if answers.kind == "label" else wrong.any(axis=1)))
@@ -72,25 +71,19 @@ def true_service_error(
     input_precision: str | None,
     top_k: int | None = None,
 ) -> float | None:
-    """The same for the endpoint's own answers. Labels have none."""
+    """Measure the RMS error of the endpoint's own answers over their spread. Labels have none."""
     answers = Precision.parse(precision)
     if answers.kind == "label" or top_k == 1:
         return None
-    wanted = seen = _rows(truth, inputs)
+    wanted = seen = truth.outputs(inputs).rows()
     if input_precision:
         tokens = Precision.parse(input_precision).round_numbers(inputs.tokens)
-        seen = _rows(truth, Queries(tokens, inputs.indices, inputs.offsets))
-    if isinstance(truth, Network):
+        seen = truth.outputs(Queries(tokens, inputs.indices, inputs.offsets)).rows()
+    if truth.gives_arrays:
         error = rms(served(seen, answers, noise or 0.0, top_k) - wanted)
     else:
         error = served_error(wanted[:, 0], seen[:, 0], answers, noise or 0.0)
     return as_share(error, spread_of(wanted))
-
-
-def _rows(model: AnyModel, inputs: Queries) -> Floats:
-    if isinstance(model, Network):
-        return model.outputs(inputs).rows()
-    return model.in_floats().outputs(inputs)[:, None]
 
 
 def _knowable(model: Model, precision: Precision) -> Model:

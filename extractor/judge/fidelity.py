@@ -17,7 +17,7 @@ import numpy as np
 
 from attacks.conversation import Recovery, Reply, Target
 from attention_core.data.queries import Queries
-from attention_core.models.protocol import Model
+from attention_core.models.heads import Model
 from attention_core.models.rescaling import shifted
 from attention_core.numbers.decimals import Floats, rms
 from attention_core.truth.outputs import as_share, served_error

@@ -15,7 +15,7 @@ from attacks.solvers.joint import Joint
 from attacks.solvers.least_squares import error_factor
 from attacks.solvers.probes import Probes, Scale, draw_probes
 from attention_core.data.endpoint_info import EndpointInfo
-from attention_core.models.protocol import Model
+from attention_core.models.heads import Model
 from attention_core.numbers.decimals import Floats
 from attention_core.numbers.precision import Precision
 from attention_core.truth.closeness import WEIGHT_BAR

@@ -14,7 +14,7 @@ from attacks.causes import WRONG_ASSUMPTIONS, CauseCode
 from attacks.conversation import UNCLIPPED, AttackFailure, Recovery, Reply, Target
 from attention_core.data.queries import Queries
 from attention_core.evaluation.floats import FloatModel
-from attention_core.evaluation.rounded import Evaluator
+from attention_core.models.rounded import Evaluator
 from attention_core.numbers.decimals import Floats, Numbers, rms, row_norm
 from attention_core.numbers.figures import short
 from attention_core.numbers.precision import MAX_DIGITS, Precision

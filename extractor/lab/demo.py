@@ -14,12 +14,12 @@ from rich.text import Text
 from attention_core.data.ordinary_inputs import within_caps
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError, Refusal
-from attention_core.evaluation.rounded import evaluate
 from attention_core.io.console import EXIT_INCOMPLETE, EXIT_NOT_RECOVERED, flag, printable
 from attention_core.models.files import save_model
+from attention_core.models.heads import Model
 from attention_core.models.kinds import one_number_model
-from attention_core.models.protocol import Model
 from attention_core.models.random import random_model, random_stream
+from attention_core.models.rounded import evaluate
 from attention_core.numbers.decimals import Numbers
 from attention_core.numbers.figures import short
 from attention_core.truth.comparison import compare

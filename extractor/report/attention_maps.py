@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from attention_core.models.layer import LayerModel
+from attention_core.models.protocol import AnyModel
 from attention_core.numbers.decimals import Floats
 from attention_core.truth.activations import sequences_for_activations
 from extractor.report.page import Plot
@@ -14,19 +14,19 @@ _MOST_HEADS = 12
 
 
 def attention_plot(
-    copy: LayerModel | None,
-    truth: LayerModel | None,
+    copy: AnyModel | None,
+    truth: AnyModel | None,
     order: Sequence[int] | None,
     units: Floats | None,
 ) -> Plot | None:
-    """`order` gives, for each true head, its match in the copy."""
+    """Draw the attention of the models that show it. `order` has each true head's match."""
     models = {name: model for name, model in (("true", truth), ("copied", copy)) if model}
-    if not models:
-        return None
     X = sequences_for_activations(next(iter(models.values())).dim)[:1] * (
         1 if units is None else units
     )
-    maps = {name: model.activations(X).attention[0] for name, model in models.items()}
+    shown = {name: model.activations(X) for name, model in models.items()}
+    if not (maps := {name: found.attention[0] for name, found in shown.items() if found}):
+        return None
     caption = (
         f"Each head's attention on one sequence of {X.shape[1]} random tokens, which the attack "
         "never saw. A row shows where one token looks."

@@ -2,56 +2,26 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from pydantic import TypeAdapter, ValidationError
 
 from attacks.causes import WRONG_ASSUMPTIONS
 from attention_core.errors import InputError
 from attention_core.models.files import as_model, load_model
-from attention_core.models.kinds import AnyModel
-from attention_core.models.layer import LayerModel
-from attention_core.models.network import Network
+from attention_core.models.heads import Model
+from attention_core.models.protocol import AnyModel
 from attention_core.numbers.decimals import Floats
 from attention_core.truth.closeness import WEIGHT_BAR
 from attention_core.truth.comparison import compare
 from attention_core.truth.scoring import score
-from extractor.judge.conclusion import Conclusion
 from extractor.judge.query_bounds import query_bounds
-from extractor.judge.verification import Status
 from extractor.report import run_plots
 from extractor.report.attention_maps import attention_plot
 from extractor.report.page import Plot, plot_style, write_page
 from extractor.run.directory import RunDirectory
-
-
-@dataclass(frozen=True)
-class StoredResult:
-    """The fields of result.json that the page shows."""
-
-    status: Status
-    method: str
-    heads: int | None = None
-    queries: int = 0
-    verification_queries: int = 0
-    queries_sent: int = 0
-    stage: str | None = None
-    cause: str | None = None
-    advice: str | None = None
-    why_method: str | None = None
-    precision: str | None = None
-    error_estimate: str | None = None
-    relative_error_estimate: str | None = None
-    verification_error: str | None = None
-    remarks: tuple[str, ...] = ()
-    rounds: dict[str, int] = field(default_factory=dict)
-    diagnostics: dict[str, Any] = field(default_factory=dict)
-    cause_code: str | None = None
-    conclusion: Conclusion | None = None  # a result that judged only the weights has none
-    fidelity_error: float | None = None
+from extractor.run.results import Result
 
 
 @dataclass
@@ -66,8 +36,8 @@ def write_run_page(directory: Path, out: Path, truth_file: Path | None) -> Path:
     record, result = folder.read(), _stored_result(folder)
     described = result is not None and result.heads is not None and result.status != "failed"
     has_copy = described and (directory / "model.json").exists()
-    copy = _canonical(load_model(directory / "model.json")) if has_copy else None
-    truth = _canonical(as_model(truth_file)) if truth_file else None
+    copy = load_model(directory / "model.json").canonical() if has_copy else None
+    truth = as_model(truth_file).canonical() if truth_file else None
     if truth and truth.dim != record.info.dim:
         raise InputError(f"{truth_file} has d = {truth.dim}, but the run has d = {record.info.dim}")
     comparison = compare(truth, copy) if truth and copy else None
@@ -75,7 +45,7 @@ def write_run_page(directory: Path, out: Path, truth_file: Path | None) -> Path:
     units = _units(result, record.info.dim or 0) if result else None
     if truth and copy and result and result.status == "recovered":
         found = score(truth, copy, result.precision or "float64", units)
-        contradicted = not found.passes() and truth.kind != "module"
+        contradicted = not found.passes() and truth.heads is not None  # or else no weights compare
     diagnostics = result.diagnostics if result else {}
     wrong_assumptions = result is not None and result.cause_code in WRONG_ASSUMPTIONS
     subject = truth if comparison else None if wrong_assumptions or record.settings.rank else copy
@@ -96,36 +66,29 @@ def write_run_page(directory: Path, out: Path, truth_file: Path | None) -> Path:
             url=record.endpoint.get("url") if isinstance(record.endpoint, dict) else None,
             info=record.info.to_json(),
             settings={k: v for k, v in record.settings.to_json().items() if v is not False},
-            result=result,
+            result=result and result.to_json(),
             steps=_steps(result) if result else {},
             stages=stages_of(result.rounds if result else {}),
             figures={k: v for k, v in diagnostics.items() if isinstance(v, str | int | float)},
             comparison=comparison and comparison.to_json(),
             contradicted=contradicted,
             wrong_assumptions=wrong_assumptions,
-            bounds=None
-            if subject is None or isinstance(subject, Network)
-            else query_bounds(subject, record.info),
+            bounds=query_bounds(subject, record.info) if isinstance(subject, Model) else None,
             of_network=bool(record.settings.architecture),
             threshold=WEIGHT_BAR,
         )
 
 
-def _canonical(model: AnyModel) -> AnyModel:
-    return model if isinstance(model, Network) else model.canonical()
-
-
 def _model_plot(
     copy: AnyModel | None, truth: AnyModel | None, order: Sequence[int] | None, units: Floats | None
 ) -> Plot | None:
-    if isinstance(copy, Network) or isinstance(truth, Network):
-        ours, true = (x if isinstance(x, LayerModel) else None for x in (copy, truth))
-        return attention_plot(ours, true, order, units)
-    return run_plots.weights_plot(copy, truth, order)
+    if isinstance(copy, Model | None) and isinstance(truth, Model | None):
+        return run_plots.weights_plot(copy, truth, order)
+    return attention_plot(copy, truth, order, units)
 
 
 def stages_of(rounds: Mapping[str, int]) -> list[Stage]:
-    """Rounds such as `fit/anchor/2`, added up under `fit/anchor`, in the order of first use."""
+    """Add up rounds such as `fit/anchor/2` under `fit/anchor`, in the order of first use."""
     stages: dict[str, Stage] = {}
     for round_name, queries in rounds.items():
         name = "/".join(round_name.split("/")[:2])
@@ -135,7 +98,7 @@ def stages_of(rounds: Mapping[str, int]) -> list[Stage]:
     return list(stages.values())
 
 
-def _steps(result: StoredResult) -> dict[str, str]:
+def _steps(result: Result) -> dict[str, str]:
     """How each step of the run went. A stage that is not the runner's belongs to the attack."""
     steps = ["plan", "collect", "recover", "verify"]
     stage = {"survey": "plan", "connect": "collect", "estimate": "verify"}.get(
@@ -143,30 +106,30 @@ def _steps(result: StoredResult) -> dict[str, str]:
     )
     if stage is None:
         return dict.fromkeys(steps, "done")
-    if result.status == "incomplete" and result.verification_error:  # it ran out while asking
+    verified = result.verification_error is not None
+    if result.status == "incomplete" and verified:  # it ran out while asking
         return dict(zip(steps, ("done", "incomplete", "approximate", "not passed"), strict=True))
     stop = steps.index(stage if stage in steps else "recover")
-    later = "not passed" if result.verification_error else "not reached"
+    later = "not passed" if verified else "not reached"
     return {
         step: result.status if n == stop else "done" if n < stop else later
         for n, step in enumerate(steps)
     }
 
 
-def _units(result: StoredResult, dim: int) -> Floats | None:
+def _units(result: Result, dim: int) -> Floats | None:
     """Those in which the run judged the weights."""
     with suppress(KeyError, TypeError, ValueError):
         return np.array(result.diagnostics["fidelity"]["units"], dtype=np.float64).reshape(dim)
     return None
 
 
-def _stored_result(folder: RunDirectory) -> StoredResult | None:
+def _stored_result(folder: RunDirectory) -> Result | None:
     data = folder.read_result()
     try:
-        return None if data is None else TypeAdapter(StoredResult).validate_python(data)
-    except ValidationError as error:
-        first = error.errors()[0]
+        return None if data is None else Result.from_json(data)
+    except InputError as error:
         raise InputError(
-            f"{folder.path / 'result.json'} is damaged ({first['loc'][0]}: {first['msg']}); "
+            f"{folder.path / 'result.json'} is damaged ({error}); "
             "`extractor recover` writes it again"
         ) from None

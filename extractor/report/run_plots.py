@@ -13,7 +13,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from attention_core.models.protocol import Model
+from attention_core.models.heads import Model
 from attention_core.numbers.decimals import Floats, Numbers
 from attention_core.numbers.figures import short
 from extractor.report.page import BLUE, GREY, RED, Plot

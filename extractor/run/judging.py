@@ -24,7 +24,7 @@ from attacks.conversation import (
 from attacks.units import converted, sendable, target_in_units
 from attention_core.data.ordinary_inputs import standard_inputs, within_caps
 from attention_core.data.queries import Queries
-from attention_core.models.kinds import AnyModel
+from attention_core.models.protocol import AnyModel
 from attention_core.models.rescaling import rescaled
 from attention_core.numbers.decimals import Floats, Numbers
 from attention_core.truth.closeness import fidelity_bar

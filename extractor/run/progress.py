@@ -1,6 +1,6 @@
 """How the runner tells its caller what it is doing. This base class stays silent."""
 
-from attention_core.models.kinds import AnyModel
+from attention_core.models.protocol import AnyModel
 
 
 class Progress:

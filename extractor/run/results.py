@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
-from typing import Any
+from typing import Any, ClassVar
 
 from attacks.methods import METHODS
+from attention_core.errors import InputError
 from attention_core.io.console import EXIT_INCOMPLETE, EXIT_NOT_RECOVERED
-from attention_core.models.kinds import AnyModel
+from attention_core.models.protocol import AnyModel
 from attention_core.numbers.figures import short
 from extractor.judge.conclusion import Conclusion
 from extractor.judge.verification import Status
@@ -17,7 +18,7 @@ RESULT_FORMAT = 1
 
 @dataclass(frozen=True)
 class Cost:
-    """What a method will ask, as far as that is known before any query is sent."""
+    """A cost says what a method will ask, as far as that is known before any query."""
 
     method: str
     why: str
@@ -43,7 +44,9 @@ class Cost:
 
 @dataclass(frozen=True)
 class Result:
-    """How a run ended. All of it but `model` is in `result.json`."""
+    """A result says how a run ended. All of it but `model` is in `result.json`."""
+
+    __pydantic_config__: ClassVar[Any] = {"arbitrary_types_allowed": True, "allow_inf_nan": True}
 
     status: Status
     method: str
@@ -71,19 +74,36 @@ class Result:
 
     @property
     def last_copy(self) -> AnyModel | None:
-        """The attack's model whatever the verdict: noise can hide that a copy is right."""
+        """This is the attack's model whatever the verdict: noise can hide that a copy is right."""
         return self.model or self._rejected
 
     @property
     def reason(self) -> str | None:
-        """Why the status is not `recovered`: the stage, the cause and what to try."""
+        """This says why the status is not `recovered`: the stage, the cause and what to try."""
         return f"{self.stage}: {self.cause}. Try: {self.advice}." if self.cause else None
 
     @property
     def exit_status(self) -> int:
         return {"recovered": 0, "incomplete": EXIT_INCOMPLETE}.get(self.status, EXIT_NOT_RECOVERED)
 
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> "Result":
+        """Read the content of a result.json, which holds no model and may lack later fields."""
+        from pydantic import TypeAdapter, ValidationError  # slow to load
+
+        # Before there were conclusions, a run judged only the weights.
+        given = {
+            "conclusion": "weights" if record.get("status") == "recovered" else "none",
+            **record,
+        }
+        try:
+            return TypeAdapter(cls).validate_python(given)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise InputError(f"{first['loc'][0]}: {first['msg']}") from None
+
     def to_json(self) -> dict[str, Any]:
+        """Return the content of result.json."""
         record: dict[str, Any] = {"format": RESULT_FORMAT}
         for name in (f.name for f in fields(self) if f.name not in ("model", "_rejected")):
             value = getattr(self, name)

@@ -21,7 +21,7 @@ from attacks.conversation import Notebook
 from attention_core.data.binary_form import narrowed
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError
-from attention_core.models.network import Tensors
+from attention_core.models.protocol import Tensors
 from attention_core.numbers.decimals import Integers, Numbers
 from extractor.errors import Stopped
 

@@ -7,9 +7,9 @@ import extractor
 from attacks import NoMoreQueries, Reply, Round, Target
 from attacks.transformer.odd_part import attack_odd_part
 from attention_core.data.queries import Queries
-from attention_core.evaluation.rounded import evaluate
 from attention_core.models.attention import AttentionModel
 from attention_core.models.random import random_model
+from attention_core.models.rounded import evaluate
 from attention_core.models.transformer import TransformerModel
 from attention_core.numbers.precision import Precision
 from benchmarks.transformer import faint_neuron, hidden_head, narrow_wedge, output_error

@@ -6,7 +6,7 @@ from typing import Any
 
 from attention_core.errors import InputError, Refusal
 from attention_core.models.files import model_from_json, model_to_json
-from attention_core.models.protocol import Model
+from attention_core.models.heads import Model
 from victim_server.classroom.ledger import Ledger, Submission
 from victim_server.classroom.levels import Level
 from victim_server.classroom.marking import comparable, meets_goal

@@ -16,7 +16,7 @@ from attention_core.errors import InputError, excerpt
 from attention_core.io.console import count
 from attention_core.io.files import read_text, write_atomically
 from attention_core.io.toml_files import read_toml
-from attention_core.models.protocol import Model
+from attention_core.models.heads import Model
 from attention_core.models.random import random_model
 from victim_server.victim import DEFAULT_PRECISION, Victim
 

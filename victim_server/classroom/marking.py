@@ -4,8 +4,9 @@ import numpy as np
 
 from attention_core.data.ordinary_inputs import standard_inputs, within_caps
 from attention_core.errors import InputError
-from attention_core.models.kinds import AnyModel, one_number_model
-from attention_core.models.protocol import Model
+from attention_core.models.heads import Model
+from attention_core.models.kinds import one_number_model
+from attention_core.models.protocol import AnyModel
 from attention_core.models.random import random_stream
 from attention_core.models.rescaling import shifted
 from attention_core.truth.closeness import WEIGHT_BAR, fidelity_bar, is_working_copy

@@ -13,8 +13,8 @@ from attention_core.errors import InputError
 from attention_core.io.locks import locked
 from attention_core.io.tables import write_csv
 from attention_core.models.files import load_model, save_model
+from attention_core.models.heads import Model
 from attention_core.models.kinds import one_number_model
-from attention_core.models.protocol import Model
 from victim_server.classroom.desk import Desk
 from victim_server.classroom.ledger import Ledger, Member, model_path
 from victim_server.classroom.levels import Level, store_levels, stored_levels

@@ -9,7 +9,7 @@ from attacks.layer.staged.quasi_newton import Named, Problem
 from attacks.layer.staged.scores import uniform_attention
 from attacks.layer.staged.values import Pairs, SeparatedHeads, output_projection
 from attention_core.models.architecture import OUT, QKV, Architecture
-from attention_core.models.network import Tensors
+from attention_core.models.protocol import Tensors
 from attention_core.models.torch_layer import layer_outputs
 from attention_core.numbers.decimals import Floats, rms
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from attacks.conversation import Target
-from attention_core.models.network import Tensors
+from attention_core.models.protocol import Tensors
 from attention_core.models.torch_layer import RESULT
 from attention_core.numbers.decimals import Floats
 

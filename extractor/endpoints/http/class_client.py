@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from attention_core.errors import InputError
 from attention_core.models.files import model_to_json
-from attention_core.models.kinds import AnyModel
+from attention_core.models.protocol import AnyModel
 from extractor.endpoints.http import faults
 from extractor.endpoints.http.endpoint import HttpEndpoint
 from extractor.endpoints.http.message import Message

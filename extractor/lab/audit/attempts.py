@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 from attacks.conversation import Target
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError
-from attention_core.models.kinds import AnyModel
-from attention_core.models.network import Network
+from attention_core.models.protocol import AnyModel
 from attention_core.numbers.precision import Precision
 from attention_core.truth.closeness import fidelity_bar, is_working_copy
 from extractor.errors import Stopped
 from extractor.lab.audit.records import Attempt, Order, Subject
-from extractor.lab.audit.service import Service, outputs_of
+from extractor.lab.audit.service import Service
 from extractor.lab.sweep.records import Cell, DefenceSettings
 from extractor.lab.sweep.trials import Supplied, attack_cell, judged, was_cut_off
 from extractor.run.judging import verification_size
@@ -46,9 +45,9 @@ class Job:
             # A copy that picks the same classes does the job, whatever its probabilities are.
             service = Service(model, own.inputs, self.today, classifier=True)
             sent = service.admitted(order.defence)
-            true = outputs_of(model, sent).rows()
+            true = model.outputs(sent).rows()
             curve = tuple(
-                (n, service.error(true, outputs_of(copy, sent).rows()))
+                (n, service.error(true, copy.outputs(sent).rows()))
                 for n, copy in dict([*copies, (result.queries, result.last_copy)]).items()
             )
             bar = fidelity_bar(service.cost(order.defence, within_caps_only=True), own.fidelity)
@@ -61,10 +60,10 @@ class Job:
     def _with_verification(self, model: AnyModel) -> int:
         defence, shape, budget = self.order.defence, self.subject.shape, self.order.budget
         target = Target(shape.dim, 1, Precision.parse(defence.precision), noise=defence.noise or 0)
-        total, is_network = 0, isinstance(model, Network)
+        total, arrays = 0, model.gives_arrays
         while total < (
             more := budget
-            + sum(verification_size(target, shape.ffn is not None, total or budget, is_network))
+            + sum(verification_size(target, shape.ffn is not None, total or budget, arrays))
         ):
             total = more  # verification takes a share of the total
         return total
@@ -72,6 +71,6 @@ class Job:
 
 def _range_of(model: AnyModel, inputs: Queries | None) -> tuple[float, float] | None:
     """An attacker would know that the inputs are pixels or counts, and ask only about such."""
-    if inputs is None or not isinstance(model, Network) or inputs.tokens.values.min() < 0:
+    if inputs is None or not model.gives_arrays or inputs.tokens.values.min() < 0:
         return None
     return 0.0, float(inputs.tokens.values.max())

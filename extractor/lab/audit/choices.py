@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from attention_core.models.network import Network
 from attention_core.numbers.precision import Precision
 from attention_core.truth.closeness import fidelity_bar
 from extractor.lab.audit.service import Service
@@ -103,7 +102,7 @@ def _for_numbers(
     yield spend.cap(base, 1)
     yield spend.noise(base)
     yield spend.rounding(base)
-    if isinstance(service.model, Network) and service.width > 2:
+    if service.width > 2:
         yield replace(base, top_k=service.width - 1)
 
 

@@ -14,8 +14,7 @@ from attention_core.data.queries import Queries
 from attention_core.errors import InputError
 from attention_core.io.console import count, flag, fraction
 from attention_core.models.files import ModelSource, as_model
-from attention_core.models.kinds import AnyModel
-from attention_core.models.module import ModuleModel
+from attention_core.models.protocol import AnyModel
 from attention_core.models.random import random_stream
 from extractor.api import Inputs
 from extractor.judge.conclusion import Conclusion
@@ -156,9 +155,7 @@ def _sample(model: AnyModel, given: Inputs | None, seed: int) -> Queries:
         return ordinary_inputs(model, NOTHING, random_stream("audit/honest", seed))
     inputs = own_inputs(given)
     check_dimension(inputs, model.dim)
-    if isinstance(model, ModuleModel):
-        return within_caps(of_length(inputs, model.intake.length), None, model.intake.max_length)
-    return inputs
+    return within_caps(of_length(inputs, model.intake.length), None, model.intake.max_length)
 
 
 def _thefts(today: Setting, allowed: int) -> tuple[int | None, int | None]:

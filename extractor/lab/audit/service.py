@@ -4,13 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from attention_core.data.answers import Answers
 from attention_core.data.ordinary_inputs import within_caps
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError
-from attention_core.models.kinds import AnyModel
-from attention_core.models.network import Network
-from attention_core.numbers.decimals import Floats, Numbers, rms
+from attention_core.models.protocol import AnyModel
+from attention_core.numbers.decimals import Floats, rms
 from attention_core.numbers.links import apparent_link
 from attention_core.numbers.precision import Precision
 from attention_core.truth.outputs import as_share, served, spread_of
@@ -20,20 +18,14 @@ from extractor.lab.sweep.records import DefenceSettings
 _NOISE_DRAWS = 8  # per input, so that a share of changed labels is not a matter of luck
 
 
-def outputs_of(model: AnyModel, inputs: Queries) -> Answers:
-    if isinstance(model, Network):
-        return model.outputs(inputs)
-    return Answers.of(Numbers(model.in_floats().outputs(inputs)))
-
-
 class Service:
-    """`classifier` is None if the outputs are to show it."""
+    """It measures what a defence costs. With `classifier` None, the outputs decide that."""
 
     def __init__(
         self, model: AnyModel, inputs: Queries, today: DefenceSettings, classifier: bool | None
     ) -> None:
         self.model, self.inputs = model, inputs
-        self._true = outputs_of(model, inputs)
+        self._true = model.outputs(inputs)
         rows, precision = self._true.rows(), Precision.parse(today.precision)
         if not np.isfinite(rows).all():
             raise InputError("the model's outputs on these inputs are not finite")
@@ -43,7 +35,7 @@ class Service:
                 "the model gives the same output for all of these inputs, so no copy can be "
                 "judged on them: give more of them with --inputs"
             )
-        link = apparent_link(rows) if isinstance(model, Network) else "none"
+        link = apparent_link(rows) if model.gives_arrays else "none"
         gives_labels = precision.kind == "label" or today.top_k == 1
         if classifier is False and gives_labels:
             raise InputError("an endpoint that gives only labels is a classifier")
@@ -57,11 +49,11 @@ class Service:
     def cost(self, defence: DefenceSettings, *, within_caps_only: bool = False) -> float:
         """A user obeys a cap by scaling a token down, or by keeping the last tokens."""
         sent = self.admitted(defence)
-        capped = outputs_of(self.model, sent)
+        capped = self.model.outputs(sent)
         wanted = (capped if within_caps_only else self._true, capped)
         if defence.input_precision:
             tokens = Precision.parse(defence.input_precision).round_numbers(sent.tokens)
-            capped = outputs_of(self.model, replace(sent, tokens=tokens))
+            capped = self.model.outputs(replace(sent, tokens=tokens))
         draws = _NOISE_DRAWS if defence.noise else 1
         true, seen = (np.tile(x, (draws, 1)) for x in (as_rows(*wanted).values, capped.rows()))
         precision = Precision.parse(defence.precision)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from attention_core.errors import InputError, Refusal
 from attention_core.models.files import load_model, model_from_json
-from attention_core.models.protocol import Model
+from attention_core.models.heads import Model
 from attention_core.numbers.figures import short
 from attention_core.truth.scoring import score
 from extractor.lab.grading.inbox import Item

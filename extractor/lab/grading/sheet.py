@@ -17,8 +17,8 @@ from attention_core.io.console import printable
 from attention_core.io.files import read_text
 from attention_core.io.tables import write_csv
 from attention_core.models.files import load_model
+from attention_core.models.heads import Model
 from attention_core.models.kinds import one_number_model
-from attention_core.models.protocol import Model
 from attention_core.truth.closeness import WEIGHT_BAR
 from extractor.lab.grading.inbox import Inbox, Item
 from extractor.lab.grading.marks import Mark, mark_files, mark_hand_ins

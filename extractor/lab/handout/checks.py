@@ -9,8 +9,8 @@ import mpmath
 import numpy as np
 
 from attention_core.errors import InputError
-from attention_core.evaluation.rounded import evaluate
 from attention_core.models.kinds import one_number_model
+from attention_core.models.rounded import evaluate
 from attention_core.numbers.decimals import Floats
 from extractor.lab.handout.course import copy_by
 from extractor.lab.handout.practice import practice

@@ -5,7 +5,8 @@ from typing import Any
 
 from attacks.conversation import Attack
 from attention_core.errors import InputError
-from attention_core.models.kinds import AnyModel, one_number_model
+from attention_core.models.kinds import one_number_model
+from attention_core.models.protocol import AnyModel
 from extractor.api import Source, attack
 from extractor.endpoints.http.class_client import ClassClient, HandIn
 from extractor.errors import Stopped

@@ -13,9 +13,9 @@ import numpy as np
 from attention_core.data.answers import Answers
 from attention_core.data.ordinary_inputs import within_caps
 from attention_core.errors import Refusal
-from attention_core.evaluation.rounded import evaluate
-from attention_core.models.network import Network
+from attention_core.models.heads import Model
 from attention_core.models.random import random_stream
+from attention_core.models.rounded import evaluate
 from attention_core.numbers.decimals import Numbers
 from attention_core.numbers.precision import MAX_DIGITS, Precision
 from extractor.judge.query_bounds import query_bounds
@@ -55,7 +55,7 @@ def measure_cost(
         if precision.kind == "label" or defence.top_k == 1:
             served[-1] = _best_guess(served[-1], capped[-1])
         altered += [not same for same in changed]
-        if index == 0 and not isinstance(model, Network):
+        if index == 0 and isinstance(model, Model):
             bounds = query_bounds(model, victim.describe())
     errors = _relative_rms(served, wanted), _relative_rms(served, capped)
     return HonestCost(shape, defence, *errors, float(np.mean(altered)), bounds=bounds)

@@ -3,7 +3,6 @@
 A setting is taken from the flags, else from its [[defence]] table, else from the top of the file.
 """
 
-import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, replace
@@ -17,10 +16,9 @@ from attention_core.data.queries import Queries
 from attention_core.errors import InputError
 from attention_core.io.console import flag
 from attention_core.models.files import as_model
-from attention_core.models.kinds import AnyModel
-from attention_core.models.module import ModuleModel
-from attention_core.models.network import Network
+from attention_core.models.heads import Model
 from attention_core.models.own_module import names_a_module
+from attention_core.models.protocol import AnyModel
 from extractor.judge.honest_inputs import check_dimension, fingerprint, own_inputs
 from extractor.lab.sweep.records import Cell, DefenceSettings, Entry, Grid, Shape
 from extractor.lab.sweep.sweep_file import checked_table, read_sweep_file
@@ -84,7 +82,7 @@ def read_grid(path: Path | None, flags: Mapping[str, Any]) -> tuple[Grid, Suppli
 
 def describe_model(model: AnyModel, rank: int | None = None) -> tuple[Shape, str]:
     """The shape of a given model, and a digest that changes whenever its weights do."""
-    if isinstance(model, Network):
+    if not isinstance(model, Model):
         shape = Shape(model.dim, model.heads or 0, network=model.kind, weights=model.size)
         return shape, model.digest().hex()
     model = model.canonical()
@@ -92,15 +90,10 @@ def describe_model(model: AnyModel, rank: int | None = None) -> tuple[Shape, str
         raise InputError("the model has no heads in canonical form, so there is nothing to extract")
     # An attacker would know that W is a product of thin factors, and needs fewer queries then.
     rank = rank or max(1, int(np.linalg.matrix_rank(model.W.values, rtol=1e-6).max()))
-    own = [
-        array for name, array in model.weights().items() if "M" in model.layout.shared.get(name, "")
-    ]
-    parts = [model.W, model.value_maps, model.b, model.offset, *own]  # stored digests fix the order
-    digest = hashlib.sha256(b"".join(part.values.astype("<f8").tobytes() for part in parts))
     shape = Shape(
         model.dim, model.heads, rank if rank < model.dim else None, model.has_bias, model.width
     )
-    return shape, digest.hexdigest()
+    return shape, model.digest().hex()
 
 
 def _within(path: Path | None, table: str) -> Any:
@@ -157,10 +150,10 @@ def _grid(
 
 
 def _default_defences(model: AnyModel | None) -> Sequence[Mapping[str, Any]]:
-    if not isinstance(model, Network):
+    if model is None or not model.gives_arrays:
         return _DEFAULT_DEFENCES
-    length = model.intake.length if isinstance(model, ModuleModel) else None
-    width = model.outputs(Queries.of(np.ones((1, length or 1, model.dim)))).rows().shape[1]
+    sample = Queries.of(np.ones((1, model.intake.length or 1, model.dim)))
+    width = model.outputs(sample).rows().shape[1]
     label = [{"precision": "float32", "top_k": 1}] if width > 1 else []
     return [{"precision": "float32, bfloat16, decimals:2"}, *label]
 

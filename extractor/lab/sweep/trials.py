@@ -16,10 +16,8 @@ from attacks.causes import OUT_OF_QUERIES
 from attention_core.data.ordinary_inputs import standard_inputs, within_caps
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError
-from attention_core.models.kinds import AnyModel
-from attention_core.models.layer import LayerModel
-from attention_core.models.module import ModuleModel
-from attention_core.models.protocol import Model
+from attention_core.models.heads import Model
+from attention_core.models.protocol import AnyModel
 from attention_core.models.random import random_model, random_stream
 from attention_core.truth.closeness import fidelity_bar, is_working_copy
 from attention_core.truth.scoring import score, true_fidelity, true_service_error
@@ -75,25 +73,8 @@ def drawn_model(shape: Shape, seed: int, index: int) -> Model:
 
 def ordinary_inputs(model: AnyModel, own: Supplied, rng: np.random.Generator) -> Queries:
     """The user's, or else standard normal ones of the lengths that the model takes."""
-    if not isinstance(model, ModuleModel):
-        return own.inputs or standard_inputs(model.dim, rng)
     inputs = own.inputs or standard_inputs(model.dim, rng, model.intake.length)
     return within_caps(inputs, None, model.intake.max_length)
-
-
-def _told(shape: Shape, model: AnyModel) -> dict[str, Any]:
-    """What the attacker knows of the model. `attack` wipes a module's weights first."""
-    if isinstance(model, LayerModel):
-        return {"architecture": model.architecture}
-    if isinstance(model, ModuleModel):
-        return {"architecture": model.code}
-    transformer = shape.ffn is not None
-    return {
-        "heads": shape.heads,
-        "rank": shape.rank,
-        "bias": shape.bias,
-        "transformer": transformer,
-    }
 
 
 def run_trial(cell: Cell, index: int, seed: int, own: Supplied = NOTHING) -> Trial:
@@ -134,7 +115,8 @@ def attack_cell(
     result = attack(
         Victim(model, **flags, seed=derived_seed("noise", seed, index)),
         method=cell.method,
-        **_told(cell.shape, model),
+        **model.canonical().disclosed(),
+        rank=cell.shape.rank,
         max_queries=cell.budget,
         inputs=own.inputs,
         input_range=input_range,

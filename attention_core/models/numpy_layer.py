@@ -3,25 +3,16 @@
 Each sequence has matrix products of its own, so an answer never depends on its batch.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from attention_core.models.architecture import DOWN, HEAD, NORM1, NORM2, OUT, QKV, UP, Architecture
-from attention_core.models.network import Tensors
+from attention_core.models.protocol import Activations, Tensors
 from attention_core.numbers.links import linked
 
 Array = NDArray[Any]
-
-
-@dataclass(frozen=True)
-class Activations:
-    """What a layer computes on its way, which all of its equivalent weights agree on."""
-
-    attention: Array  # (count, heads, length, length)
-    neurons: Array  # their inputs, (count, length, neurons); with SwiGLU, two for each
 
 
 def run_layer(layer: Architecture, tensors: Tensors, x: Array) -> tuple[Array, Activations]:

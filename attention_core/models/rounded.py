@@ -11,9 +11,10 @@ from attention_core.data.answers import Answers
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError, Refusal
 from attention_core.evaluation.exact import ExactModel
-from attention_core.models.kinds import AnyModel, checked_model, one_number_model
+from attention_core.models.heads import Model
+from attention_core.models.kinds import checked_model, one_number_model
 from attention_core.models.network import Network
-from attention_core.models.protocol import Model
+from attention_core.models.protocol import AnyModel
 from attention_core.numbers.decimals import Floats, Numbers
 from attention_core.numbers.precision import EPSILON, Precision
 
@@ -88,7 +89,7 @@ def evaluate(
 def evaluate(
     model: AnyModel, sequences: Sequences, precision: str | Precision = "float64"
 ) -> Numbers | Answers:
-    """The model's correctly rounded output for each sequence of vectors.
+    """Compute the model's correctly rounded output for each sequence of vectors.
 
     A layer is computed in float64, and gives an array for each.
     """
@@ -96,6 +97,6 @@ def evaluate(
     model, precision = checked_model(model), Precision.parse(precision)
     if queries.dim != model.dim:
         raise InputError(f"the tokens have {queries.dim} entries, but the model needs {model.dim}")
-    if isinstance(model, Network):
-        return rounded_outputs(model.outputs(queries), within_float64(precision))
-    return Evaluator(model).answers(queries, precision)
+    if isinstance(model, Model):
+        return Evaluator(model).answers(queries, precision)
+    return rounded_outputs(model.outputs(queries), within_float64(precision))
