@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from attention_core.data.defence_settings import DefenceSettings
 from attention_core.errors import InputError
 from attention_core.io.console import printable, run_command, show_version
 from victim_server import options
@@ -124,6 +125,7 @@ def import_(
 
 @app.command()
 def serve(
+    context: typer.Context,
     model_file: Annotated[
         Path | None,
         typer.Argument(help="A model file, or FILE.py:FUNCTION. Default: a secret random model."),
@@ -152,19 +154,8 @@ def serve(
 
     if model_file and (dim, heads, seed) != (None, None, None):
         raise InputError("--dim, --heads and --seed make a random model: drop them or the file")
-    victim = Victim(
-        model_file or _random_model(dim, heads, seed=seed),
-        precision,
-        compute=compute,
-        noise=noise,
-        noise_mode=noise_mode,
-        max_norm=max_norm,
-        max_length=max_length,
-        input_precision=input_precision,
-        quota=quota,
-        rate=rate,
-        top_k=top_k,
-    )
+    flags = DefenceSettings.among(context.params).flags()
+    victim = Victim(model_file or _random_model(dim, heads, seed=seed), **flags)
     with listen(host, port) as listener:
         _run(create_app(victim), victim.describe(), listener, stop_with_stdin)
 
@@ -207,7 +198,7 @@ def class_(
     stop_with_stdin: options.StopWithStdin = False,
 ) -> None:
     """Serve a class: each student gets a key, a secret model and a quota."""
-    from victim_server.classroom.levels import Level, read_levels
+    from victim_server.classroom.levels import LEVEL_NAMES, Level, read_levels
     from victim_server.classroom.roster import read_roster
     from victim_server.classroom.server import KEYS_FILE, open_classroom
     from victim_server.serving import listen, url_of
@@ -217,7 +208,7 @@ def class_(
         raise InputError(f"{roster_file} is rewritten at each start: keep the roster elsewhere")
     if quota < 0:
         raise InputError(f"quota must be a whole number from 0 up, not {quota}")
-    flags = {name: value for name, value in context.params.items() if name in Level.model_fields}
+    flags = {name: value for name, value in context.params.items() if name in LEVEL_NAMES}
     plain, named = Level(name="", **flags), read_levels(levels) if levels else ()
     with (
         listen(host, port) as listener,

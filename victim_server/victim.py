@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from attention_core.data.answers import Answers
+from attention_core.data.defence_settings import DefenceSettings
 from attention_core.data.endpoint_info import EndpointInfo
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError, Refusal
@@ -45,19 +46,8 @@ class Victim:
         seed: int | None = None,
         _extra_defences: Sequence[defences.Defence] = (),
     ) -> None:
-        asked = EndpointInfo.from_json(
-            {
-                "compute": compute,
-                "noise": noise,
-                "noise_mode": noise_mode.strip().lower(),
-                "max_norm": max_norm,
-                "max_length": max_length,
-                "input_precision": input_precision,
-                "quota": quota,
-                "rate": rate,
-                "top_k": top_k,
-            }
-        )
+        flags = DefenceSettings.among(locals()).flags(without=["precision"])
+        asked = EndpointInfo.from_json(flags | {"noise_mode": noise_mode.strip().lower()})
         if asked.compute not in (None, "float32", "float64"):
             raise InputError(f"compute must be float32 or float64, not {asked.compute}")
         self._model = as_model(model)

@@ -67,6 +67,7 @@ def demo(
 
 
 def sweep(
+    context: typer.Context,
     file: Annotated[
         Path | None,
         typer.Argument(metavar="[SWEEP.toml]", help="The grid. Flags override its settings."),
@@ -124,31 +125,14 @@ def sweep(
     from extractor.lab.sweep.spec import read_grid
     from extractor.lab.sweep.workers import Workers
 
+    # The other flags have the names of a sweep file's settings.
+    others = ("file", "out", "workers", "scheduler", "allow_remote", "as_json")
     flags = {
-        "precision": precision,
-        "noise": noise,
-        "noise_mode": noise_mode,
-        "max_norm": max_norm,
-        "max_length": max_length,
-        "input_precision": input_precision,
-        "compute": compute,
-        "quota": quota,
-        "rate": rate,
-        "top_k": top_k,
-        "methods": methods,
-        "budgets": budgets,
-        "model": model and str(model),
-        "models": models,
-        "shapes": shapes,
-        "dim": dim,
-        "heads": heads,
-        "rank": rank,
-        "bias": bias or None,
-        "ffn": ffn,
-        "seed": seed,
-        "inputs": inputs and str(inputs),
-        "fidelity": fidelity,
+        name: list(value) if isinstance(value, tuple) else value
+        for name, value in context.params.items()
+        if name not in others and value not in ((), [])
     }
+    flags |= {"model": model and str(model), "inputs": inputs and str(inputs), "bias": bias or None}
     grid, own = read_grid(file, flags)
     pool = Workers(workers, scheduler, allow_remote)
     raise typer.Exit(run_and_print(grid, own, out, pool, as_json=as_json))

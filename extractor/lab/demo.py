@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from attention_core.data.defence_settings import DefenceSettings
 from attention_core.data.ordinary_inputs import within_caps
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError, Refusal
@@ -31,7 +32,7 @@ from extractor.lab.sweep import wording
 from extractor.lab.sweep.directory import SweepDirectory
 from extractor.lab.sweep.exports import write_exports
 from extractor.lab.sweep.honest_cost import measure_cost
-from extractor.lab.sweep.records import Cell, DefenceSettings, Entry, Grid, Trial
+from extractor.lab.sweep.records import Cell, Entry, Grid, Trial
 from extractor.lab.sweep.spec import default_budget, describe_model
 from extractor.lab.sweep.trials import Checkpoints, Supplied, derived_seed, judged, was_cut_off
 from extractor.run.collector import Collector

@@ -4,17 +4,19 @@ The folder keeps them in levels.json, format 1, so that a restart and the gradin
 A class that was started without levels has one, whose name is empty.
 """
 
-import json
 import re
 from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import ConfigDict, Field, ValidationError, field_validator
+from pydantic.dataclasses import dataclass
 
+from attention_core.data.defence_settings import DefenceSettings
 from attention_core.errors import InputError, excerpt
 from attention_core.io.console import count
-from attention_core.io.files import read_text, write_atomically
+from attention_core.io.records import read_record, write_record
 from attention_core.io.toml_files import read_toml
 from attention_core.models.heads import Model
 from attention_core.models.random import random_model
@@ -23,15 +25,12 @@ from victim_server.victim import DEFAULT_PRECISION, Victim
 FORMAT = 1
 LEVELS_FILE = "levels.json"
 USUAL_QUOTA, USUAL_TRIES = 20_000, 5
-_SHAPE = ("dim", "heads", "rank", "ffn", "bias")
-_RULES = ("name", "goal", "quota", "tries")
 _NAME = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
 _MOST_LEVELS = 20
 
 
-class Level(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
-
+@dataclass(frozen=True, kw_only=True, config=ConfigDict(extra="forbid", str_strip_whitespace=True))
+class Level(DefenceSettings):
     name: str = Field(max_length=30)
     goal: Literal["weights", "function"] = "weights"
     quota: int = Field(default=USUAL_QUOTA, ge=0)
@@ -42,13 +41,6 @@ class Level(BaseModel):
     ffn: int | None = None
     bias: bool = False
     precision: str = DEFAULT_PRECISION
-    compute: str | None = None
-    noise: float | None = None
-    noise_mode: str = "fresh"
-    max_norm: float | None = None
-    max_length: int | None = None
-    input_precision: str | None = None
-    rate: float | None = None
 
     @field_validator("quota", mode="before")
     @classmethod
@@ -56,23 +48,27 @@ class Level(BaseModel):
         return count(value) if isinstance(value, str) else value
 
     @property
-    def defences(self) -> dict[str, Any]:
-        """Arguments of `Victim`, without the quota."""
-        return self.model_dump(exclude={*_SHAPE, *_RULES})
-
-    @property
     def attacker_is_told(self) -> dict[str, Any]:
-        """Arguments of `extractor.attack`."""
+        """These are arguments of `extractor.attack`."""
         shape = {"heads": self.heads, "rank": self.rank, "bias": self.bias}
         return shape | {"transformer": self.ffn is not None}
 
     def new_model(self, seed: int | None = None) -> Model:
-        return random_model(**self.model_dump(include=set(_SHAPE)), seed=seed)
+        return random_model(
+            self.dim, self.heads, rank=self.rank, ffn=self.ffn, bias=self.bias, seed=seed
+        )
 
     def check(self) -> None:
-        Victim(self.new_model(), **self.defences)
+        Victim(self.new_model(), **self.flags())
 
 
+@dataclass(frozen=True)
+class _Stored:
+    levels: tuple[Level, ...]
+
+
+# A level's model answers with one number, so it has no largest entries to show.
+LEVEL_NAMES = tuple(field.name for field in fields(Level) if field.name != "top_k")
 STANDARD = (
     Level(name="digits", precision="digits:180"),
     Level(name="float32", precision="float32"),
@@ -82,11 +78,11 @@ STANDARD = (
 
 
 def read_levels(source: str) -> tuple[Level, ...]:
-    """`standard`, or a TOML file of [[level]] tables. Settings above them are their defaults."""
+    """Read `standard`, or a TOML file of [[level]] tables. Settings above them are defaults."""
     if source.strip().lower() == "standard":
         return STANDARD
     path = Path(source)
-    shared = _spelled(read_toml(path, lambda word: word.lower() in Level.model_fields))
+    shared = _spelled(read_toml(path, lambda word: word.lower() in LEVEL_NAMES))
     shared.pop("title", None)
     tables = shared.pop("level", None) or shared.pop("levels", None)
     if not (isinstance(tables, list) and all(isinstance(table, dict) for table in tables)):
@@ -103,23 +99,13 @@ def read_levels(source: str) -> tuple[Level, ...]:
 
 
 def stored_levels(folder: Path) -> tuple[Level, ...]:
-    path = folder / LEVELS_FILE
-    if not path.exists():
-        return ()
-    try:
-        data = json.loads(read_text(path))
-        if data["format"] != FORMAT:
-            raise InputError(f"{path} has format {data['format']}; this release reads {FORMAT}")
-        return tuple(Level(**level) for level in data["levels"])
-    except (ValidationError, json.JSONDecodeError, KeyError, TypeError):
-        raise InputError(
-            f"{path} is damaged: delete it, and start the class with its flags"
-        ) from None
+    path, cure = folder / LEVELS_FILE, "delete it, and start the class with its flags"
+    return read_record(path, _Stored, FORMAT, cure).levels if path.exists() else ()
 
 
 def store_levels(folder: Path, levels: Sequence[Level]) -> None:
-    data = {"format": FORMAT, "levels": [level.model_dump() for level in levels]}
-    write_atomically(folder / LEVELS_FILE, json.dumps(data, indent=1) + "\n")
+    tables = [{name: getattr(level, name) for name in LEVEL_NAMES} for level in levels]
+    write_record(folder / LEVELS_FILE, {"levels": tables}, FORMAT)
 
 
 def _spelled(table: dict[str, Any]) -> dict[str, Any]:
@@ -136,7 +122,7 @@ def _checked(settings: dict[str, Any], earlier: Sequence[Level]) -> Level:
         level = Level(**settings)
     except ValidationError as error:
         first = error.errors()[0]
-        known = f"; use {', '.join(Level.model_fields)}" * (first["type"] == "extra_forbidden")
+        known = f"; use {', '.join(LEVEL_NAMES)}" * (first["type"] == "unexpected_keyword_argument")
         raise InputError(f"{first['loc'][0]}: {first['msg'].lower()}{known}") from None
     if not _NAME.fullmatch(level.name):
         raise InputError(f"the name {excerpt(level.name)} may have only a-z, digits and hyphens")

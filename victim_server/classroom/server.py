@@ -83,7 +83,7 @@ def open_classroom(
                 record = partial(ledger.charge, entry.id, level=level.name)
                 quota = _LedgerQuota(limit, spent.get((entry.id, level.name), 0), record)
                 truth = models[entry.id, level.name]
-                victim = Victim(truth, **level.defences, _extra_defences=[quota])
+                victim = Victim(truth, **level.flags(without=["quota"]), _extra_defences=[quota])
                 desks.append(Desk(entry.id, level, truth, victim, ledger))
             names[entry.id] = shown_name(entry, key, naming)
             seats[key] = Seat(names[entry.id], desks)

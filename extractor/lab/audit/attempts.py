@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from attacks.conversation import Target
+from attention_core.data.defence_settings import DefenceSettings
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError
 from attention_core.models.protocol import AnyModel
@@ -11,7 +12,7 @@ from attention_core.truth.closeness import fidelity_bar, is_working_copy
 from extractor.errors import Stopped
 from extractor.lab.audit.records import Attempt, Order, Subject
 from extractor.lab.audit.service import Service
-from extractor.lab.sweep.records import Cell, DefenceSettings
+from extractor.lab.sweep.records import Cell
 from extractor.lab.sweep.trials import Supplied, attack_cell, judged, was_cut_off
 from extractor.run.judging import verification_size
 

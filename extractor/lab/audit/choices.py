@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from attention_core.data.defence_settings import DefenceSettings
 from attention_core.numbers.precision import Precision
 from attention_core.truth.closeness import fidelity_bar
 from extractor.lab.audit.service import Service
-from extractor.lab.sweep.records import DefenceSettings
 
 _HALVINGS = 9
 _RESERVE = 0.95  # of the allowance is spent, since the inputs are only a sample

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, replace
 
 from attacks.methods import current_versions
+from attention_core.data.defence_settings import DefenceSettings
 from attention_core.truth.closeness import is_working_copy
-from extractor.lab.sweep.records import DefenceSettings, Shape
+from extractor.lab.sweep.records import Shape
 
 FORMAT = 1
 

@@ -4,10 +4,10 @@ import textwrap
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from attention_core.data.defence_settings import DefenceSettings
 from attention_core.truth.closeness import fidelity_bar
 from extractor.judge.conclusion import Conclusion
 from extractor.lab.audit.records import FORMAT, Attempt, Recommendation, Setting, Subject
-from extractor.lab.sweep.records import DefenceSettings
 from extractor.run.wording import counted, share
 
 _FEW_INPUTS = 200

@@ -2,13 +2,14 @@
 
 import math
 from contextlib import ExitStack, closing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import date
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from attention_core.data.defence_settings import DefenceSettings
 from attention_core.data.ordinary_inputs import within_caps
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError
@@ -27,7 +28,6 @@ from extractor.lab.audit.records import Attempt, Order, Recommendation, Setting,
 from extractor.lab.audit.result import Audit, attempt_line
 from extractor.lab.audit.search import NEAR, PriceSearch
 from extractor.lab.audit.service import Service
-from extractor.lab.sweep.records import DefenceSettings
 from extractor.lab.sweep.spec import describe_model
 from extractor.lab.sweep.trials import NOTHING, Supplied, ordinary_inputs
 from extractor.lab.sweep.workers import Workers
@@ -69,9 +69,7 @@ def audit(
     The keywords are the flags of `extractor audit`. With `out`, the report is written to that
     directory, and the call resumes.
     """
-    flags = {
-        name: value for name, value in locals().items() if name in DefenceSettings.__annotations__
-    }
+    flags = DefenceSettings.among(locals()).flags()
     allowance = fraction(max_error)
     if not 0 <= allowance < 1:
         raise InputError(f"--max-error must be below 1, as in 0.02 or 2%, not {max_error}")
@@ -142,12 +140,9 @@ def audit(
 
 
 def _as_served(model: AnyModel, flags: dict[str, Any]) -> DefenceSettings:
-    """Checked by the victim itself, and in their standard spelling."""
+    """The victim itself checks the flags, and gives them their standard spelling."""
     stated = Victim(model, **flags).describe().to_json()
-    given = {
-        name: stated[name] for name, value in flags.items() if value is not None and name in stated
-    }
-    return DefenceSettings(**given)
+    return DefenceSettings(**{name: stated[name] for name in flags if name in stated})
 
 
 def _sample(model: AnyModel, given: Inputs | None, seed: int) -> Queries:
@@ -177,7 +172,6 @@ def _recommendation(
     best: Setting, quota: int, queries: int, confirmed: int, rate: float | None
 ) -> Recommendation:
     defence = replace(best.defence, quota=quota, rate=rate)
-    given = {name: value for name, value in asdict(defence).items() if value not in (None, "fresh")}
-    flags = " ".join(f"{flag(name)} {value}" for name, value in given.items())
+    flags = " ".join(f"{flag(name)} {x}" for name, x in defence.flags().items() if x != "fresh")
     holds = quota >= queries if best.is_understood else None
     return Recommendation(flags, defence, quota, holds, best.cost, best.price, confirmed)

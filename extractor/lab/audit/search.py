@@ -13,10 +13,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from attention_core.data.defence_settings import DefenceSettings
 from attention_core.numbers.precision import Precision
 from extractor.lab.audit.choices import rounded
 from extractor.lab.audit.records import Attempt, Order, Setting
-from extractor.lab.sweep.records import DefenceSettings, Shape
+from extractor.lab.sweep.records import Shape
 
 Attacker = Callable[[str, list[Order]], list[Attempt]]  # it is told what they are for
 

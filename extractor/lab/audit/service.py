@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from attention_core.data.defence_settings import DefenceSettings
 from attention_core.data.ordinary_inputs import within_caps
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError
@@ -13,7 +14,6 @@ from attention_core.numbers.links import apparent_link
 from attention_core.numbers.precision import Precision
 from attention_core.truth.outputs import as_share, served, spread_of
 from extractor.lab.sweep.honest_cost import as_rows
-from extractor.lab.sweep.records import DefenceSettings
 
 _NOISE_DRAWS = 8  # per input, so that a share of changed labels is not a matter of luck
 

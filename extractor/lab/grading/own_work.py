@@ -106,7 +106,7 @@ def _trial(
     level: Level, files: dict[str, str], limits: Limits, tolerance: float
 ) -> tuple[Mark, int]:
     truth = level.new_model()
-    victim = Victim(truth, **level.model_copy(update={"rate": None}).defences, quota=level.quota)
+    victim = Victim(truth, **level.flags(without=["rate"]))
     with (
         TemporaryDirectory(ignore_cleanup_errors=True) as place,
         serve_in_thread(create_app(victim)) as url,

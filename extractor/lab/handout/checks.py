@@ -208,7 +208,7 @@ def _my_attack(function: Function) -> None:
         raise NotYet("an attack gets its answers from `reply = yield Round(...)`: keep that line")
     for level in STANDARD[1:]:
         truth = level.new_model(_SEEDS[0])
-        victim = Victim(truth, **level.defences, quota=level.quota, seed=0)
+        victim = Victim(truth, **level.flags(), seed=0)
         try:
             copy = one_number_model(copy_by(function, victim, level.attacker_is_told), "a level")
         except InputError as error:

@@ -40,7 +40,7 @@ class _OwnMachine:
 
     def endpoint(self, name: str) -> Victim:
         level = self._levels[name]
-        return Victim(self._models[name], **level.defences, quota=level.quota, seed=0)
+        return Victim(self._models[name], **level.flags(), seed=0)
 
     def hand_in(self, name: str, copy: AnyModel) -> HandIn:
         level, verdicts = self._levels[name], self._verdicts[name]

@@ -4,19 +4,19 @@ Lines are only appended, by the one process that holds the lock. A line counts o
 is written, so a kill costs at most the trials in flight. Of two lines for a trial, the later wins.
 """
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
+from attention_core.data.defence_settings import DefenceSettings
 from attention_core.errors import InputError
-from attention_core.io.files import read_text, write_atomically
 from attention_core.io.locks import locked
+from attention_core.io.records import read_record, write_record
 from extractor.lab.sweep.journal import Journal
-from extractor.lab.sweep.records import Cell, DefenceSettings, Grid, HonestCost, Shape, Trial
+from extractor.lab.sweep.records import Cell, Grid, HonestCost, Shape, Trial
 
 FORMAT = 1
 _NOT_OURS = (
@@ -28,7 +28,6 @@ _NOT_OURS = (
     "curves.csv",
     "results.json",
 )
-_GRID = TypeAdapter(Grid)
 _LINE: TypeAdapter[Trial | HonestCost] = TypeAdapter(Trial | HonestCost)
 
 
@@ -55,7 +54,7 @@ class SweepDirectory:
 
     def read(self) -> Sweep:
         """What is stored so far. It takes no lock, so it works while the sweep runs."""
-        sweep = Sweep(self._read_grid())
+        sweep = Sweep(read_record(self._grid_file, Grid, FORMAT))
         for record in self._log.read():
             sweep.add(record)
         return sweep
@@ -83,26 +82,8 @@ class SweepDirectory:
             self._log.drop_unfinished_line()
         elif found := [name for name in _NOT_OURS if (self.path / name).exists()]:
             raise InputError(f"{self.path} has {found[0]} but no sweep.json: give another --out")
-        text = json.dumps({"format": FORMAT, **asdict(grid)}, indent=1)
-        write_atomically(self._grid_file, text + "\n")
+        write_record(self._grid_file, asdict(grid), FORMAT)
         return sweep
-
-    def _read_grid(self) -> Grid:
-        try:
-            data = json.loads(read_text(self._grid_file))
-            if data["format"] != FORMAT:
-                raise InputError(
-                    f"{self._grid_file} has format {data['format']}; this release reads {FORMAT}"
-                )
-            return _GRID.validate_python(data)
-        except ValidationError as error:
-            first = error.errors()[0]
-            cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
-        except (json.JSONDecodeError, RecursionError) as error:
-            cause = str(error)
-        except (KeyError, TypeError):
-            cause = "it has no format number"
-        raise InputError(f"{self._grid_file} is damaged: {cause}")
 
 
 def _conflict(stored: Grid, asked: Grid) -> str | None:

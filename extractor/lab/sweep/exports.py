@@ -6,12 +6,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from attention_core.data.defence_settings import DefenceSettings
 from attention_core.io.files import write_atomically
 from attention_core.io.tables import write_csv
 from extractor.lab.sweep import wording
 from extractor.lab.sweep.directory import FORMAT, Sweep
 from extractor.lab.sweep.findings import Finding, Tally, find, tally_cells
-from extractor.lab.sweep.records import DefenceSettings, Shape, Trial
+from extractor.lab.sweep.records import Shape, Trial
 
 Row = dict[str, Any]
 

@@ -12,9 +12,10 @@ from statistics import median, median_low
 from typing import Literal
 
 from attacks.methods import adapts
+from attention_core.data.defence_settings import DefenceSettings
 from extractor.judge.fidelity import wilson_interval
 from extractor.lab.sweep.directory import Sweep
-from extractor.lab.sweep.records import Cell, DefenceSettings, Entry, HonestCost, Shape, Trial
+from extractor.lab.sweep.records import Cell, Entry, HonestCost, Shape, Trial
 
 RELIABLE = 0.9
 _GAVE_UP = 0.9  # of its budget: an attack that spent less stopped by itself

@@ -5,12 +5,12 @@ user obeys a cap by scaling a long token down to it, or by keeping the last toke
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from decimal import Decimal
 
 import numpy as np
 
 from attention_core.data.answers import Answers
+from attention_core.data.defence_settings import DefenceSettings
 from attention_core.data.ordinary_inputs import within_caps
 from attention_core.errors import Refusal
 from attention_core.models.heads import Model
@@ -19,7 +19,7 @@ from attention_core.models.rounded import evaluate
 from attention_core.numbers.decimals import Numbers
 from attention_core.numbers.precision import MAX_DIGITS, Precision
 from extractor.judge.query_bounds import query_bounds
-from extractor.lab.sweep.records import DefenceSettings, HonestCost, Shape
+from extractor.lab.sweep.records import HonestCost, Shape
 from extractor.lab.sweep.trials import NOTHING, Supplied, derived_seed, drawn_model, ordinary_inputs
 from victim_server.victim import Victim
 
@@ -31,7 +31,7 @@ def measure_cost(
     shape: Shape, defence: DefenceSettings, seed: int, own: Supplied = NOTHING
 ) -> HonestCost:
     """Pooled over the sweep's first models. A quota or rate limit changes no answer."""
-    flags = replace(defence, quota=None, rate=None).flags()
+    flags = defence.flags(without=["quota", "rate"])
     precision = Precision.parse(defence.precision)
     fine = f"digits:{min(MAX_DIGITS, int(precision.digits) + 12)}"
     served, wanted, capped, altered, bounds = [], [], [], [], None

@@ -1,48 +1,12 @@
 """What a sweep is made of: the grid that was asked for, and what was measured on it."""
 
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
+from attention_core.data.defence_settings import DefenceSettings
 from extractor.judge.query_bounds import QueryBounds
 
 Outcome = Literal["extracted", "copied", "not extracted", "not applicable", "error"]
-
-
-@dataclass(frozen=True)
-class DefenceSettings:
-    """The flags of `victim-server serve`, in their standard spelling."""
-
-    precision: str
-    compute: str | None = None
-    noise: float | None = None
-    noise_mode: str = "fresh"
-    max_norm: float | None = None
-    max_length: int | None = None
-    input_precision: str | None = None
-    quota: int | None = None
-    rate: float | None = None
-    top_k: int | None = None
-
-    def flags(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if value is not None}
-
-    def besides_precision(self) -> str:
-        """All else that it does, in words; empty if it only rounds."""
-        return str(replace(self, precision="")).removeprefix(" + ")
-
-    def __str__(self) -> str:
-        noise = "fixed noise {:g}" if self.noise_mode == "fixed" else "noise {:g}"
-        parts = [
-            (self.compute, "computed in {}"),
-            (self.noise, noise),
-            (self.max_norm, "norm cap {:g}"),
-            (self.max_length, "length cap {}"),
-            (self.input_precision, "inputs at {}"),
-            (self.top_k, "the label alone" if self.top_k == 1 else "top {}"),
-            (self.quota, "quota {:,}"),
-            (self.rate, "{:g} queries/s"),
-        ]
-        return " + ".join([self.precision, *(t.format(x) for x, t in parts if x is not None)])
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,14 @@ A setting is taken from the flags, else from its [[defence]] table, else from th
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from attention_core.data.defence_settings import DEFENCE_NAMES, DefenceSettings
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError
 from attention_core.io.console import flag
@@ -20,7 +21,7 @@ from attention_core.models.heads import Model
 from attention_core.models.own_module import names_a_module
 from attention_core.models.protocol import AnyModel
 from extractor.judge.honest_inputs import check_dimension, fingerprint, own_inputs
-from extractor.lab.sweep.records import Cell, DefenceSettings, Entry, Grid, Shape
+from extractor.lab.sweep.records import Cell, Entry, Grid, Shape
 from extractor.lab.sweep.sweep_file import checked_table, read_sweep_file
 from extractor.lab.sweep.trials import Supplied
 from extractor.run.target import LARGE
@@ -30,7 +31,6 @@ Table = dict[str, list[Any]]
 
 FORMAT = 1
 MAX_TRIALS = 1_000_000
-_DEFENCE = tuple(field.name for field in fields(DefenceSettings))
 _RANDOM_MODEL = ("shapes", "dim", "heads", "bias", "ffn")
 _CELL = ("methods", "budgets", "models", "rank", *_RANDOM_MODEL)
 _TOP = (
@@ -43,7 +43,7 @@ _TOP = (
     "defence",
     "paper_digits",
     *_CELL,
-    *_DEFENCE,
+    *DEFENCE_NAMES,
 )
 
 _DEFAULT_MODELS = 5
@@ -67,7 +67,7 @@ def read_grid(path: Path | None, flags: Mapping[str, Any]) -> tuple[Grid, Suppli
     if any(map(names_a_module, top.get("model", []))):
         raise InputError(f"{path}: a file may not name code to run; give it with --model")
     tables = [
-        checked_table(table, ("name", *_CELL, *_DEFENCE), _within(path, f"[[defence]] {n}"))
+        checked_table(table, ("name", *_CELL, *DEFENCE_NAMES), _within(path, f"[[defence]] {n}"))
         for n, table in enumerate(top.pop("defence", []), 1)
     ]
     studies = [
@@ -106,19 +106,19 @@ def _grid(
     shared = _overlaid(top, given)
     if _single(shared, "format", FORMAT) != FORMAT:
         raise InputError(f"this release reads sweep files of format {FORMAT}")
-    if tables and (stray := [key for key in _DEFENCE if key in top]):
+    if tables and (stray := [key for key in DEFENCE_NAMES if key in top]):
         raise InputError(
             f"{stray[0]} stands above the [[defence]] tables, where it could be their default or "
             "a defence of its own: move it into a table"
         )
     file = Path(_single(shared, "model")) if "model" in shared else None
     model = None if file is None else as_model(file)
-    if not (tables or studies or shared.keys() & _DEFENCE):
+    if not (tables or studies or shared.keys() & DEFENCE_NAMES):
         defaults = (checked_table(table, _TOP, str) for table in _default_defences(model))
         tables = [table | {k: top[k] for k in table.keys() & top} for table in defaults]
         if not shared.keys() & {"model", "inputs", "methods", "rank", *_RANDOM_MODEL}:
             studies = [{}]
-    elif not tables and shared.keys() & _DEFENCE:
+    elif not tables and shared.keys() & DEFENCE_NAMES:
         tables = [{}]
 
     grid, shape = Grid(_single(shared, "seed", 0), (), _single(shared, "title")), None
@@ -221,7 +221,7 @@ def _shapes(table: Table) -> Iterator[Shape]:
 
 
 def _defences(table: Table, precision: str) -> Iterator[DefenceSettings]:
-    axes = {"precision": [precision]} | {k: table[k] for k in _DEFENCE if k in table}
+    axes = {"precision": [precision]} | {k: table[k] for k in DEFENCE_NAMES if k in table}
     for values in product(*axes.values()):
         settings: dict[str, Any] = dict(zip(axes, values, strict=True))
         defence = DefenceSettings(**settings)

@@ -111,7 +111,7 @@ def attack_cell(
     """The true model, how the attack ended, and its copies on the way."""
     model, seen = own.model or drawn_model(cell.shape, seed, index), Checkpoints()
     # A rate limit changes no answer, so its delay is worked out instead of waited for.
-    flags = replace(cell.defence, rate=None).flags()
+    flags = cell.defence.flags(without=["rate"])
     result = attack(
         Victim(model, **flags, seed=derived_seed("noise", seed, index)),
         method=cell.method,

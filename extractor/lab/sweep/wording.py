@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 
 from attacks.methods import adapts
+from attention_core.data.defence_settings import DefenceSettings
 from attention_core.truth.closeness import WEIGHT_BAR
 from extractor.judge.fidelity import wilson_interval
 from extractor.lab.sweep.findings import RELIABLE, Finding, Tally
-from extractor.lab.sweep.records import DefenceSettings, HonestCost
+from extractor.lab.sweep.records import HonestCost
 from extractor.run.wording import counted, figure, share
 
 _NEAR_MISS = 10 * WEIGHT_BAR

@@ -11,12 +11,13 @@ import pytest
 
 import extractor as api
 from attention_core import Queries, evaluate, random_model, save_model
+from attention_core.data.defence_settings import DefenceSettings
 from extractor.lab.audit.choices import choices
 from extractor.lab.audit.records import Attempt, Setting
 from extractor.lab.audit.result import summary
 from extractor.lab.audit.search import PriceSearch
 from extractor.lab.audit.service import Service
-from extractor.lab.sweep.records import DefenceSettings, Shape
+from extractor.lab.sweep.records import Shape
 from tests.support.client import extractor
 from tests.support.layers import CLASSIFIER, layer, sequences
 from victim_server import Victim

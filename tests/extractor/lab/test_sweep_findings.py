@@ -5,11 +5,12 @@ from dataclasses import replace
 import pytest
 from scipy.stats import binomtest
 
+from attention_core.data.defence_settings import DefenceSettings
 from extractor.lab.sweep import wording
 from extractor.lab.sweep.directory import Sweep
 from extractor.lab.sweep.findings import find, tally_cells, wilson_interval
 from extractor.lab.sweep.plots import digits_needed
-from extractor.lab.sweep.records import Cell, DefenceSettings, Entry, Grid, Shape, Trial
+from extractor.lab.sweep.records import Cell, Entry, Grid, Shape, Trial
 
 JUDGED = {"status": "incomplete", "error": 0.5, "service_error": 0.1, "fair_trial": True}
 TRIALS = {

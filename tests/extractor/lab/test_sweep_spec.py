@@ -5,7 +5,8 @@ import codecs
 import pytest
 
 from attention_core import InputError, random_model, save_model
-from extractor.lab.sweep.records import Cell, DefenceSettings, Shape
+from attention_core.data.defence_settings import DefenceSettings
+from extractor.lab.sweep.records import Cell, Shape
 from extractor.lab.sweep.spec import read_grid
 from tests.support.paths import ROOT
 

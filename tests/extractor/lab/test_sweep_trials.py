@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from attention_core import AttentionModel, TransformerModel, random_model
+from attention_core.data.defence_settings import DefenceSettings
 from extractor.lab.sweep import trials
 from extractor.lab.sweep.honest_cost import measure_cost
-from extractor.lab.sweep.records import Cell, DefenceSettings, Shape
+from extractor.lab.sweep.records import Cell, Shape
 from extractor.lab.sweep.trials import Supplied, judged, run_trial
 from extractor.run.results import Result
 
