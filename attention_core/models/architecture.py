@@ -9,52 +9,69 @@ import math
 import re
 import tomllib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from difflib import get_close_matches
-from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, StrictInt
 
 from attention_core.errors import InputError, excerpt
 from attention_core.io.files import read_text
 from attention_core.numbers.links import LINKS
+from attention_core.validation import Number, must_be, plain, validated
 
 QKV, OUT, UP, DOWN = "self_attn.in_proj_", "self_attn.out_proj.", "linear1.", "linear2."
 NORM1, NORM2, HEAD = "norm1.", "norm2.", "head."  # each, plus "weight" or "bias", names an array
 
 MAX_WEIGHTS = 50_000_000
 
-_CHOICES = {
-    "activation": ("relu", "gelu", "gelu_tanh", "silu", "swiglu"),
-    "norm": ("none", "layer", "rms"),
-    "norm_position": ("post", "pre"),
-    "pooling": ("none", "last", "first", "mean"),
-    "link": LINKS,
-}
-_SWITCHES = ("bias", "residual", "causal")
-_REALS = ("rotary", "norm_eps")
+
+def _spelled(word: object) -> str:
+    return re.sub("[ -]", "_", str(word).strip().lower())
+
+
+def _number(given: Any) -> Any:
+    if isinstance(given, str):
+        raise ValueError("a number without quotes")
+    number = plain(given)
+    return int(number) if isinstance(number, float) and number.is_integer() else number
+
+
+_SPELLED, _NUMBER = BeforeValidator(_spelled), BeforeValidator(_number)
+_Whole = Annotated[StrictInt, Field(ge=0, le=MAX_WEIGHTS)]
+_Size = Annotated[
+    _Whole, Field(gt=0), must_be(f"a whole number from 1 to {MAX_WEIGHTS:,}"), _NUMBER
+]
+_SizeOrZero = Annotated[_Whole, must_be(f"a whole number from 0 to {MAX_WEIGHTS:,}"), _NUMBER]
+_Positive = Annotated[
+    Number, Field(gt=0, lt=1e30), AfterValidator(float), must_be("a positive number"), _NUMBER
+]
+_Switch = Annotated[
+    bool, BeforeValidator({"true": True, "false": False}.get), _SPELLED, must_be("true or false")
+]
 
 
 @dataclass(frozen=True)
 class Architecture:
     """Build one with `Architecture.of`, which checks it and fills in the defaults."""
 
-    dim: int
-    heads: int
-    head_dim: int
-    kv_heads: int  # heads in a group share their keys and values
-    bias: bool = True
-    residual: bool = False
-    causal: bool = False
-    rotary: float | None = None  # the base; entry i is paired with entry i + head_dim / 2
-    ffn: int = 0
-    activation: str = "relu"
-    norm: str = "none"
-    norm_position: str = "post"
-    norm_eps: float = 1e-5
-    pooling: str = "none"
-    outputs: int | None = None  # the width of a linear head
-    link: str = "none"
+    dim: _Size
+    heads: _Size
+    head_dim: _Size
+    kv_heads: _Size  # heads in a group share their keys and values
+    bias: _Switch = True
+    residual: _Switch = False
+    causal: _Switch = False
+    rotary: _Positive | None = None  # the base; entry i is paired with entry i + head_dim / 2
+    ffn: _SizeOrZero = 0
+    activation: Annotated[Literal["relu", "gelu", "gelu_tanh", "silu", "swiglu"], _SPELLED] = "relu"
+    norm: Annotated[Literal["none", "layer", "rms"], _SPELLED] = "none"
+    norm_position: Annotated[Literal["post", "pre"], _SPELLED] = "post"
+    norm_eps: _Positive = 1e-5
+    pooling: Annotated[Literal["none", "last", "first", "mean"], _SPELLED] = "none"
+    outputs: _Size | None = None  # the width of a linear head
+    link: Annotated[Literal[LINKS], _SPELLED] = "none"  # type: ignore[valid-type]
 
     @classmethod
     def of(cls, source: "Architecture | Mapping[str, Any] | str | Path") -> "Architecture":
@@ -144,49 +161,25 @@ def _by_name(pairs: Any) -> dict[str, Any]:
     return named
 
 
-def _spelled(word: object) -> str:
-    return re.sub("[ -]", "_", str(word).strip().lower())
-
-
 def _checked(source: Mapping[str, Any]) -> Architecture:
     names, given = [field.name for field in fields(Architecture)], {}
     for key, value in _by_name(source.items()).items():
         if key not in names:
             hint = " or ".join(get_close_matches(key, names, 2)) or ", ".join(names)
             raise InputError(f"unknown key {excerpt(key)}: use {hint}")
-        if value is not None and (key in _CHOICES or _spelled(value) != "none"):
-            given[key] = _value(key, value)
-    for key in ("dim", "heads"):
-        if key not in given:
-            raise InputError(f"the key '{key}' is missing")
-    if "head_dim" not in given and given["dim"] % given["heads"]:
-        raise InputError("heads must divide dim, unless head_dim is given")
-    defaults = {"head_dim": given["dim"] // given["heads"], "kv_heads": given["heads"]}
-    architecture = Architecture(**defaults | given)
+        # "none" stands for the default, but a layer cannot go without these two.
+        is_default = _spelled(value) == "none" and key not in ("activation", "norm_position")
+        if value is not None and not is_default:
+            given[key] = value
+    architecture = validated(Architecture, {"head_dim": 1, "kv_heads": 1} | given)
+    if "head_dim" not in given:
+        if architecture.dim % architecture.heads:
+            raise InputError("heads must divide dim, unless head_dim is given")
+        architecture = replace(architecture, head_dim=architecture.dim // architecture.heads)
+    if "kv_heads" not in given:
+        architecture = replace(architecture, kv_heads=architecture.heads)
     _check_together(architecture)
     return architecture
-
-
-def _value(key: str, value: Any) -> Any:
-    if key in _CHOICES:
-        if _spelled(value) not in _CHOICES[key]:
-            raise InputError(f"{key} is one of {', '.join(_CHOICES[key])}, not {excerpt(value)}")
-        return _spelled(value)
-    if key in _SWITCHES:
-        if _spelled(value) not in ("true", "false"):
-            raise InputError(f"{key} must be true or false, not {excerpt(value)}")
-        return _spelled(value) == "true"
-    number = isinstance(value, Real) and not isinstance(value, bool)
-    if isinstance(value, str):
-        raise InputError(f"{key} must be a number without quotes, not {excerpt(value)}")
-    if key in _REALS:
-        if not (number and 0 < value < 1e30):
-            raise InputError(f"{key} must be a positive number, not {excerpt(value)}")
-        return float(value)
-    least = int(key != "ffn")
-    if not (number and least <= value <= MAX_WEIGHTS and value == int(value)):
-        raise InputError(f"{key} must be a whole number from {least} up, not {excerpt(value)}")
-    return int(value)
 
 
 def _check_together(architecture: Architecture) -> None:

@@ -1,16 +1,17 @@
 """What the user claims about the model and asks of the attack."""
 
 import math
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, replace
-from numbers import Integral, Real
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, InstanceOf, SkipValidation
 
 from attacks.methods import AUTO, METHODS, reads_arrays
-from attention_core.data.endpoint_info import EndpointInfo
+from attention_core.data.endpoint_info import EndpointInfo, Format, Limit, Noise
 from attention_core.errors import InputError, excerpt
 from attention_core.io.console import flag
 from attention_core.models.architecture import Architecture
+from attention_core.validation import Count, CountOrZero, Number, must_be, plain, validated
 from extractor.run.linking import Link
 
 MAX_HEADS = 128
@@ -25,42 +26,70 @@ _OVERRIDES = (
     "noise",
     "top_k",
 )
-_LEAST = {"heads": 1, "max_heads": 1, "rank": 1, "max_queries": 0, "seed": 0, "length": 1}
 _WITHOUT_ARCHITECTURE = ("heads", "max_heads", "rank", "bias", "transformer", "direct")
 _MAY_CHANGE_ON_RESUMING = ("max_queries", "tolerance", "fidelity", *_OVERRIDES)
+
+
+def _architecture(given: Any) -> dict[str, Any]:
+    if not isinstance(given, dict):  # a stored name must never be opened
+        raise InputError(f"the architecture must be an object, not {excerpt(given)}")
+    if "module" not in given:
+        return Architecture.of(given).to_json()
+    if type(given.get("dim")) is not int:
+        raise InputError("the module's dimension is missing")
+    return given
+
+
+def _input_range(given: Any) -> tuple[float, float]:
+    try:
+        low, high = map(float, given.split(",") if isinstance(given, str) else given)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not -math.inf < low < high < math.inf:
+        raise InputError(f"--input-range takes LO,HI with LO below HI, as in 0,1: {excerpt(given)}")
+    return low, high
+
+
+_Heads = Annotated[Count, Field(le=MAX_HEADS), must_be(f"a whole number from 1 to {MAX_HEADS}")]
+_Positive = Annotated[Number, Field(gt=0, lt=math.inf), must_be("a positive number")]
+_Scale = Annotated[Number, Field(ge=1e-12, le=1e12), must_be("a number between 1e-12 and 1e12")]
+_Fidelity = Annotated[
+    InstanceOf[float], Field(gt=0, lt=1), must_be("between 0 and 1, as in 0.02 or 2%")
+]
 
 
 @dataclass(frozen=True)
 class Settings:
     """The keyword arguments of `extractor.attack`, named as the command's flags."""
 
-    heads: int | None = None
-    max_heads: int | None = None
+    heads: _Heads | None = None
+    max_heads: _Heads | None = None
     method: str = AUTO
-    rank: int | None = None
-    bias: bool = False
-    transformer: bool = False
-    seed: int = 0
-    max_queries: int | None = None
-    tolerance: float | None = None
-    direct: bool = False
-    probe_scale: float = 1.0
-    weight_bound: float | None = None
+    rank: Count | None = None
+    bias: SkipValidation[bool] = False  # a switch is any value that is true or false to Python
+    transformer: SkipValidation[bool] = False
+    seed: CountOrZero = 0
+    max_queries: CountOrZero | None = None
+    tolerance: _Positive | None = None
+    direct: SkipValidation[bool] = False
+    probe_scale: _Scale = 1.0
+    weight_bound: _Positive | None = None
     inputs: str | None = None  # their fingerprint; the store has a sample of them
-    fidelity: float | None = None
-    architecture: dict[str, Any] | None = None  # of a module, only a fingerprint and its intake
-    link: str | None = None
-    length: int | None = None
-    input_range: tuple[float, float] | None = None
+    fidelity: _Fidelity | None = None
+    # Of a module, this holds only a fingerprint and its intake.
+    architecture: Annotated[dict[str, Any], BeforeValidator(_architecture)] | None = None
+    link: Annotated[str, BeforeValidator(lambda given: str(Link.parse(given)))] | None = None
+    length: Count | None = None
+    input_range: Annotated[tuple[float, float], BeforeValidator(_input_range)] | None = None
     # These supply or override what the endpoint says of itself.
-    dim: int | None = None
-    precision: str | None = None
-    max_length: int | None = None
-    max_norm: float | None = None
-    input_precision: str | None = None
-    compute: str | None = None
-    noise: float | None = None
-    top_k: int | None = None
+    dim: Count | None = None
+    precision: Format | None = None
+    max_length: Count | None = None
+    max_norm: Limit | None = None
+    input_precision: Format | None = None
+    compute: Format | None = None
+    noise: Noise | None = None
+    top_k: Count | None = None
 
     @classmethod
     def checked(cls, **given: Any) -> "Settings":
@@ -71,12 +100,9 @@ class Settings:
                 f"unknown setting {excerpt(name)}: use {', '.join(names)}; "
                 "connection flags go to HttpEndpoint"
             )
-        given = {name: _plain(value) for name, value in given.items() if value is not None}
-        for name in given.keys() & _READERS:
-            given[name] = _READERS[name](given[name])
-        overrides = EndpointInfo.from_json({name: given.get(name) for name in _OVERRIDES})
-        settings = cls(**given | overrides.to_json())
-        settings._check()
+        given = {name: plain(value) for name, value in given.items() if value is not None}
+        settings = validated(cls, given, flag)
+        settings._check_together()
         return settings
 
     @property
@@ -104,18 +130,7 @@ class Settings:
             if name not in _MAY_CHANGE_ON_RESUMING and value != getattr(self, name)
         ]
 
-    def _check(self) -> None:
-        for name, least in _LEAST.items():
-            value = getattr(self, name)
-            if value is not None and (type(value) is not int or value < least):
-                raise InputError(f"{flag(name)} must be a whole number from {least} up: {value!r}")
-        for name in ("tolerance", "probe_scale", "weight_bound"):
-            value = getattr(self, name)
-            if value is not None and not (type(value) in (int, float) and 0 < value < math.inf):
-                raise InputError(f"{flag(name)} must be a positive number, not {value!r}")
-        check_fidelity(self.fidelity)
-        if not 1e-12 <= self.probe_scale <= 1e12:
-            raise InputError("--probe-scale must be between 1e-12 and 1e12")
+    def _check_together(self) -> None:
         if self.heads and self.max_heads:
             raise InputError("give either --heads or --max-heads, not both")
         if self.architecture:
@@ -129,8 +144,6 @@ class Settings:
                 "give the number of heads with --heads, or a bound with --max-heads, "
                 "or the whole model's shape with --architecture"
             )
-        if (self.heads or self.max_heads or 0) > MAX_HEADS:
-            raise InputError(f"at most {MAX_HEADS} heads are supported")
         for owner, method in METHODS.items():
             for option in method.options:
                 if getattr(self, option) and self.method not in (AUTO, owner):
@@ -142,39 +155,4 @@ class Settings:
 
 
 def check_fidelity(bar: Any) -> None:
-    if bar is not None and not (type(bar) is float and 0 < bar < 1):
-        raise InputError(f"--fidelity must be between 0 and 1, as in 0.02 or 2%, not {bar!r}")
-
-
-def _plain(value: Any) -> Any:
-    """numpy scalars as Python's own, so that they can be stored as JSON."""
-    if isinstance(value, bool) or not isinstance(value, Real):
-        return value
-    return int(value) if isinstance(value, Integral) else float(value)
-
-
-def _architecture(given: Any) -> dict[str, Any]:
-    if not isinstance(given, dict):  # a stored name must never be opened
-        raise InputError(f"the architecture must be an object, not {excerpt(given)}")
-    if "module" not in given:
-        return Architecture.of(given).to_json()
-    if type(given.get("dim")) is not int:
-        raise InputError("the module's dimension is missing")
-    return given
-
-
-def _input_range(given: Any) -> tuple[float, float]:
-    try:
-        low, high = map(float, given.split(",") if isinstance(given, str) else given)
-    except (TypeError, ValueError):
-        low = high = math.nan
-    if not -math.inf < low < high < math.inf:
-        raise InputError(f"--input-range takes LO,HI with LO below HI, as in 0,1: {excerpt(given)}")
-    return low, high
-
-
-_READERS: dict[str, Callable[[Any], Any]] = {
-    "architecture": _architecture,
-    "link": lambda given: str(Link.parse(given)),
-    "input_range": _input_range,
-}
+    validated(Settings, {"fidelity": bar}, flag)

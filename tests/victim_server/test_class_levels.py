@@ -200,10 +200,11 @@ def test_a_levels_file_as_people_write_it(tmp_path):
     ("text", "said"),
     [
         ("dim = 2", r"\[\[level\]\] table"),
-        ("[[level]]\ndim = 2", "level 1: name: field required"),
+        ("[[level]]\ndim = 2", "level 1: the key 'name' is missing"),
         ("[[level]]\nname = '../x'", "only a-z"),
         ("[[level]]\nname = 'a'\n[[level]]\nname = 'A'", "level 2: the name a is taken"),
-        ("[[level]]\nname = 'a'\nnosie = 1", "nosie: .*noise"),
+        ("[[level]]\nname = 'a'\nnosie = 1", "unknown key 'nosie': .*noise"),
+        ("[[level]]\nname = 'a'\ntries = 101", "tries must be less than or equal to 100, not 101"),
         ("[[level]]\nname = 'a'\nprecision = 'x'", "unknown precision"),
     ],
 )

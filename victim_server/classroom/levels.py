@@ -10,7 +10,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import ConfigDict, Field, ValidationError, field_validator
+from pydantic import ConfigDict, Field, field_validator
 from pydantic.dataclasses import dataclass
 
 from attention_core.data.defence_settings import DefenceSettings
@@ -20,6 +20,7 @@ from attention_core.io.records import read_record, write_record
 from attention_core.io.toml_files import read_toml
 from attention_core.models.heads import Model
 from attention_core.models.random import random_model
+from attention_core.validation import validated
 from victim_server.victim import DEFAULT_PRECISION, Victim
 
 FORMAT = 1
@@ -118,12 +119,9 @@ def _spelled(table: dict[str, Any]) -> dict[str, Any]:
 def _checked(settings: dict[str, Any], earlier: Sequence[Level]) -> Level:
     for key in settings.keys() & {"name", "goal"}:
         settings[key] = "-".join(str(settings[key]).lower().replace("_", " ").split())
-    try:
-        level = Level(**settings)
-    except ValidationError as error:
-        first = error.errors()[0]
-        known = f"; use {', '.join(LEVEL_NAMES)}" * (first["type"] == "unexpected_keyword_argument")
-        raise InputError(f"{first['loc'][0]}: {first['msg'].lower()}{known}") from None
+    for key in settings.keys() - LEVEL_NAMES:
+        raise InputError(f"unknown key {excerpt(key)}: use {', '.join(LEVEL_NAMES)}")
+    level = validated(Level, settings)
     if not _NAME.fullmatch(level.name):
         raise InputError(f"the name {excerpt(level.name)} may have only a-z, digits and hyphens")
     if level.name in (other.name for other in earlier):
