@@ -1,13 +1,19 @@
 """Reading text as people save it, and writing files so that a crash leaves the old one whole."""
 
-import codecs
+import math
 import os
 import shutil
 from pathlib import Path
 
+from charset_normalizer import from_bytes
+
 from attention_core.errors import InputError
 
 PICKLE_SUFFIXES = (".pt", ".pth", ".pkl", ".pickle", ".bin", ".ckpt")
+
+# By where a zero is among the first two bytes. If UTF-16 without a BOM were always a candidate,
+# a short name in Windows-1252 would be read as Chinese.
+_ENCODINGS = {-1: ["utf_8", "utf_16", "cp1252"], 0: ["utf_16_be"], 1: ["utf_16_le"]}
 
 
 def read_text(path: Path) -> str:
@@ -16,20 +22,18 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in data[:2]:
-        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    raise InputError(f"{path} is not a text file")
+    # Names and numbers are not prose, so only whether they decode may count, not how they look.
+    match = from_bytes(
+        data,
+        steps=1,
+        chunk_size=1,
+        threshold=math.inf,
+        cp_isolation=_ENCODINGS[data.find(0, 0, 2)],
+        preemptive_behaviour=False,
+    ).best()
+    if match is None or "\0" in (text := str(match)):
+        raise InputError(f"{path} is not a text file")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
