@@ -4,47 +4,39 @@ It outlives a round, so connections do too, and it leaves alone any loop that th
 """
 
 import asyncio
-import threading
-from collections.abc import Coroutine
+import weakref
+from collections.abc import Awaitable
+from concurrent.futures import Future, wait
+from contextlib import ExitStack
 from typing import Any, TypeVar
+
+from anyio import CancelScope
+from anyio.from_thread import start_blocking_portal
 
 T = TypeVar("T")
 
 
 class BackgroundLoop:
     def __init__(self) -> None:
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._serve, name="extractor-http", daemon=True)
-        self._thread.start()
+        stack = ExitStack()
+        self._portal = stack.enter_context(start_blocking_portal(name="extractor-http"))
+        self.close = weakref.finalize(self, stack.close)  # a portal left open would hang the exit
 
-    def run(self, work: Coroutine[Any, Any, T]) -> T:
+    def run(self, work: Awaitable[T]) -> T:
         """Wait for the result. After Ctrl-C the work has ended too, so it writes nothing more."""
+        scope, running = self._portal.call(CancelScope), asyncio.Lock()
+
+        async def start() -> Any:
+            with scope:
+                async with running:
+                    return await work
+
         try:
-            future = asyncio.run_coroutine_threadsafe(work, self._loop)
-            done = threading.Event()
-            future.add_done_callback(lambda _: done.set())
-            while not done.wait(0.2):  # Windows does not interrupt an endless wait
+            future: Future[T] = self._portal.start_task_soon(start)
+            while not wait([future], 0.2).done:  # Windows does not interrupt an endless wait
                 pass
         except BaseException:
-            asyncio.run_coroutine_threadsafe(_cancel_the_rest(), self._loop).result()
+            self._portal.call(scope.cancel)
+            self._portal.call(running.acquire)
             raise
         return future.result()
-
-    def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-
-    def _serve(self) -> None:
-        try:
-            self._loop.run_forever()
-            self._loop.run_until_complete(self._loop.shutdown_asyncgens())
-        finally:
-            self._loop.close()
-
-
-async def _cancel_the_rest() -> None:
-    # A cancellation can be lost inside a library's own cancel scope, so it is repeated.
-    while others := asyncio.all_tasks() - {asyncio.current_task()}:
-        for task in others:
-            task.cancel()
-        await asyncio.wait(others, timeout=0.2)
