@@ -12,4 +12,4 @@ if TYPE_CHECKING:
 
 __all__ = ["AttackFailure", "NoMoreQueries", "Recovery", "Reply", "Round", "Target"]
 
-__getattr__, __dir__ = lazy_exports(__name__, dict.fromkeys(__all__, "conversation"))
+__getattr__, __dir__ = lazy_exports(__file__, __all__)

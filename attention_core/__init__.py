@@ -33,21 +33,4 @@ __all__ = [
     "save_model",
 ]
 
-__getattr__, __dir__ = lazy_exports(
-    __name__,
-    {
-        "Answers": "data.answers",
-        "AttentionModel": "models.attention",
-        "InputError": "errors",
-        "LayerModel": "models.layer",
-        "Numbers": "numbers.decimals",
-        "Precision": "numbers.precision",
-        "Queries": "data.queries",
-        "Refusal": "errors",
-        "TransformerModel": "models.transformer",
-        "evaluate": "models.rounded",
-        "load_model": "models.files",
-        "random_model": "models.random",
-        "save_model": "models.files",
-    },
-)
+__getattr__, __dir__ = lazy_exports(__file__, __all__)

@@ -1,21 +1,26 @@
 """Package exports that load on first use, so that `--help` does not pay for numpy."""
 
-from collections.abc import Callable, Mapping
+import ast
+from collections.abc import Callable
+from functools import cache
 from importlib import import_module
+from pathlib import Path
 from typing import Any
-
-_CORE = "attention_core."  # a name may also come from there
 
 
 def lazy_exports(
-    package: str, homes: Mapping[str, str]
+    file: str, names: list[str]
 ) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """A package's `__getattr__` and `__dir__`, from the submodule that defines each name."""
+    """Make a package's `__getattr__` and `__dir__`, from its `__file__` and `__all__`.
+
+    Each name is imported as that file says under `if TYPE_CHECKING`.
+    """
 
     def load(name: str) -> Any:
-        if name not in homes:
-            raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        home = homes[name]
-        return getattr(import_module(home if home.startswith(_CORE) else f"{package}.{home}"), name)
+        if name in names:
+            for node in ast.walk(ast.parse(Path(file).read_bytes())):
+                if isinstance(node, ast.ImportFrom) and any(x.name == name for x in node.names):
+                    return getattr(import_module(str(node.module)), name)
+        raise AttributeError(f"module {Path(file).parent.name!r} has no attribute {name!r}")
 
-    return load, lambda: sorted(homes)
+    return cache(load), lambda: sorted(names)

@@ -32,22 +32,4 @@ __all__ = [
     "to_torch",
 ]
 
-__getattr__, __dir__ = lazy_exports(
-    __name__,
-    {
-        "Audit": "lab.audit.result",
-        "CallableEndpoint": "endpoints.in_process",
-        "Comparison": "attention_core.truth.comparison",
-        "Cost": "run.results",
-        "HttpEndpoint": "endpoints.http",
-        "Result": "run.results",
-        "Stopped": "errors",
-        "attack": "api",
-        "audit": "lab.audit.running",
-        "collect": "api",
-        "compare": "attention_core.truth.comparison",
-        "plan": "api",
-        "recover": "api",
-        "to_torch": "copies",
-    },
-)
+__getattr__, __dir__ = lazy_exports(__file__, __all__)

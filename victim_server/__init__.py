@@ -11,6 +11,4 @@ if TYPE_CHECKING:
 
 __all__ = ["Victim", "create_app", "import_model"]
 
-__getattr__, __dir__ = lazy_exports(
-    __name__, {"Victim": "victim", "create_app": "app", "import_model": "importing"}
-)
+__getattr__, __dir__ = lazy_exports(__file__, __all__)

@@ -13,7 +13,7 @@ import typer
 
 from attention_core.data.defence_settings import DefenceSettings
 from attention_core.errors import InputError
-from attention_core.io.console import printable, run_command, show_version
+from attention_core.io.console import note, printable, run_command, show_version
 from victim_server import options
 from victim_server.classroom.naming import Naming
 
@@ -214,17 +214,17 @@ def class_(
         listen(host, port) as listener,
         open_classroom(folder, roster, plain, named, show) as room,
     ):
-        _note(f"Students: {len(roster)} ({len(room.joined)} new). Keys: {folder / KEYS_FILE}")
+        note(f"Students: {len(roster)} ({len(room.joined)} new). Keys: {folder / KEYS_FILE}")
         if room.left:
-            _note(f"No longer on the roster, so their keys are refused: {', '.join(room.left)}")
+            note(f"No longer on the roster, so their keys are refused: {', '.join(room.left)}")
         if names := [level.name for level in room.levels if level.name]:
-            _note(f"Levels, each under /levels/NAME: {', '.join(names)}")
+            note(f"Levels, each under /levels/NAME: {', '.join(names)}")
         defaults = {parameter.name: parameter.default for parameter in context.command.params}
         given = [n for n in flags if flags[n] != defaults[n]]
         if given and room.levels[0].name:
-            _note(f"Warning: levels have their own settings. Unused: {', '.join(given)}")
+            note(f"Warning: levels have their own settings. Unused: {', '.join(given)}")
         if show != Naming.NOBODY:
-            _note(f"Scoreboard: {url_of(listener)}/scoreboard")
+            note(f"Scoreboard: {url_of(listener)}/scoreboard")
         _run(room.app, room.settings, listener, stop_with_stdin)
 
 
@@ -257,15 +257,11 @@ def _run(asgi: Any, info: "EndpointInfo", listener: "socket", stop_with_stdin: b
     # uvicorn raises the signal again once it has stopped. By default that would skip clean-up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     print(f"Serving d = {info.dim} at {info.precision} on {url_of(listener)}", flush=True)
-    _note("Try it at /docs. Ctrl-C stops it.")
+    note("Try it at /docs. Ctrl-C stops it.")
     if stop_with_stdin:
         threading.Thread(target=stop_at_end_of_input, daemon=True).start()
     with suppress(KeyboardInterrupt):  # the usual way to stop, not a failure
         server.run(sockets=[listener])
-
-
-def _note(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
 
 
 def main() -> None:

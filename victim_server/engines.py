@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 import numpy as np
 
@@ -17,32 +16,9 @@ from attention_core.numbers.decimals import Floats, Integers
 from attention_core.numbers.precision import Precision
 from victim_server.defences import Defence
 from victim_server.network_work import NetworkWork
-from victim_server.work import Schedule, WorkModel
+from victim_server.work import WorkModel
 
 Hook = Callable[[], None] | None
-
-
-class Pricing(Protocol):
-    def schedule(self, queries: Queries) -> Schedule: ...
-
-
-class Engine(Protocol):
-    precision: Precision
-    compute: str | None
-    work: Pricing
-
-    def secret(self) -> bytes:
-        """A key that outlives a restart, which would otherwise give new noise to average."""
-
-    def answers(
-        self, queries: Queries, defences: Sequence[Defence], on_near_tie: Hook
-    ) -> Answers: ...
-
-
-def engine_for(model: AnyModel, precision: Precision, asked: EndpointInfo) -> Engine:
-    if isinstance(model, Model):
-        return _ExactEngine(model, precision, asked)
-    return _FloatEngine(model, precision, asked)
 
 
 class _ExactEngine:
@@ -51,9 +27,10 @@ class _ExactEngine:
             raise InputError("--top-k needs a layer: this model answers with one number")
         self._model, self._evaluator = model, Evaluator(model, asked.compute)
         self.precision, self.compute = precision, asked.compute
-        self.work: Pricing = WorkModel(model, precision, asked.compute, _screened_digits(asked))
+        self.work = WorkModel(model, precision, asked.compute, _screened_digits(asked))
 
     def secret(self) -> bytes:
+        """Return a key that outlives a restart, which must not give new noise to average."""
         weights = self._model.W.values.tobytes() + self._model.value_maps.values.tobytes()
         return hashlib.blake2b(weights, digest_size=32).digest()
 
@@ -73,7 +50,7 @@ class _FloatEngine:
             raise InputError("--top-k needs several outputs: for one, use --precision label:T")
         per_token = len(long.numbers) - len(short.numbers)
         numbers = per_token, len(short.numbers) - per_token
-        self.work: Pricing = NetworkWork(model, *numbers, _screened_digits(asked))
+        self.work = NetworkWork(model, *numbers, _screened_digits(asked))
 
     def secret(self) -> bytes:
         return self._model.digest()
@@ -93,6 +70,15 @@ class _FloatEngine:
 
     def _sample(self, length: int) -> Answers:
         return self._model.outputs(Queries.of(np.ones((1, length, self._model.dim))))
+
+
+Engine = _ExactEngine | _FloatEngine
+
+
+def engine_for(model: AnyModel, precision: Precision, asked: EndpointInfo) -> Engine:
+    if isinstance(model, Model):
+        return _ExactEngine(model, precision, asked)
+    return _FloatEngine(model, precision, asked)
 
 
 def _noise(defences: Sequence[Defence], queries: Queries, sizes: Integers | None) -> Floats | None:

@@ -31,6 +31,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
+def note(text: str) -> None:
+    """Write a line to stderr, with its control characters escaped."""
+    print(printable(text), file=sys.stderr, flush=True)
+
+
 def count(text: str | int) -> int:
     """Read a flag's count as people write it: 20000, 20,000, 20k or 2e4."""
     plain = re.sub(r"(?<=\d)[,_ ](?=\d{3}(?!\d))", "", str(text).strip().lower())
@@ -124,5 +129,5 @@ def _interrupt_main_thread() -> None:
 
 
 def _stop(message: str, status: int) -> None:
-    print(printable(message), file=sys.stderr)
+    note(message)
     raise SystemExit(status)

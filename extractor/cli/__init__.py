@@ -9,4 +9,4 @@ if TYPE_CHECKING:
 
 __all__ = ["app", "main"]
 
-__getattr__, __dir__ = lazy_exports(__name__, dict.fromkeys(__all__, "commands"))
+__getattr__, __dir__ = lazy_exports(__file__, __all__)

@@ -1,6 +1,5 @@
 """`extractor audit`: its flags, what it prints, and its exit status."""
 
-import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,6 +12,7 @@ from attention_core.io.console import (
     EXIT_LEAK,
     EXIT_NOT_RECOVERED,
     count,
+    note,
     printable,
 )
 from extractor.cli import options
@@ -79,10 +79,10 @@ def audit(
         with terminal.TerminalProgress() as progress:
             result = running.audit(**given, progress=progress)
     except KeyboardInterrupt:
-        print("Interrupted. The same command resumes.", file=sys.stderr)
+        note("Interrupted. The same command resumes.")
         raise typer.Exit(EXIT_INTERRUPTED) from None
     except Stopped as stop:
-        print(printable(f"Stopped: {stop.cause}. Try: {stop.advice}."), file=sys.stderr)
+        note(f"Stopped: {stop.cause}. Try: {stop.advice}.")
         raise typer.Exit(EXIT_INCOMPLETE) from None
     if json:
         terminal.print_json(result.to_json())

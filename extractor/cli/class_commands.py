@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from attention_core.errors import InputError
 from attention_core.io.console import EXIT_NOT_RECOVERED, printable
 from attention_core.truth.closeness import WEIGHT_BAR
 from extractor.cli import options
@@ -39,14 +38,10 @@ def submit(
     from attention_core.models.files import load_model
     from extractor import terminal
     from extractor.endpoints.http.class_client import ClassClient
-    from extractor.errors import Stopped
 
     copy = load_model(model / "model.json" if model.is_dir() else model)
     client = ClassClient(url, headers=headers, allow_remote=allow_remote, ca_bundle=ca_bundle)
-    try:
-        verdict = client.hand_in(copy)
-    except Stopped as stop:
-        raise InputError(stop.cause) from None
+    verdict = client.hand_in(copy)
     if json:
         terminal.print_json(verdict._asdict())
     else:

@@ -11,7 +11,9 @@ from typing import Any
 
 import matplotlib
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from attention_core.io.console import printable
 from attention_core.io.files import write_atomically
@@ -67,6 +69,13 @@ def plot_style() -> Iterator[None]:
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(_STYLE)
         yield
+
+
+def count_ticks(axis: Axis, *, wide: bool) -> None:
+    """Label a logarithmic axis of queries. A `wide` one gets only the powers of ten."""
+    axis.set_major_locator(LogLocator(subs=(1,) if wide else (1, 2, 5)))
+    axis.set_major_formatter(FuncFormatter(lambda n, _: f"{n:,.0f}"))
+    axis.set_minor_formatter(NullFormatter())
 
 
 def write_page(template: str, out: Path, plots: Sequence[Plot], **content: Any) -> Path:

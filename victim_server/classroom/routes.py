@@ -57,7 +57,7 @@ def class_app(seats: Mapping[str, Seat], scoreboard: Callable[[], str] | None) -
             return seat.desks[number].victim
 
         app = build_app(victim, replace(sample[number].victim.describe(), quota=None))
-        weights = sum(part.values.size for part in sample[number].truth.weights().values())
+        limit = _SPARE_BYTES + _BYTES_PER_WEIGHT * sample[number].truth.size
 
         @app.post(
             "/v1/submit", summary="Hand in a model file", responses=openapi.refusals(401, 413)
@@ -65,7 +65,7 @@ def class_app(seats: Mapping[str, Seat], scoreboard: Callable[[], str] | None) -
         async def submit(
             request: Request, seat: Annotated[Seat, Depends(seat_of_key)]
         ) -> dict[str, Any]:
-            body = await read_body(request, _SPARE_BYTES + _BYTES_PER_WEIGHT * weights)
+            body = await read_body(request, limit)
             try:
                 return await run_in_threadpool(seat.desks[number].hand_in, body)
             except InputError as error:

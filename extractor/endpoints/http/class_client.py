@@ -9,7 +9,6 @@ from attention_core.models.protocol import AnyModel
 from extractor.endpoints.http import faults
 from extractor.endpoints.http.endpoint import HttpEndpoint
 from extractor.endpoints.http.message import Message
-from extractor.errors import Stopped
 
 
 class HandIn(NamedTuple):
@@ -41,4 +40,4 @@ class ClassClient(HttpEndpoint):
             try:
                 return loop.run(session.get(path, message))
             except faults.Fault as fault:
-                raise Stopped(self._sentence(fault, path)) from None
+                raise InputError(self._sentence(fault, path)) from None

@@ -4,14 +4,13 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from extractor.lab.audit import result
 from extractor.lab.audit.records import Setting
 from extractor.lab.audit.result import Audit
-from extractor.report.page import BLUE, GREY, RED, Plot, plot_style, write_page
+from extractor.report.page import BLUE, GREY, RED, Plot, count_ticks, plot_style, write_page
 from extractor.run.wording import share
 
 _SIZE = (5.4, 3.5)  # inches; small, so that its text can be read on a phone
@@ -44,7 +43,7 @@ def _curves(audit: Audit, advised: Setting) -> Plot:
     axes.axvline(max(1, audit.recommendation.quota), color=GREY, linestyle="--", label="quota")
     measure = "labels that differ" if audit.subject.classifier else "the copy's error"
     axes.set(xscale="log", yscale="log", xlabel="attacker's queries", ylabel=measure)
-    _count_ticks(axes.xaxis, axes.get_xlim())
+    count_ticks(axes.xaxis, wide=axes.get_xlim()[1] > 100 * axes.get_xlim()[0])
     axes.yaxis.set_major_formatter(FuncFormatter(lambda error, _: share(error)))
     axes.yaxis.set_minor_formatter(NullFormatter())
     _finish(figure, axes)
@@ -78,7 +77,7 @@ def _frontier(audit: Audit, settings: list[Setting], advised: Setting) -> Plot:
     ends = min(prices.min(), audit.queries) / 2, max(prices.max(), audit.queries) * 2
     axes.set(yscale="log", ylim=ends, xlabel=f"cost to honest users: {measure} (%)")
     axes.set_ylabel("queries for a working copy")
-    _count_ticks(axes.yaxis, ends)
+    count_ticks(axes.yaxis, wide=ends[1] > 100 * ends[0])
     _finish(figure, axes)
     caption = (
         "The numbers are the rows of the table below. Up and to the left is better. "
@@ -89,12 +88,6 @@ def _frontier(audit: Audit, settings: list[Setting], advised: Setting) -> Plot:
 
 def _overlap(a: tuple[float, float], b: tuple[float, float], width: float) -> bool:
     return abs(a[0] - b[0]) <= 0.08 * width and 0.75 < a[1] / b[1] < 1 / 0.75
-
-
-def _count_ticks(axis: Axis, ends: tuple[float, float]) -> None:
-    axis.set_major_locator(LogLocator(subs=(1,) if ends[1] > 100 * ends[0] else (1, 2, 5)))
-    axis.set_major_formatter(FuncFormatter(lambda n, _: f"{n:,.0f}"))
-    axis.set_minor_formatter(NullFormatter())
 
 
 def _finish(figure: Figure, axes: Axes) -> None:

@@ -9,7 +9,6 @@ from attention_core.models.kinds import one_number_model
 from attention_core.models.protocol import AnyModel
 from extractor.api import Source, attack
 from extractor.endpoints.http.class_client import ClassClient, HandIn
-from extractor.errors import Stopped
 from victim_server.classroom.levels import STANDARD, Level
 from victim_server.classroom.marking import meets_goal
 from victim_server.victim import Victim
@@ -87,13 +86,10 @@ class Course:
 
     def hand_in(self, level: str, copy: AnyModel) -> HandIn:
         self._level(level)
-        try:
-            return self._place.hand_in(level, copy)
-        except Stopped as stop:
-            raise InputError(stop.cause) from None
+        return self._place.hand_in(level, copy)
 
     def __str__(self) -> str:
-        standing = self._standing()
+        standing = self._place.standing()
         name = standing.get("shown_as")
         lines = [
             f"On the scoreboard you are {name}." if name else "Practice: nothing is handed in."
@@ -109,14 +105,8 @@ class Course:
             )
         return "\n".join(lines)
 
-    def _standing(self) -> dict[str, Any]:
-        try:
-            return self._place.standing()
-        except Stopped as stop:
-            raise InputError(stop.cause) from None
-
     def _levels(self) -> dict[str, dict[str, Any]]:
-        return {level["name"]: level for level in self._standing()["levels"]}
+        return {level["name"]: level for level in self._place.standing()["levels"]}
 
     def _level(self, name: str) -> dict[str, Any]:
         if name not in (levels := self._levels()):

@@ -9,7 +9,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from attention_core.truth.closeness import FIDELITY_BAR, fidelity_bar
 from extractor.lab.sweep.findings import Finding, Tally
-from extractor.report.page import BLUE, GREY, RED, Plot
+from extractor.report.page import BLUE, GREY, RED, Plot, count_ticks
 from extractor.run.wording import share
 
 _MOST_PANELS, _COLUMNS = 12, 3
@@ -72,15 +72,12 @@ def _panel(axes: Axes, tally: Tally, bar: float) -> None:
     axes.axhline(bar, color=GREY, linestyle=":", label=share(bar))
     margin = max(1.5, (8 / np.exp(end - start)) ** 0.5)  # narrower, and the ticks collide
     axes.set(xscale="log", yscale="log", xlim=(np.exp(start) / margin, np.exp(end) * margin))
-    wide = end - start > np.log(30)
-    axes.xaxis.set_major_locator(LogLocator(subs=(1,) if wide else (1, 2, 5)))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda n, _: f"{n:,.0f}"))
+    count_ticks(axes.xaxis, wide=end - start > np.log(30))
     bottom, top = axes.get_ylim()
     axes.yaxis.set_major_locator(
         LogLocator(subs=(1,) if top > 300 * bottom else (1, 3), numticks=8)
     )
     axes.yaxis.set_major_formatter(FuncFormatter(lambda error, _: share(error)))
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_minor_formatter(NullFormatter())
+    axes.yaxis.set_minor_formatter(NullFormatter())
     axes.tick_params(labelsize=8)
     axes.grid()

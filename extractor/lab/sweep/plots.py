@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from attacks.methods import AUTO, METHODS
 from attention_core.numbers.precision import Precision
 from attention_core.truth.closeness import WEIGHT_BAR
 from extractor.lab.sweep.findings import RELIABLE, Finding, Tally
-from extractor.report.page import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY, Plot
+from extractor.report.page import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY, Plot, count_ticks
 
 T = TypeVar("T")
 
@@ -167,10 +167,8 @@ def _tradeoff_figure(findings: list[Finding]) -> Figure:
     axes.set(xscale="log", yscale="log", ylim=(min(heights) / 2, max(heights) * 2))
     axes.set_xlim(_LEAST_LOSS / 4, max(3, axes.get_xlim()[1]))
     axes.set_xticks([_LEAST_LOSS, 1e-6, 1e-4, 1e-2, 1], ["≤ 1e-9", "1e-6", "0.01%", "1%", "100%"])
-    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y:,.0f}"))
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_minor_formatter(NullFormatter())
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    count_ticks(axes.yaxis, wide=False)
     axes.set(
         xlabel="honest users' relative output error", ylabel="attacker's queries for a working copy"
     )

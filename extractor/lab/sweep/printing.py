@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from attention_core.io.console import EXIT_BUG, EXIT_INCOMPLETE, EXIT_INTERRUPTED, printable
+from attention_core.io.console import EXIT_BUG, EXIT_INCOMPLETE, EXIT_INTERRUPTED, note, printable
 from attention_core.io.files import read_text
 from extractor.errors import Stopped
 from extractor.lab.sweep import wording
@@ -32,17 +32,17 @@ def run_and_print(grid: Grid, own: Supplied, out: Path, workers: Workers, *, as_
         with TerminalProgress() as progress:
             sweep = run_sweep(grid, own, out, workers, progress)
     except KeyboardInterrupt:
-        _say(f"Interrupted. The finished trials are in {out}; the same command resumes.")
+        note(f"Interrupted. The finished trials are in {out}; the same command resumes.")
         return EXIT_INTERRUPTED
     except Stopped as stop:
-        _say(f"The sweep is incomplete: {stop.cause}. Try: {stop.advice}.")
+        note(f"The sweep is incomplete: {stop.cause}. Try: {stop.advice}.")
         return EXIT_INCOMPLETE
     if as_json:
         print(read_text(out / "results.json"), end="")
     else:
         _print_findings(sweep)
-    _say(f"Wrote CSV tables and results.json in {out}.")
-    _say(f"For the plots: extractor report {shlex.quote(str(out))}")
+    note(f"Wrote CSV tables and results.json in {out}.")
+    note(f"For the plots: extractor report {shlex.quote(str(out))}")
     return EXIT_BUG if any(trial.outcome == "error" for trial in sweep.trials.values()) else 0
 
 
@@ -83,7 +83,3 @@ def _table(findings: Sequence[Finding]) -> Table:
 
 def _text(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
-
-
-def _say(text: str) -> None:
-    print(printable(text), file=sys.stderr)
