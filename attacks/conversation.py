@@ -43,7 +43,7 @@ class Notebook:
 
 @dataclass(frozen=True)
 class Target:
-    """All that an attack knows before it asks: the user's claims and the endpoint's limits."""
+    """A target is what an attack knows at first: the user's claims and the endpoint's limits."""
 
     dim: int
     heads: int
@@ -81,12 +81,12 @@ class Target:
     notebook: Notebook = field(default=Notebook(), compare=False)
 
     def random(self, purpose: str) -> np.random.Generator:
-        """A stream per purpose, so that the size of one round never shifts a later draw."""
+        """Make a stream for one purpose, so that one round's size never shifts a later draw."""
         return random_stream(f"attack/{purpose}", self.seed)
 
     @property
     def digits(self) -> float:
-        """How many digits of an answer of size about 1 can be trusted."""
+        """This is how many digits of an answer of size about 1 can be trusted."""
         limits = [self.precision.digits]
         if self.compute:
             limits.append(self.compute.digits - 1)
@@ -102,12 +102,12 @@ class Target:
         return self.heads * (2 * r * d - r * r + d + d * self.bias) + self.bias
 
     def capped(self, tokens: Floats) -> Floats:
-        """Each token, clipped to the range, and scaled down to the norm cap if it is above it."""
+        """Clip each token to the range, and scale it down to the norm cap if it is above it."""
         tokens = tokens.clip(*self.input_range) if self.input_range else tokens
         return capped(tokens, self.max_norm, self.norm_weights)
 
     def admissible(self, tokens: Floats) -> Floats:
-        """Tokens near these that the endpoint takes, and that the model sees unchanged."""
+        """Return tokens near these that the endpoint takes, and that the model sees unchanged."""
         tokens = self.capped(np.asarray(tokens, dtype=np.float64))
         rounding = self.input_precision or self.compute
         if rounding is None:
@@ -130,7 +130,7 @@ class Target:
 
 @dataclass(frozen=True)
 class Round:
-    """Queries to ask. The name is unique within the attack; `notes` (JSON) is stored with it.
+    """A round holds queries to ask, under a name unique in the attack. Its `notes` are stored JSON.
 
     An `optional` round is cut short to fit the budget, and `NoMoreQueries` is raised at the
     `yield` if there is no room for it. `final` promises that no other round follows.
@@ -145,7 +145,7 @@ class Round:
 
 @dataclass(frozen=True)
 class Reply:
-    """A round as it was sent, with its answers and the standard deviation of their rounding."""
+    """A reply holds a round as sent, its answers, and their rounding's standard deviation."""
 
     queries: Queries
     answers: Numbers
@@ -192,12 +192,12 @@ class AttackFailure(Exception):
 
 
 class NoMoreQueries(Exception):
-    """Raised at the `yield` of an optional round: conclude from the answers so far."""
+    """This is raised at the `yield` of an optional round: conclude from the answers so far."""
 
 
 @dataclass(frozen=True)
 class Recovery:
-    """An attack's model, and its own estimate of how wrong that may be.
+    """A recovery holds an attack's model, and its own estimate of how wrong that may be.
 
     `error` is the likely largest error of any weight. Verification holds the copy to it.
     """

@@ -88,7 +88,7 @@ def attack(target: Target) -> Conversation:
 
 
 def plan(target: Target) -> Round:
-    """The fixed queries [q + u, q, ..., q], and the one-token baselines."""
+    """Choose the fixed queries [q + u, q, ..., q], and the one-token baselines."""
     if target.bias:
         raise InputError("`paper` assumes a model without biases: use --method auto, lean or fit")
     accuracy.check_length(target)
@@ -189,7 +189,7 @@ def match(decoded: Decoded) -> Matched:
 
 
 def reconstruct(matched: Matched) -> Recovery:
-    """v_h = U^-1 c_h and W_h = U^-1 S_h Q^-T. The model is the result's `model`."""
+    """Compute v_h = U^-1 c_h and W_h = U^-1 S_h Q^-T. The model is the result's `model`."""
     with working_bits(accuracy.working_precision(matched._target)):
         return weights_from(matched._measurements, matched._target, matched.diagnostics)
 

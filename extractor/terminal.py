@@ -68,7 +68,7 @@ def print_json(record: dict[str, Any]) -> None:
 
 
 def print_result(result: Result, run: Path | None = None) -> None:
-    """With `run`, it also says where the model was saved."""
+    """Print how a run ended. With `run`, also say where the model was saved."""
     model = result.model
     shape = f": {model.kind}, d = {model.dim}" if model else ""
     if model and model.heads is not None:

@@ -34,7 +34,7 @@ _LARGE_BODIES_AT_ONCE = 3  # the others wait unread, which bounds the memory
 
 
 def create_app(victim: Victim) -> FastAPI:
-    """The FastAPI app that serves one victim to everybody."""
+    """Build the FastAPI app that serves one victim to everybody."""
 
     async def the_victim() -> Victim:
         return victim
@@ -43,7 +43,7 @@ def create_app(victim: Victim) -> FastAPI:
 
 
 def build_app(choose_victim: Callable[..., Awaitable[Victim]], settings: EndpointInfo) -> FastAPI:
-    """`choose_victim` is a FastAPI dependency. All its victims have the same `settings`."""
+    """Build an app whose dependency `choose_victim` picks among victims of equal `settings`."""
     app = FastAPI(
         title="Attention victim",
         description="A model that answers queries and keeps its weights secret.",

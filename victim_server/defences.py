@@ -44,11 +44,11 @@ class Defence:
         """Record that `count` queries were accepted."""
 
     def noise(self, queries: Queries, sizes: Integers | None = None) -> Floats | None:
-        """What to add to the true outputs. An array answer has `sizes[n]` numbers."""
+        """Return what to add to the true outputs. An array answer has `sizes[n]` numbers."""
         return None
 
     def reveal(self, rows: Floats) -> Floats:
-        """What to show of a network's vectors, after the noise and before the rounding."""
+        """Return what to show of a network's vectors, after the noise and before the rounding."""
         return rows
 
 

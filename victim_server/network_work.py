@@ -26,7 +26,7 @@ class NetworkWork:
         self._screened_digits = screened_digits
 
     def schedule(self, queries: Queries) -> Schedule:
-        """Refuses with 413 if a smaller batch would do, and with 422 if not."""
+        """Cut a request into steps. Refuse with 413 if a smaller batch would do, else with 422."""
         costs = self._sequence + queries.lengths * (self._token + self._pair * queries.lengths)
         if costs.max() > MAX_SEQUENCE_WORK:
             raise Refusal(

@@ -13,7 +13,7 @@ from attention_core.errors import InputError, excerpt
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Port 0 picks a free one."""
+    """Open a listening socket. Port 0 picks a free one."""
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
     except (OSError, UnicodeError):

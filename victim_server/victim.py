@@ -24,7 +24,7 @@ DEFAULT_PRECISION = "digits:180"
 
 
 class Victim:
-    """Answers queries about `model`. The arguments are the flags of `victim-server serve`.
+    """A victim answers queries about `model`. It takes the flags of `victim-server serve`.
 
     `seed` fixes the noise, for experiments; without it the noise is as secret as the weights.
     """
@@ -62,7 +62,7 @@ class Victim:
         return self._model.dim
 
     def describe(self) -> EndpointInfo:
-        """What `/v1/info` says."""
+        """Return what `/v1/info` says: the dimension, the precision and the defences."""
         engine = self._engine
         stated: dict[str, Any] = {"precision": str(engine.precision), "compute": engine.compute}
         for defence in self._defences:
@@ -71,7 +71,7 @@ class Victim:
         return EndpointInfo(dim=self._model.dim, **stated)
 
     def answer(self, sequences: Queries | Iterable[Any]) -> Numbers | Answers:
-        """One rounded answer per sequence: a number, or from a layer an array.
+        """Give one rounded answer per sequence: a number, or from a layer an array.
 
         Raises `Refusal` where the server would send a 4xx.
         """
@@ -83,7 +83,7 @@ class Victim:
         return answers if answers.shape else answers.numbers
 
     def answer_in_steps(self, queries: Queries) -> Steps[list[Any]]:
-        """`answer` for the server: within the limit on work, and as text for the wire."""
+        """Answer for the server: within the limit on work, and as text for the wire."""
         outputs: list[Any] = []
 
         def write(answers: Answers) -> None:

@@ -99,7 +99,7 @@ class WorkModel:
         self._screened_digits = screened_digits
 
     def schedule(self, queries: Queries) -> Schedule:
-        """Refuses with 413 if a smaller batch would do, and with 422 if not."""
+        """Cut a request into steps. Refuse with 413 if a smaller batch would do, else with 422."""
         span = self._span(queries)
         work, step = screening(queries, self._screened_digits, span)
         prices = self._prices(span)

@@ -18,7 +18,7 @@ from attention_core.numbers.decimals import Floats, Integers, Numbers
 
 @dataclass(frozen=True, eq=False)
 class Answers:
-    """`answers[n]` is one answer as `Numbers`, and `values` all of them as one array."""
+    """A batch of answers gives `answers[n]` as `Numbers`, and all as one array in `values`."""
 
     numbers: Numbers
     offsets: Integers
@@ -26,7 +26,7 @@ class Answers:
 
     @classmethod
     def of(cls, source: "Answers | Numbers") -> "Answers":
-        """`Numbers` have one answer along their first axis."""
+        """Build a batch from `Numbers` that have one answer along their first axis."""
         if isinstance(source, Answers):
             return source
         if len(source.shape) == 1:
@@ -36,7 +36,7 @@ class Answers:
 
     @classmethod
     def from_texts(cls, texts: Sequence[str]) -> "Answers":
-        """The inverse of `texts`."""
+        """Read back the strings that `texts` wrote."""
         numbers = Numbers.from_text(",".join(texts).split(",") if texts else [])
         if len(numbers) == len(texts):
             return cls.of(numbers)
@@ -70,7 +70,7 @@ class Answers:
 
     @property
     def are_single(self) -> bool:
-        """Whether each answer is one number."""
+        """This says whether each answer is one number."""
         return len(self.numbers) == len(self)
 
     @property
@@ -83,7 +83,7 @@ class Answers:
         return [answer.values for answer in self]
 
     def rows(self) -> Floats:
-        """Every vector of every answer. Without a model's shape, an answer is one vector."""
+        """Stack every vector of every answer. Without a model's shape, an answer is one vector."""
         width = self.shape[-1] if len(self.shape) > 1 else int(np.gcd.reduce(self.sizes))
         return self.numbers.values.reshape(-1, width)
 
@@ -97,14 +97,14 @@ class Answers:
         return replace(self, numbers=self.numbers[entries], offsets=offsets_of(sizes))
 
     def texts(self) -> list[str]:
-        """One string per answer, with commas between its numbers."""
+        """Write one string per answer, with commas between its numbers."""
         texts: list[str] = self.numbers.strings().tolist()
         if self.are_single:
             return texts
         return [",".join(texts[start:end]) for start, end in pairwise(self.offsets.tolist())]
 
     def nested(self, entries: Sequence[Any]) -> list[Any]:
-        """`entries`, one for each number, as nested lists in the answers' shape."""
+        """Arrange `entries`, one for each number, as nested lists in the answers' shape."""
         if not self.shape:
             return list(entries)
         cells = np.array(entries, dtype=object)

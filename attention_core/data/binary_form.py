@@ -26,7 +26,7 @@ ANSWERS = {"outputs": (_FLOATS, 1), "sizes": (_INTEGERS, 1)}
 
 
 def narrowed(values: Floats) -> NDArray[Any]:
-    """As float32, if that loses nothing."""
+    """Convert the values to float32, if that loses nothing."""
     with np.errstate(over="ignore"):
         narrow = values.astype(np.float32)
     return narrow if np.array_equal(narrow, values) else np.ascontiguousarray(values)
@@ -44,7 +44,7 @@ def pack_answers(answers: Answers) -> bytes:
 
 
 def unpack(body: bytes, form: dict[str, tuple[dict[str, str], int]]) -> list[NDArray[Any]]:
-    """The tensors of `QUERIES` or `ANSWERS`, in that order. Their values are not checked."""
+    """Read the tensors of `QUERIES` or `ANSWERS`, in that order. Their values are not checked."""
     if int.from_bytes(body[:8], "little") > _LONGEST_HEADER:
         raise InputError(f"it does not start with a header of at most {_LONGEST_HEADER} bytes")
     try:

@@ -25,7 +25,7 @@ _SAVE = "np.save for one array, or np.savez(file, *sequences) for sequences of s
 
 
 def read_inputs(source: Any) -> Queries:
-    """An error names the file, the place in it and the cause."""
+    """Read the user's inputs. An error names the file, the place in it and the cause."""
     if isinstance(source, Queries):
         return source
     is_file = isinstance(source, str | Path)

@@ -27,7 +27,7 @@ def pool_size(numbers_per_sequence: Any) -> int:
 
 
 def within_caps(inputs: Queries, max_norm: float | None, max_length: int | None) -> Queries:
-    """As an honest user obeys the caps: scale a long token down, and keep the last tokens."""
+    """Obey the caps as an honest user would: scale long tokens down, and keep the last ones."""
     if max_length:
         from_end = np.repeat(inputs.offsets[1:], inputs.lengths) - np.arange(len(inputs.indices))
         lengths = np.minimum(inputs.lengths, max_length)

@@ -18,7 +18,7 @@ from attention_core.numbers.decimals import Floats, Integers, Numbers
 
 @dataclass(frozen=True, eq=False)
 class Queries:
-    """Token sequences to ask about. Build them with `Queries.of`."""
+    """A batch of queries holds the token sequences to ask about. Build one with `Queries.of`."""
 
     tokens: Numbers
     indices: Integers
@@ -26,7 +26,7 @@ class Queries:
 
     @classmethod
     def of(cls, sequences: Iterable[Any]) -> "Queries":
-        """From sequences of vectors: nested lists or arrays, of any lengths."""
+        """Build a batch from sequences of vectors: nested lists or arrays, of any lengths."""
         parts = [Numbers.of(sequence) for sequence in sequences]
         if not parts or any(len(part.shape) != 2 or 0 in part.shape for part in parts):
             raise InputError("queries must be a list of sequences, each a list of vectors")
@@ -43,7 +43,7 @@ class Queries:
     def two_token(
         cls, tokens: Numbers, first: ArrayLike, last: ArrayLike, k: ArrayLike, m: ArrayLike
     ) -> "Queries":
-        """For each entry, k copies of token `first` and then m copies of token `last`."""
+        """Build sequences of k copies of token `first` and then m copies of token `last`."""
         first, last, k, m = np.broadcast_arrays(first, last, k, m)
         runs = np.stack([k, m], axis=-1).ravel()
         indices = np.repeat(np.stack([first, last], axis=-1).ravel(), runs)
@@ -74,7 +74,7 @@ class Queries:
 
     @property
     def last(self) -> Integers:
-        """Each sequence's last token, as an index."""
+        """This holds the index of each sequence's last token."""
         return self.indices[self.offsets[1:] - 1]
 
     def index_lists(self) -> list[list[int]]:
@@ -82,24 +82,24 @@ class Queries:
         return [flat[start:end] for start, end in pairwise(self.offsets.tolist())]
 
     def arrays(self) -> list[Floats]:
-        """Each sequence as a (length, dim) array of doubles."""
+        """Return each sequence as a (length, dim) array of doubles."""
         return np.split(self.tokens.values[self.indices], self.offsets[1:-1])
 
     def by_length(self) -> Iterator[tuple[Integers, Floats]]:
-        """For each length, the positions of its sequences, and those as (count, length, dim)."""
+        """Group the sequences by length: their positions, and a (count, length, dim) array."""
         for length in np.unique(self.lengths):
             positions = np.flatnonzero(self.lengths == length)
             entries = self.offsets[positions, None] + np.arange(length)
             yield positions, self.tokens.values[self.indices[entries]]
 
     def take(self, positions: ArrayLike) -> "Queries":
-        """The chosen sequences, with a table of only the tokens that they use."""
+        """Return the chosen sequences, with a table of only the tokens that they use."""
         entries, lengths = gathered(self.offsets, positions)
         used, indices = np.unique(self.indices[entries], return_inverse=True)
         return Queries.from_lengths(self.tokens[used], indices, lengths)
 
     def spans(self, max_tokens: int, max_sequences: int | None = None) -> list[range]:
-        """Cut into runs of sequences of at most `max_tokens` in total length, or one sequence."""
+        """Cut the batch into runs of at most `max_tokens` in total length, or of one sequence."""
         spans, start = [], 0
         while start < len(self):
             end = int(np.searchsorted(self.offsets, self.offsets[start] + max_tokens, "right")) - 1
@@ -114,7 +114,7 @@ def offsets_of(lengths: ArrayLike) -> Integers:
 
 
 def gathered(offsets: Integers, positions: ArrayLike) -> tuple[Integers, Integers]:
-    """Where the chosen rows of a ragged array have their entries, and how many each has."""
+    """Find the entries of the chosen rows of a ragged array, and count those of each row."""
     chosen = np.asarray(positions, dtype=np.int64)
     starts = offsets[chosen]
     lengths = offsets[chosen + 1] - starts
@@ -123,7 +123,7 @@ def gathered(offsets: Integers, positions: ArrayLike) -> tuple[Integers, Integer
 
 
 def capped(tokens: Floats, max_norm: float | None, weights: Floats | None = None) -> Floats:
-    """Each token, scaled down if its norm, with the features weighted, is above the cap."""
+    """Scale down each token whose norm, with the features weighted, is above the cap."""
     if max_norm is None:
         return np.array(tokens)
     norms = np.linalg.norm(tokens if weights is None else tokens * weights, axis=-1, keepdims=True)

@@ -76,7 +76,7 @@ class ExactModel(ABC):
         noise: Floats | None = None,
         on_near_tie: Callable[[], None] | None = None,
     ) -> list[str]:
-        """Each true output, plus its `noise`, rounded to `precision`.
+        """Round each true output, plus its `noise`, to `precision`.
 
         `on_near_tie` is called before each answer that needs the slow path. It may raise.
         """
@@ -169,7 +169,7 @@ def _odds(seen: Projections, last: int) -> Odds:
 
 
 def total(rows: dict[int, list[Any]], counts: Counter[int]) -> list[Any]:
-    """Per head, the sum of a row for each token of the sequence."""
+    """Add up, per head, the rows of a sequence's tokens."""
     whole: list[Any] | None = None
     for token, n in counts.items():
         row = rows[token] if n == 1 else [x * n for x in rows[token]]

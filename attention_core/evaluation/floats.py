@@ -58,19 +58,19 @@ class FloatModel(ABC):
         return rms(self._value_norms) / float(self._width**0.5)
 
     def outputs(self, queries: Queries) -> Floats:
-        """One output per query; not finite where the arithmetic overflowed."""
+        """Compute one output per query. It is not finite where the arithmetic overflowed."""
         return self._in_chunks(self._outputs, queries)
 
     def pooled(self, queries: Queries) -> Floats:
-        """The heads' averages z_h of the tokens, as (queries, H, d)."""
+        """Compute the heads' averages z_h of the tokens, as (queries, H, d)."""
         return self._in_chunks(self._pooled, queries)
 
     def attention_weights(self, queries: Queries) -> Floats:
-        """alpha for each entry of `queries.indices`, as (entries, H)."""
+        """Compute alpha for each entry of `queries.indices`, as (entries, H)."""
         return self._in_chunks(self._softmax, queries)
 
     def error_bound(self, queries: Queries) -> Floats:
-        """How far `outputs` in float64 can be from the exact value."""
+        """Bound how far `outputs` in float64 can be from the exact value."""
         with np.errstate(all="ignore"):
             values, scores = self._bounds(queries)
             roundings = queries.lengths[:, None] + self._dim + self._heads + self._width + 16

@@ -50,17 +50,17 @@ class Model(AnyModel):
 
     @property
     def width(self) -> int | None:
-        """The number of neurons, if it has any."""
+        """This is the number of neurons, if it has any."""
         return None
 
     @property
     @abstractmethod
     def value_maps(self) -> Numbers:
-        """What each head passes on of a token, as (H, d, M)."""
+        """This is what each head passes on of a token, as (H, d, M)."""
 
     @property
     def unique_values(self) -> Numbers | None:
-        """The value weights, (H, d), if the function fixes them. Only those can be compared."""
+        """These are the value weights, (H, d), if the function fixes them; otherwise None."""
         return None
 
     @property

@@ -30,7 +30,7 @@ def names_a_module(source: Any) -> bool:
 
 
 def built_module(source: Code) -> "torch.nn.Module":
-    """A private copy of the module, in float32 on the CPU, with dropout off."""
+    """Build a private copy of the module, in float32 on the CPU, with dropout off."""
     require_torch("a module of your own")
     import torch
 
@@ -65,14 +65,14 @@ def _function_in_file(source: str) -> Any:
 
 
 def fingerprint_of(module: "torch.nn.Module") -> str:
-    """It tells two architectures apart, and shows nothing of the weights."""
+    """Describe a module so that two architectures differ, and nothing shows of the weights."""
     shapes = [(name, tuple(tensor.shape)) for name, tensor in module.named_parameters()]
     digest = hashlib.sha256(repr(shapes).encode()).hexdigest()[:12]
     return f"a module with {sum(p.numel() for p in module.parameters()):,} weights ({digest})"
 
 
 def intake_of(module: "torch.nn.Module", dim: int | None = None) -> Intake:
-    """Found by trying the sizes that the module's own tensors have."""
+    """Find the shapes that a module takes, by trying the sizes that its own tensors have."""
     sizes = [n for tensor in module.state_dict().values() for n in reversed(tensor.shape)]
     lengths = sorted({*range(1, _LONGEST_TRIED + 1), *(n for n in sizes if n <= 512)})
     for tried in [dim] if dim else dict.fromkeys(n for n in sizes if n > 1):

@@ -16,7 +16,7 @@ _FACTOR_PLACES = 7  # a product of two such factors still fits a double, so the 
 
 
 def random_stream(purpose: str, seed: int | None) -> np.random.Generator:
-    """A generator of its own for each purpose: an attack's seed never replays a model's draws."""
+    """Make a generator for one purpose, so that an attack's seed never replays a model's draws."""
     if seed is not None and seed < 0:
         raise InputError(f"the seed must be 0 or more, not {seed}")
     key = zlib.crc32(purpose.encode())
@@ -32,7 +32,7 @@ def random_model(
     bias: bool = False,
     seed: int | None = None,
 ) -> Model:
-    """Entries of W, v, A and b are N(0, 1/dim), and those of w N(0, 1/ffn).
+    """Draw a random model. Entries of W, v, A and b are N(0, 1/dim), and of w N(0, 1/ffn).
 
     `ffn` makes it a Transformer of that width. Without a seed, the model is secret.
     """
@@ -65,7 +65,7 @@ def random_model(
 
 
 def random_layer(architecture: Architecture, seed: int | None = None) -> LayerModel:
-    """Each matrix keeps the size of its inputs. Gains are near 1, and biases near 0."""
+    """Draw a layer whose matrices keep their inputs' size, with gains near 1 and biases near 0."""
     rng, tensors = random_stream("model", seed), {}
     for name, shape in architecture.shapes().items():
         if len(shape) == 2:

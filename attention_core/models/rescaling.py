@@ -9,7 +9,7 @@ from attention_core.numbers.decimals import Floats
 
 
 def rescaled(model: Model, units: Floats) -> Model:
-    """The same function of tokens that are divided by `units`, which are powers of two."""
+    """Return the same function of tokens that are divided by `units`, which are powers of two."""
     if (units == 1).all():
         return model
     shapes = {**model.layout.per_head, **model.layout.shared}
@@ -23,7 +23,7 @@ def rescaled(model: Model, units: Floats) -> Model:
 
 
 def shifted(model: Model, change: Mapping[str, Floats], times: float) -> Model:
-    """In doubles: the weights plus `times` their change. A name that is left out stays."""
+    """Add `times` the `change` to the weights, in doubles. A name that is left out stays."""
     names = [*model.layout.per_head, *model.layout.shared]
     moved = {
         name: getattr(model, name).values + times * np.asarray(change.get(name, 0), np.float64)

@@ -43,7 +43,7 @@ class Evaluator:
         noise: Floats | None = None,
         on_near_tie: Callable[[], None] | None = None,
     ) -> Numbers:
-        """Each output, plus its `noise`, rounded once. See `ExactModel.rounded` for the hook."""
+        """Round each output, plus its `noise`, once. See `ExactModel.rounded` for the hook."""
         shift = np.zeros(len(queries)) if noise is None else noise
         if not len(queries):
             return Numbers(shift)
@@ -67,14 +67,14 @@ class Evaluator:
 
 
 def rounded_outputs(outputs: Answers, precision: Precision) -> Answers:
-    """A network's outputs, which were computed in floats."""
+    """Round outputs that were computed in floats, and refuse any that overflowed."""
     if not np.isfinite(outputs.numbers.values).all():
         raise Refusal("overflow", "the arithmetic overflows on these tokens")
     return replace(outputs, numbers=precision.round_numbers(outputs.numbers, binary=True))
 
 
 def within_float64(precision: Precision) -> Precision:
-    """A network has no more digits than a double, and must not seem to."""
+    """Limit a precision to float64, since a network has no more digits than that."""
     return min(precision, Precision.parse("float64"), key=lambda format: format.digits)
 
 

@@ -34,17 +34,17 @@ def working_bits(bits: int) -> Iterator[None]:
 
 
 def to_balls(numbers: Numbers) -> list[Any]:
-    """The numbers, flattened, at the working precision."""
+    """Convert the numbers to a flat list of balls, at the working precision."""
     return list(map(arb, numbers.strings().ravel().tolist()))
 
 
 def from_balls(balls: list[Any], digits: int) -> Numbers:
-    """The midpoints, cut to `digits` significant digits."""
+    """Return the balls' midpoints, cut to `digits` significant digits."""
     return Numbers.parse([_midpoint_text(ball, digits) for ball in balls])
 
 
 def to_decimal(ball: Any) -> Decimal:
-    """A few digits of a figure that may be too small for a double."""
+    """Keep a few digits of a figure that may be too small for a double."""
     return Decimal(_midpoint_text(ball, 6)) if ball.is_finite() else Decimal("Infinity")
 
 

@@ -59,7 +59,7 @@ def check_number(value: object) -> str:
 
 
 def unit_rows(rows: Floats) -> Floats:
-    """Each row at length 1. A row of zeros stays as it is."""
+    """Scale each row to length 1. A row of zeros stays as it is."""
     lengths = np.linalg.norm(rows, axis=1, keepdims=True)
     return np.asarray(rows / (lengths + np.finfo(lengths.dtype).tiny))
 
@@ -79,7 +79,7 @@ def row_norm(rows: Floats) -> float:
 
 @dataclass(frozen=True, eq=False)
 class Numbers:
-    """An array of exact decimals. `values` holds the nearest doubles."""
+    """This array holds exact decimals. `values` has the nearest doubles."""
 
     values: Floats
     text: NDArray[np.object_] | None = None
@@ -123,7 +123,7 @@ class Numbers:
 
     @classmethod
     def from_scaled(cls, integers: NDArray[Any], exponent: int) -> "Numbers":
-        """The numbers `integers * 10^exponent`."""
+        """Build the numbers `integers * 10^exponent`."""
         if abs(exponent) <= 22 and np.abs(integers).max(initial=0) < 10**_DIGITS_IN_A_DOUBLE:
             whole, power = integers.astype(np.float64), float(10 ** abs(exponent))
             return cls(whole * power if exponent >= 0 else whole / power)
@@ -160,7 +160,7 @@ class Numbers:
         return self._like(list(map(EXACT.subtract, self.decimals(), other.decimals())))
 
     def times(self, factors: Floats, *, exactly: bool) -> "Numbers":
-        """By factors that broadcast: to every digit, or in doubles."""
+        """Multiply by factors that broadcast, either to every digit or in doubles."""
         if not exactly:
             return Numbers(np.asarray(self.values * factors))
         spread = map(Decimal, np.broadcast_to(factors, self.shape).ravel().tolist())
@@ -175,21 +175,21 @@ class Numbers:
         return Numbers(self.values.transpose(axes), text)
 
     def strings(self) -> NDArray[np.object_]:
-        """The decimal text, in the same shape."""
+        """Return the decimal text, in the same shape."""
         if self.text is not None:
             return self.text
         texts = list(map(repr, self.values.ravel().tolist()))
         return np.array(texts, dtype=object).reshape(self.shape)
 
     def decimals(self) -> list[Decimal]:
-        """The exact values, flattened."""
+        """Return the exact values as a flat list."""
         return list(map(Decimal, self.strings().ravel().tolist()))
 
     def is_zero(self) -> bool:
         return not self.values.any() and (self.text is None or not any(self.decimals()))
 
     def to_mpmath(self) -> Any:
-        """Nested lists of mpmath numbers that carry every digit, however low `mp.dps` is."""
+        """Return nested lists of mpmath numbers with every digit, however low `mp.dps` is."""
         import mpmath
 
         texts = self.strings().ravel().tolist()
@@ -198,7 +198,7 @@ class Numbers:
         return np.array(numbers, dtype=object).reshape(self.shape).tolist()
 
     def scaled_integers(self) -> tuple[NDArray[Any], int]:
-        """Integers and `places` such that the numbers are exactly `integers / 10^places`."""
+        """Return integers and `places` such that the numbers are `integers / 10^places`."""
         if self.text is None:
             largest = float(np.abs(self.values).max(initial=0.0))
             for places in range(0, 22, 3):

@@ -24,7 +24,7 @@ def linked(scores: NDArray[np.floating], link: str) -> NDArray[np.floating]:
 
 
 def apparent_link(rows: Floats, k: int | None = None) -> str:
-    """The link that vectors of outputs seem to have passed through, if `k` of each are shown."""
+    """Guess the link that vectors of outputs have passed through, if `k` of each are shown."""
     width = rows.shape[1]
     for link, p in (
         ("softmax", rows),
@@ -38,7 +38,7 @@ def apparent_link(rows: Floats, k: int | None = None) -> str:
 
 
 def apparent_top_k(rows: Floats) -> int | None:
-    """Rounding makes zeros too, but not the same number of them in nearly every row."""
+    """Guess k from the zeros. Rounding makes some too, but not as many in nearly every row."""
     shown = np.count_nonzero(rows, axis=1)
     k = int(shown.max())
     if k == 1 and not np.isin(rows, (0, 1)).all():
@@ -47,7 +47,7 @@ def apparent_top_k(rows: Floats) -> int | None:
 
 
 def as_vectors(values: Floats, shape: tuple[int, ...]) -> Floats | None:
-    """Flat answers in a model's shape, or None. A class's number stands for a one-hot vector."""
+    """Give flat answers a model's shape, or return None. A class's number becomes one-hot."""
     if values.size == math.prod(shape):
         return values.reshape(shape)
     classes = np.arange(shape[-1])
@@ -57,7 +57,7 @@ def as_vectors(values: Floats, shape: tuple[int, ...]) -> Floats | None:
 
 
 def top_k(rows: Floats, k: int) -> Floats:
-    """Zero for all but the k largest of each row. For k = 1 that one is 1: the label alone."""
+    """Zero all but the k largest of each row. For k = 1 that one becomes 1: the label alone."""
     ranks = np.argsort(np.argsort(-rows, axis=1, kind="stable"), axis=1)
     return np.where(ranks < k, rows if k > 1 else 1.0, 0.0)
 

@@ -41,7 +41,7 @@ _POWERS_OF_TEN = np.array([float(10**k) for k in range(23)])  # all that a doubl
 
 @dataclass(frozen=True)
 class Precision:
-    """`digits:N`, `decimals:N`, `float64`, `float32`, `float16`, `bfloat16` or `label:T`."""
+    """A precision is a format to round to: `digits:N`, `decimals:N`, a float type or `label:T`."""
 
     kind: Literal["digits", "decimals", "float", "label"]
     argument: str
@@ -79,18 +79,18 @@ class Precision:
 
     @property
     def digits(self) -> float:
-        """How many decimal digits an answer of size about 1 carries."""
+        """This is how many decimal digits an answer of size about 1 carries."""
         if self.kind == "float":
             return _BINARY[self.argument][0] * math.log10(2)
         return 0.0 if self.kind == "label" else float(self.argument)
 
     @property
     def threshold(self) -> float:
-        """The T of `label:T`."""
+        """This is the T of `label:T`."""
         return float(self.argument)
 
     def step(self, values: Floats) -> Floats:
-        """The gap between neighbouring numbers of this format, at each value."""
+        """Return the gap between neighbouring numbers of this format, at each value."""
         if self.kind == "float":
             bits, lowest, _ = _BINARY[self.argument]
             exponent = np.where(values == 0, lowest, np.frexp(values)[1] - 1)
@@ -157,7 +157,7 @@ class Precision:
         return Numbers(rounded, text)
 
     def render(self, answers: Numbers) -> list[str]:
-        """The text of rounded answers on the wire, the same however they were computed."""
+        """Write rounded answers as text for the wire, the same however they were computed."""
         if self.kind == "float":
             return list(map(repr, answers.values.tolist()))
         if self.kind == "label":

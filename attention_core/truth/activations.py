@@ -33,13 +33,13 @@ class ActivationErrors:
 
 
 def sequences_for_activations(dim: int) -> Floats:
-    """Enough tokens that no two different neurons agree on all of them."""
+    """Draw enough tokens that no two different neurons agree on all of them."""
     count = max(_SEQUENCES, 2 * dim // _LENGTH)
     return random_stream("insides", 0).normal(size=(count, _LENGTH, dim))
 
 
 def activation_errors(first: Activations, second: Activations) -> ActivationErrors:
-    """Both need the same numbers of heads and of neurons."""
+    """Match two layers' heads and neurons, equal in number, and measure their differences."""
     a, b = _row_per_head(first), _row_per_head(second)
     gaps = np.array([np.linalg.norm(b - head, axis=1) / np.linalg.norm(head) for head in a])
     heads, order = linear_sum_assignment(gaps)
@@ -48,7 +48,7 @@ def activation_errors(first: Activations, second: Activations) -> ActivationErro
 
 
 def least_gap(activations: Activations) -> float:
-    """Between any two of a layer's own heads, or neurons, on the scale of `activation_errors`."""
+    """Measure the least `activation_errors` between two of a layer's own heads or neurons."""
     heads = _row_per_head(activations)
     gaps = pdist(heads) / np.linalg.norm(heads, axis=1).max()
     if activations.neurons.shape[-1] > 1:

@@ -16,7 +16,7 @@ _USUAL_SIZES = (0.5, 2.0)  # the papers' random models have size 1, give or take
 
 
 def relative(error: Decimal | float, size: Decimal | float) -> Decimal:
-    """`error` as a share of the weights' `size`.
+    """Return `error` as a share of the weights' `size`.
 
     Weights that are zero, to within a negligible error, have no ratio to speak of: it is 0.
     """
@@ -27,7 +27,7 @@ def relative(error: Decimal | float, size: Decimal | float) -> Decimal:
 
 
 def unit_free(error: Decimal | float, size: float) -> Decimal:
-    """The largest error of a weight, as if the weights had the size of the papers' models.
+    """Scale a weight's largest error as if the weights had the size of the papers' models.
 
     `size` is the typical norm of a row of W, or of a head's v. So a model that answers in
     millions is held to the same standard as one that answers in ones.
@@ -36,20 +36,20 @@ def unit_free(error: Decimal | float, size: float) -> Decimal:
 
 
 def size_of_scores(W: float, b: float) -> float:
-    """From the sizes of W and of b. A head may have a W of 0 and attend by its b alone."""
+    """Combine the sizes of W and of b. A head may have a W of 0 and attend by its b alone."""
     return max(W, min(1.0, b))
 
 
 def shortfall(error: Decimal | float, margin: float = 1.0, bar: float = WEIGHT_BAR) -> float:
-    """By what factor an error, which may be `margin` times larger than it seems, must fall."""
+    """Say by what factor an error, which may be `margin` times what it seems, must fall."""
     return float(min(Decimal(error) * Decimal(margin) / Decimal(repr(bar)), Decimal("1e12")))
 
 
 def fidelity_bar(service_error: float | None, asked: float | None = None) -> float:
-    """A copy within this error is as good as the service. Labels have no `service_error`."""
+    """Return the error within which a copy is as good as a service with `service_error`."""
     return max(asked or FIDELITY_BAR, service_error or 0.0)
 
 
 def is_working_copy(error: float, bar: float) -> bool:
-    """However noisy the service, a copy must also know something: the mean alone has error 1."""
+    """Say whether a copy meets the bar, and also beats the mean, whose error is 1."""
     return error <= min(bar, KNOWS_SOMETHING)

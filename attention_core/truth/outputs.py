@@ -18,7 +18,7 @@ def served_error(wanted: Floats, seen: Floats, precision: Precision, noise: floa
 
 
 def as_share(error: float, spread: float) -> float:
-    """Of outputs that do not vary, any error is the whole."""
+    """Divide an error by the outputs' spread. If they do not vary, any error counts as 1."""
     return min(error / spread, 1e99) if spread else float(error > 0)
 
 
@@ -28,14 +28,14 @@ def spread_of(rows: Floats) -> float:
 
 
 def labels_of(rows: Floats, precision: Precision, k: int | None) -> Floats | None:
-    """What an endpoint that gives only labels would say; None for any other endpoint."""
+    """Return the labels that an endpoint would give for `rows`, or None if it gives scores."""
     if precision.kind == "label":
         return np.asarray((top_k(rows, k) if k else rows) > precision.threshold, dtype=np.float64)
     return top_k(rows, 1) if k == 1 else None
 
 
 def served(rows: Floats, precision: Precision, noise: float, k: int | None) -> Floats:
-    """Outputs as an endpoint with these defences would give them."""
+    """Return the outputs as an endpoint with these defences would give them."""
     rows = rows + noise * np.random.default_rng(0).normal(size=rows.shape)
     rows = top_k(rows, k) if k else rows
     steps = np.maximum(precision.step(rows), 1e-16 * np.abs(rows) + 1e-300)

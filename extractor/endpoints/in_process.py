@@ -47,7 +47,7 @@ class VictimEndpoint(Endpoint):
 
 
 class CallableEndpoint(Endpoint):
-    """A function from a (length, dim) float64 array to a number or an array.
+    """This endpoint calls a function from a (length, dim) float64 array to a number or array.
 
     With `batched`, it takes (count, length, dim) and returns `count` answers.
     """

@@ -52,18 +52,18 @@ class Endpoint(ABC):
 
     @abstractmethod
     def describe(self) -> EndpointInfo:
-        """What it says of itself, which may be nothing."""
+        """Return what the endpoint says of itself, which may be nothing."""
 
     @abstractmethod
     def ask(self, queries: Queries, account: Account) -> None:
         """Get every query answered, in any order."""
 
     def is_a_stranger(self, info: EndpointInfo) -> bool:
-        """Whether a first contact must find out what it takes. `info` has the user's flags."""
+        """Say whether a first contact must find out what it takes, given the flags in `info`."""
         return False
 
     def record(self) -> dict[str, Any] | None:
-        """What `run.json` needs to reach it again, if that is possible. Never a secret."""
+        """Return what `run.json` needs to reach it again, or None. That is never a secret."""
         return None
 
     def close(self) -> None:  # noqa: B027

@@ -4,7 +4,7 @@ import ipaddress
 
 
 def is_loopback(host: str) -> bool:
-    """Names are never looked up: a lookup is traffic, and its answer can change."""
+    """Say whether a host is this machine, without a lookup: that is traffic, and can change."""
     try:
         address = ipaddress.ip_address(host)
     except ValueError:

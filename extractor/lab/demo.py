@@ -96,7 +96,7 @@ ACTS = (
 def run_demo(
     out: Path | None, *, seed: int, step: bool, url: str | None, max_heads: int, allow_remote: bool
 ) -> int:
-    """Returns the exit status."""
+    """Play the demo's acts, and return the exit status."""
     demo = _Demo(new_folder(out), seed, step)
     if url is None:
         return demo.play(random_model(_DIM, _HEADS, seed=seed), ACTS)
@@ -123,7 +123,7 @@ class _Demo:
         self._numbers = count(1)
 
     def attack_running(self, endpoint: HttpEndpoint, max_heads: int) -> Result:
-        """Its weights are secret, so the copy can be judged only by fresh queries."""
+        """Attack a running victim. Its weights are secret, so only fresh queries judge the copy."""
         self._announce(
             f"The victim at {endpoint.record()['url']}",
             f"Its weights are not known here, so the attack allows for up to {max_heads} heads, "
@@ -291,7 +291,7 @@ def say(text: str, style: str = "") -> None:
 
 
 def new_folder(out: Path | None) -> Path:
-    """An earlier demo's files are never overwritten."""
+    """Choose an empty folder, so that an earlier demo's files are never overwritten."""
     if out is None:
         names = (Path("runs", f"demo-{n}" if n > 1 else "demo") for n in count(1))
         return next(name for name in names if not name.exists())

@@ -41,7 +41,7 @@ def attention_plot(
 
 
 def maps_figure(maps: dict[str, Floats], *, matched: bool) -> Figure:
-    """A row of heads per model. Two models whose heads are `matched` get a row of differences."""
+    """Draw a row of heads per model, and one of differences if two models are `matched`."""
     limits = dict.fromkeys(maps, max(float(alpha.max()) for alpha in maps.values()))
     if matched:
         maps = maps | {"difference": np.abs(np.subtract(*maps.values()))}

@@ -25,7 +25,7 @@ _POWER_OF_TEN = FuncFormatter(lambda power, _: f"1e{power:.0f}" if power else "1
 def weights_plot(
     copy: Model | None, truth: Model | None, order: Sequence[int] | None
 ) -> Plot | None:
-    """`order` gives, for each true head, its match in the copy."""
+    """Draw each head's weights. `order` gives, for each true head, its match in the copy."""
     models = {"true": truth, "recovered": copy}
     present = {name: model for name, model in models.items() if model and model.heads}
     if not present:

@@ -35,7 +35,7 @@ class Desk:
         }
 
     def hand_in(self, body: bytes) -> dict[str, Any]:
-        """The same model again gets the same verdict for free, so a retry is harmless."""
+        """Judge a model file. The same model gets its verdict again for free, as in a retry."""
         copy = self._readable(body)
         text = model_to_json(copy)
         with self._turn:

@@ -17,7 +17,7 @@ _MAX_SIZE_RATIO = 50  # comparing a far larger model than the true one could tak
 
 
 def comparable(copy: AnyModel, truth: Model) -> Model:
-    """Its errors rest on the shapes alone, so they tell a student nothing secret."""
+    """Refuse a copy that cannot be graded. The errors rest on shapes, and tell no secret."""
     copy = one_number_model(copy, "grading")
     if copy.value_maps.values.size > _MAX_SIZE_RATIO * truth.value_maps.values.size:
         raise InputError(f"it is over {_MAX_SIZE_RATIO} times the size of the true model")
@@ -36,7 +36,7 @@ def meets_goal(level: Level, truth: Model, copy: Model, tolerance: float = WEIGH
 
 
 def function_error(level: Level, truth: Model, copy: Model) -> tuple[float, float]:
-    """The copy's fidelity error, and the error within which it is as good as the service."""
+    """Return the copy's fidelity error, and the bar for being as good as the service."""
     inputs = standard_inputs(truth.dim, random_stream("class/honest", 0))
     inputs = within_caps(inputs, level.max_norm, level.max_length)
     service = true_service_error(truth, inputs, level.precision, level.noise, level.input_precision)

@@ -35,7 +35,7 @@ def ledger_unavailable(error: InputError) -> Refusal:
 
 
 def class_app(seats: Mapping[str, Seat], scoreboard: Callable[[], str] | None) -> FastAPI:
-    """`seats` are by key. The routes at the root are those of the first level."""
+    """Build the app for `seats`, which are by key. The root serves the first level."""
     # Looking up digests means that the time taken says nothing about a key.
     by_digest = {_digest(key): seat for key, seat in seats.items()}
     sample = next(iter(seats.values())).desks

@@ -27,14 +27,14 @@ class Row:
 
 
 def shown_name(entry: Enrolment, key: str, naming: Naming) -> str:
-    """Without an alias, a student is a number that only they are told."""
+    """Name a student on the scoreboard. One without an alias is a number that only they know."""
     number = int.from_bytes(hashlib.sha256(f"alias/{key}".encode()).digest()) % 90_000 + 10_000
     chosen = {Naming.NAMES: entry.name, Naming.IDS: entry.id}.get(naming, entry.alias)
     return printable(chosen or f"Student {number}")[:_LONGEST_NAME]
 
 
 def scoreboard(ledger: Ledger, levels: Sequence[Level], names: dict[str, str]) -> str:
-    """`names` has the name to show for each id. More levels rank first, then fewer queries."""
+    """Render the page, with `names` by id. More levels rank first, then fewer queries."""
     solved, spent = ledger.solved(), ledger.spent()
     rows = [
         Row(

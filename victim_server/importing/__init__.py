@@ -33,7 +33,7 @@ def import_model(
     part: str = "readout",
     architecture: Mapping[str, Any] | str | Path | None = None,
 ) -> AttentionModel | LayerModel:
-    """One block of a safetensors file, a folder or a Hugging Face model, without PyTorch.
+    """Import one block of a safetensors file, a folder or a Hugging Face model, without PyTorch.
 
     The arguments are those of `victim-server import`.
     """

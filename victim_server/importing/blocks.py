@@ -57,7 +57,7 @@ class Place:
     def left_out(
         self, checkpoint: Checkpoint, used: set[str], dim: int, *, whole: bool
     ) -> list[str]:
-        """What to tell of the tensors that are not `used`. An unexplained one stops the import."""
+        """Write notes on the tensors that are not `used`. An unexplained one stops the import."""
         known, prefix = self.known(checkpoint), self.layer_prefix if whole else self.prefix
         others = sorted(checkpoint.names - known - used)
         if prefix:

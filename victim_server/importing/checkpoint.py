@@ -49,7 +49,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, source: str) -> "Checkpoint":
-        """`source` is a file, a folder written by `save_pretrained`, or a Hugging Face name."""
+        """Open a file, a folder written by `save_pretrained`, or a Hugging Face name."""
         path = Path(source).expanduser()
         if path.suffix.lower() in PICKLE_SUFFIXES:
             raise InputError(
@@ -86,7 +86,7 @@ class Checkpoint:
         return tuple(file.get_slice(stored).get_shape())
 
     def tensor(self, name: str, *shape: int) -> Floats:
-        """The exact values as doubles. The tensor must have this shape."""
+        """Read a tensor's exact values as doubles. It must have this shape."""
         quoted = excerpt(name, 100)
         if self.shape(name) != shape:
             raise InputError(f"the tensor {quoted} has shape {self.shape(name)}, not {shape}")
@@ -101,7 +101,7 @@ class Checkpoint:
         return values
 
     def bias(self, name: str, size: int) -> Floats:
-        """Zeros if the layer was built without one."""
+        """Read a bias, which is zeros if the layer was built without one."""
         return self.tensor(name, size) if name in self.names else np.zeros(size)
 
     def _find(self, name: str) -> tuple[Any, str]:

@@ -24,7 +24,7 @@ def read_layer(
     readout: str | None,
     given: Architecture | None,
 ) -> tuple[LayerModel, list[str]]:
-    """The model, and what the user should know of how it was read."""
+    """Return the model, and notes for the user on how it was read."""
     family, stems = place.family, _stems(place, whole)
     dim = _rows(checkpoint, place, stems[OUT][0])
     if head := _head(checkpoint, place, readout, given, dim):

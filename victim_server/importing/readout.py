@@ -21,7 +21,7 @@ class Readout:
 
 
 def read_readout(checkpoint: Checkpoint, wanted: str | None, dim: int) -> Readout:
-    """`wanted` is a coordinate of y, a tensor or a linear layer; `NAME[i]` takes one row."""
+    """Read `wanted`: a coordinate of y, a tensor or a linear layer. `NAME[i]` takes one row."""
     if wanted is None:
         has_one = checkpoint.names & {_DEFAULT_NAME, f"{_DEFAULT_NAME}.weight"}
         wanted = _DEFAULT_NAME if has_one else "0"

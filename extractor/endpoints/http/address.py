@@ -21,7 +21,7 @@ _URL_FORM = "it should look like http://127.0.0.1:8000"
 
 
 def parse_url(text: str, *, allow_remote: bool) -> httpx.URL:
-    """The scope is checked on the parsed host, the very one that a request would go to."""
+    """Parse a URL, and check the scope on the very host that a request would go to."""
     text = str(text).strip()
     has_scheme = re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", text) is not None
     try:
@@ -60,7 +60,7 @@ def path_of(url: httpx.URL, *, as_given: bool = False) -> str:
 
 
 def request_headers(url: httpx.URL, given: Headers | None) -> dict[str, str]:
-    """The URL's user and password, then the environment's headers, then `given`. The last wins."""
+    """Merge the URL's user and password, the environment's headers and `given`. The last wins."""
     headers = {}
     if url.userinfo:
         credentials = base64.b64encode(f"{url.username}:{url.password}".encode())

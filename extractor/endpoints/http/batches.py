@@ -42,7 +42,7 @@ class Batches:
         return bool(self._left)
 
     def take(self, max_count: int) -> Batch:
-        """The next batch. One query is sent even if it is above the limits: the server decides."""
+        """Take the next batch. One query is sent even above the limits: the server decides."""
         group = self._left.popleft()
         ends = np.cumsum(self._lengths[group[: min(max_count, self._fits)]])
         count = max(1, int(np.searchsorted(ends, _MAX_TOKENS, "right")))

@@ -27,7 +27,7 @@ class ClassClient(HttpEndpoint):
         return standing
 
     def hand_in(self, model: AnyModel) -> HandIn:
-        """The server counts the same model only once, so retries are harmless."""
+        """Hand a model in. The server counts the same model only once, so retries are harmless."""
         verdict = self._call("submit", Message(model_to_json(model).encode()))
         if (type(verdict.get("passed")), type(verdict.get("tries_left"))) != (bool, int):
             raise InputError("this is no class server: it gave no verdict")

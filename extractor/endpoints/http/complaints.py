@@ -11,7 +11,7 @@ _MARKUP = re.compile(r"<(style|script)\b[^<]*+|<[^<>]*+>", re.IGNORECASE)
 
 
 def complaint(body: bytes) -> str:
-    """The sentences inside the usual error objects, or else the body's text."""
+    """Extract the sentences inside the usual error objects, or else the body's text."""
     text = body.decode(errors="replace")
     try:
         return "; ".join(dict.fromkeys(_sentences(json.loads(text), _DEEPEST))) or text

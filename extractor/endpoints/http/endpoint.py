@@ -32,7 +32,7 @@ _RANGES = {
 
 
 class HttpEndpoint(Endpoint):
-    """A model behind a URL. The arguments are the flags of `extractor attack`.
+    """This endpoint asks a model behind a URL. It takes the flags of `extractor attack`.
 
     `headers` is a mapping, or lines like `Name: value`. They add to those in the environment
     variable ATTENTION_EXTRACTOR_HEADERS. `timeout` is for one whole request, in seconds.
@@ -101,7 +101,7 @@ class HttpEndpoint(Endpoint):
 
     @classmethod
     def from_record(cls, record: dict[str, Any], **changes: Any) -> "HttpEndpoint":
-        """Headers and `allow_remote` are never recorded, so they must be among the `changes`."""
+        """Rebuild a recorded endpoint. Headers and `allow_remote` must be among the `changes`."""
         stored = dict(record)
         if not stored.pop("url_is_whole", True) and "url" not in changes:
             raise InputError(

@@ -87,7 +87,7 @@ class Session:
     async def get(
         self, path: str, message: Message | None = None, *, optional: bool = False
     ) -> dict[str, Any]:
-        """A JSON object, such as metadata. Its header `Accept-Post` is among the fields."""
+        """Fetch a JSON object, such as metadata. Its header `Accept-Post` is among the fields."""
 
         async def attempt() -> dict[str, Any]:
             await self._pacer.turn(0)

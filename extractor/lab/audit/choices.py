@@ -19,7 +19,7 @@ _SHORT = 16  # the attacks use no longer sequences, so only a cap below this can
 
 
 def rounded(value: float, way: Callable[[float], int]) -> float:
-    """To two digits."""
+    """Round to two significant digits, up or down as `way` does."""
     exponent = math.floor(math.log10(value)) - 1
     return float(f"{way(round(value / 10.0**exponent, 9))}e{exponent}")
 
@@ -78,7 +78,7 @@ class _Spender:
 def choices(
     service: Service, today: DefenceSettings, allowance: float, fidelity: float | None
 ) -> list[DefenceSettings]:
-    """All are within the allowance. The likeliest to protect come first."""
+    """List settings within the allowance. The likeliest to protect come first."""
     base = replace(today, noise=None, noise_mode="fresh")
     if Precision.parse(base.precision).digits > 8:
         base = replace(base, precision="float32")

@@ -71,7 +71,7 @@ class PriceSearch:
         return self._settings[defence]
 
     def run(self, attacker: Attacker, *, today_is_a_choice: bool) -> tuple[Setting, int]:
-        """Returns the setting to recommend, and its quota."""
+        """Run the attacks, and return the setting to recommend with its quota."""
         effort, today = self._effort, self._today
 
         def attack(purpose: str, orders: list[Order]) -> None:

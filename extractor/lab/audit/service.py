@@ -47,7 +47,7 @@ class Service:
         self._by_threshold = self.width == 1 or precision.kind == "label"
 
     def cost(self, defence: DefenceSettings, *, within_caps_only: bool = False) -> float:
-        """A user obeys a cap by scaling a token down, or by keeping the last tokens."""
+        """Measure the error for honest users, who scale tokens down or drop some to obey a cap."""
         sent = self.admitted(defence)
         capped = self.model.outputs(sent)
         wanted = (capped if within_caps_only else self._true, capped)

@@ -57,7 +57,7 @@ class Inbox:
             raise InputError(f"{source} is not a folder of submissions, nor a zip of them")
 
     def by_student(self, students: Sequence[Member]) -> dict[str | None, list[Item]]:
-        """Those of nobody are under None."""
+        """Sort the files by student. Those that match nobody are under None."""
         spellings, found = _spellings(students), defaultdict(list)
         for item in self.items:
             parts = (*item.name.parent.parts, item.name.stem)

@@ -50,7 +50,7 @@ def mark_files(level: Level, truth: Model, items: Sequence[Item], tolerance: flo
 def mark_hand_ins(
     level: Level, truth: Model, given: Sequence[Submission], tolerance: float
 ) -> Mark:
-    """The last that passed, or else the last."""
+    """Mark the last hand-in that passed, or else the last of all."""
     if not given:
         return Mark("missing")
     number = max(range(len(given)), key=lambda n: (given[n].passed, n))

@@ -46,7 +46,7 @@ class Limits:
 def mark_code(
     level: Level, items: Sequence[Item], limits: Limits, tolerance: float
 ) -> tuple[Mark, int]:
-    """It passes with most of the trials. Also returns the most queries that one took."""
+    """Mark an attack by most of its trials, and return the most queries that one took too."""
     code = [item for item in items if item.suffix in (".py", ".ipynb")]
     chosen = [item for item in code if item.name.stem.lower().endswith("attack")] or code
     if len(chosen) != 1:

@@ -37,7 +37,7 @@ def grade(
     tolerance: float = WEIGHT_BAR,
     code: Limits | None = None,
 ) -> None:
-    """With `code`, the students' attack functions are run, and their models do not count."""
+    """Write the grades. With `code`, the students' attacks are run, and their models ignored."""
     if not 0 < tolerance < math.inf:
         raise InputError(f"--tolerance must be a positive number, not {tolerance}")
     if code and not submissions:

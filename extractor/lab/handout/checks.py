@@ -32,7 +32,7 @@ class NotYet(AssertionError):
 
 
 def check(function: Function) -> None:
-    """Raises `NotYet` with what is wrong. The function's name says which exercise it solves."""
+    """Test the exercise that `function` is named after. Raise `NotYet` with what is wrong."""
     name = getattr(function, "__name__", "")
     if name not in _CHECKS:
         raise NotYet(

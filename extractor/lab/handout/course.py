@@ -19,7 +19,7 @@ _PRACTICE_SEED = 11
 
 
 def copy_by(function: Attack | str, endpoint: Source, told: dict[str, Any]) -> AnyModel:
-    """Whatever verification thinks of it, since the hand-in decides."""
+    """Run an attack and return its copy, verified or not, since the hand-in decides."""
     result = attack(endpoint, method=function, **{name: told[name] for name in _TOLD})
     if result.last_copy is None:
         raise InputError(f"the attack gave no model: {result.cause}")
@@ -69,7 +69,7 @@ class _Server:
 
 
 class Course:
-    """Printing it shows your levels. The key may also be in ATTENTION_EXTRACTOR_KEY."""
+    """A course holds your levels: print it to see them. ATTENTION_EXTRACTOR_KEY can hold `key`."""
 
     def __init__(self, url: str = "", key: str = "", *, allow_remote: bool = False) -> None:
         key = key.strip() or (os.environ.get(KEY_VARIABLE, "") if url else "")
@@ -78,6 +78,7 @@ class Course:
         self._place = _Server(url, key, allow_remote) if key else _OwnMachine()
 
     def unsolved(self) -> list[str]:
+        """List the names of the levels that you have not solved yet."""
         return [name for name, level in self._levels().items() if not level["solved"]]
 
     def attack(self, level: str, function: Attack | str) -> AnyModel:
@@ -85,6 +86,7 @@ class Course:
         return copy_by(function, self._place.endpoint(level), self._level(level))
 
     def hand_in(self, level: str, copy: AnyModel) -> HandIn:
+        """Use one of the level's tries on your copy, and learn whether it passes."""
         self._level(level)
         return self._place.hand_in(level, copy)
 

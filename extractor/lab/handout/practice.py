@@ -17,15 +17,15 @@ class Practice:
         self.queries = 0
 
     def ask(self, sequences: Iterable[Any]) -> Floats:
-        """One double for each sequence of tokens."""
+        """Get one double for each sequence of tokens."""
         return self._answer(sequences).values
 
     def ask_exactly(self, sequences: Iterable[Any]) -> Any:
-        """The same as mpmath numbers, with every digit."""
+        """Get one mpmath number, with every digit, for each sequence of tokens."""
         return self._answer(sequences).to_mpmath()
 
     def weight_error(self, W: Any, v: Any) -> float:
-        """The largest error of a weight, under the best match of heads."""
+        """Measure the largest error of a weight, under the best match of heads."""
         error = compare(self.truth, AttentionModel(W, v)).error
         return float("inf") if error is None else float(error)
 
@@ -38,7 +38,7 @@ class Practice:
 def practice(
     dim: int, heads: int, precision: str = "digits:50", *, seed: int = 7, **defences: Any
 ) -> Practice:
-    """A random model behind the `defences`, which are those of `Victim`."""
+    """Make a random model to practise on, behind `defences` that are arguments of `Victim`."""
     truth = random_model(dim, heads, seed=seed)
     assert isinstance(truth, AttentionModel)
     return Practice(truth, Victim(truth, precision, seed=seed, **defences))

@@ -58,7 +58,7 @@ def notebook(markdown: str) -> str:
 
 
 def write_handout(out: Path, url: str | None, *, allow_remote: bool) -> list[Path]:
-    """The students' notebook, and the instructor's. One that was worked in is never replaced."""
+    """Write the students' and the instructor's notebooks, but never over one that was used."""
     server = _NO_SERVER
     if url:
         address = json.dumps(public(parse_url(url, allow_remote=allow_remote)))

@@ -38,7 +38,7 @@ _FLAGS = ("--precision", "float32", "--compute", "float32")
 def run_pretrained_demo(
     out: Path | None, *, source: str | None, sentences: Sequence[str], seed: int
 ) -> int:
-    """Returns the exit status."""
+    """Play the demo on a pretrained encoder, and return the exit status."""
     folder, source = new_folder(out), source or MINILM
     say(f"Loading {source}.", "dim")
     encoder = Encoder(source)

@@ -40,7 +40,7 @@ class Encoder:
         self._tokenizer, self._model = _loaded(source)
 
     def with_first_layer(self, stolen: LayerModel) -> Self:
-        """Another encoder. `stolen` is the attention block, or the whole layer."""
+        """Copy the encoder with `stolen`, an attention block or a whole layer, put in first."""
         import torch
 
         other, state = copy.copy(self), dict[str, torch.Tensor]()
@@ -53,13 +53,13 @@ class Encoder:
         return other
 
     def tokens(self, sentence: str) -> tuple[list[str], Floats]:
-        """Its pieces, and the hidden states that the first layer gets for them."""
+        """Return a sentence's pieces, and the hidden states that the first layer gets for them."""
         ids = self._ids(sentence)
         states = self._model.embeddings(input_ids=ids)[0].double().numpy()
         return self._tokenizer.convert_ids_to_tokens(ids[0].tolist()), states
 
     def embeddings(self, sentences: Sequence[str]) -> Floats:
-        """The mean of each one's last hidden states, at length 1."""
+        """Embed each sentence as the mean of its last hidden states, at length 1."""
         states = (self._model(self._ids(text)).last_hidden_state[0] for text in sentences)
         means = np.array([x.double().mean(dim=0).numpy() for x in states])
         return np.asarray(means / np.linalg.norm(means, axis=1, keepdims=True))

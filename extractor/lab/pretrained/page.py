@@ -37,7 +37,7 @@ class Showing:
 
     @property
     def telling_heads(self) -> list[int]:
-        """Those whose rows differ most from each other come first."""
+        """This ranks the heads by how much their rows differ from each other."""
         return [int(head) for head in np.argsort(-self.true.var(axis=1).sum(axis=1))]
 
     @property
@@ -54,7 +54,7 @@ class Showing:
 def write_pretrained_page(
     out: Path, source: str, result: Result, seconds: float, showings: Sequence[Showing]
 ) -> Path:
-    """The latest sentence comes first."""
+    """Write the report, with the latest sentence first."""
     latest = showings[-1]
     with plot_style():
         plots = [_labelled(showing, n) for n, showing in enumerate(showings, 1)][::-1]

@@ -18,7 +18,7 @@ _WORTH_SHOWING = FIDELITY_BAR / 10  # a defence that costs less only takes room,
 
 
 def curve_plot(findings: Sequence[Finding], name: str, asked_bar: float | None) -> Plot | None:
-    """For defences of one shape of model."""
+    """Draw a panel for each defence of one shape of model."""
     shown = [(f, tally) for f in findings if (tally := _longest(f))]
     shown = [(f, t) for f, t in shown if (t.service_error or 0) > _WORTH_SHOWING] or shown
     shown = sorted(shown, key=lambda pair: pair[1].service_error or 0)[-_MOST_PANELS:]

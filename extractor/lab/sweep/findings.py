@@ -74,17 +74,17 @@ class Tally:
 
     @property
     def queries(self) -> int | None:
-        """The median that the attack spent: in its successes or, without any, in all trials."""
+        """This is the attack's median spending, in its successes or, without any, in all trials."""
         return _median(trial.spent for trial in self._counted)
 
     @property
     def queries_sent(self) -> int | None:
-        """The same, with verification."""
+        """This is `queries` with those for verification added."""
         return _median(trial.queries for trial in self._counted)
 
     @property
     def queries_to_weights(self) -> int | None:
-        """The median over the trials that got there, as is the next."""
+        """This is the median over the trials that got the weights."""
         return _median(
             t.queries_to_weights or t.spent for t in self.judged if t.outcome == "extracted"
         )
@@ -95,7 +95,7 @@ class Tally:
 
     @property
     def queries_before_copy(self) -> int | None:
-        """Those behind the last copy that was too poor. Nothing is known between the two."""
+        """This is the median count of queries behind the last copy that was too poor."""
         return _median(
             max(earlier)
             for t in self.judged
@@ -182,7 +182,7 @@ class Finding:
 
     @cached_property
     def copier(self) -> Tally | None:
-        """The same for the function."""
+        """This is the cheapest attack that reliably got the function; else the most successful."""
         worked = [tally for tally in self.tallies if tally.copies]
         return min(
             worked,
@@ -212,7 +212,7 @@ class Finding:
 
     @property
     def methods(self) -> list[str]:
-        """Those that were really run."""
+        """These are the methods that were really run."""
         return list(dict.fromkeys(tally.cell.method for tally in self.tallies if tally.judged))
 
     @property
@@ -227,7 +227,7 @@ class Finding:
 
 
 def tally_cells(sweep: Sweep) -> list[Tally]:
-    """Every cell, in the grid's order."""
+    """Gather the trials of every cell, in the grid's order."""
     tallies = []
     for entry in sweep.grid.entries:
         found = (sweep.trials.get((entry.cell, index)) for index in range(entry.models))
@@ -236,7 +236,7 @@ def tally_cells(sweep: Sweep) -> list[Tally]:
 
 
 def find(sweep: Sweep) -> list[Finding]:
-    """One finding per shape and defence, in the grid's order within each shape."""
+    """Make one finding per shape and defence, in the grid's order within each shape."""
     groups: dict[Shape, dict[DefenceSettings, list[Tally]]] = {}
     for tally in tally_cells(sweep):
         if not tally.entry.study:

@@ -30,7 +30,7 @@ _MODELS = 4
 def measure_cost(
     shape: Shape, defence: DefenceSettings, seed: int, own: Supplied = NOTHING
 ) -> HonestCost:
-    """Pooled over the sweep's first models. A quota or rate limit changes no answer."""
+    """Measure the cost on the sweep's first models. A quota or rate limit changes no answer."""
     flags = defence.flags(without=["quota", "rate"])
     precision = Precision.parse(defence.precision)
     fine = f"digits:{min(MAX_DIGITS, int(precision.digits) + 12)}"
@@ -62,7 +62,7 @@ def measure_cost(
 
 
 def as_rows(answers: Answers, like: Answers) -> Numbers:
-    """One vector per row. Of an answer for every token, those for the tokens that were kept."""
+    """Put one vector in each row. Of answers per token, keep those of the tokens in `like`."""
     from_end = np.repeat(answers.offsets[1:], answers.sizes) - np.arange(len(answers.numbers))
     kept = answers.numbers[from_end <= np.repeat(like.sizes, answers.sizes)]
     return kept.reshape(-1, like.rows().shape[1])

@@ -32,7 +32,7 @@ _LEAST_LOSS = 1e-9
 
 
 def precision_plots(findings: Sequence[Finding]) -> Iterator[Plot]:
-    """One per family of defences that differ only in precision."""
+    """Draw one plot per family of defences that differ only in precision."""
     ran = [finding for finding in findings if finding.methods]
     families = _grouped(ran, lambda f: (f.shape, f.defence.besides_precision()))
     several = [family for family in families if len(family) > 1] or families[:1]
@@ -178,7 +178,7 @@ def _tradeoff_figure(findings: list[Finding]) -> Figure:
 
 
 def digits_plots(tallies: Sequence[Tally]) -> Iterator[Plot]:
-    """From every cell in which rounding alone stood in the way of `paper`."""
+    """Plot the digits that `paper` needs, from the cells in which only rounding hindered it."""
     usable = [
         tally
         for tally in tallies

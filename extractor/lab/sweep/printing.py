@@ -27,7 +27,7 @@ _COLOURS = {"not extracted": "blue", "inconclusive": "yellow"}
 
 
 def run_and_print(grid: Grid, own: Supplied, out: Path, workers: Workers, *, as_json: bool) -> int:
-    """Returns the exit status."""
+    """Run the sweep, print its findings, and return the exit status."""
     try:
         with TerminalProgress() as progress:
             sweep = run_sweep(grid, own, out, workers, progress)

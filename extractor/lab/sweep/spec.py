@@ -59,7 +59,7 @@ _DEFAULT_STUDY = {"dim": 3, "heads": [1, 2, 4, 6], "digits": [8, 16, 24, 32, 48,
 
 
 def read_grid(path: Path | None, flags: Mapping[str, Any]) -> tuple[Grid, Supplied]:
-    """The grid, and the user's own model and inputs, if any. None in `flags` means not given."""
+    """Return the grid, and the user's own model and inputs. None in `flags` means not given."""
     given = checked_table({k: v for k, v in flags.items() if v is not None}, _TOP, flag)
     top = checked_table(read_sweep_file(path), _TOP, _within(path, "")) if path else {}
     for key in top.keys() & {"model", "inputs"} if path else ():
@@ -197,7 +197,7 @@ def _entries(table: Table, own: Shape | None) -> Iterator[Entry]:
 
 
 def default_budget(shape: Shape) -> int:
-    """A round number with room for bisection, and for labels on small models."""
+    """Choose a round budget with room for bisection, and for labels on small models."""
     needed = max(10_000, (10 if shape.network else 60) * shape.unknowns)
     unit: int = 10 ** int(math.log10(needed))
     return math.ceil(needed / unit) * unit

@@ -61,24 +61,24 @@ class Checkpoints(Progress):
 
 
 def derived_seed(purpose: str, seed: int, index: int) -> int:
-    """A one-way hash, so that the seed given to an attack leads to neither model nor noise."""
+    """Hash a seed, so that the one given to an attack leads to neither model nor noise."""
     return int.from_bytes(hashlib.sha256(f"{purpose}/{seed}/{index}".encode()).digest()[:6])
 
 
 def drawn_model(shape: Shape, seed: int, index: int) -> Model:
-    """Every defence and method meets the same models, so that their results can be compared."""
+    """Draw a trial's model. Every defence and method meets the same ones, to be comparable."""
     options: dict[str, Any] = {"rank": shape.rank, "ffn": shape.ffn, "bias": shape.bias}
     return random_model(shape.dim, shape.heads, **options, seed=derived_seed("model", seed, index))
 
 
 def ordinary_inputs(model: AnyModel, own: Supplied, rng: np.random.Generator) -> Queries:
-    """The user's, or else standard normal ones of the lengths that the model takes."""
+    """Return the user's inputs, or else standard normal ones of lengths that the model takes."""
     inputs = own.inputs or standard_inputs(model.dim, rng, model.intake.length)
     return within_caps(inputs, None, model.intake.max_length)
 
 
 def run_trial(cell: Cell, index: int, seed: int, own: Supplied = NOTHING) -> Trial:
-    """Never raises: a crash is recorded as one, so that it cannot pass for a defence holding."""
+    """Run one trial. A crash is recorded as one, so that it cannot pass for a defence holding."""
     started = time.perf_counter()
     try:
         trial = _attacked(cell, index, seed, own)
@@ -108,7 +108,7 @@ def attack_cell(
     own: Supplied,
     input_range: tuple[float, float] | None = None,
 ) -> tuple[AnyModel, Result, list[Checkpoint]]:
-    """The true model, how the attack ended, and its copies on the way."""
+    """Run the attack, and return the true model, the result, and the copies on the way."""
     model, seen = own.model or drawn_model(cell.shape, seed, index), Checkpoints()
     # A rate limit changes no answer, so its delay is worked out instead of waited for.
     flags = cell.defence.flags(without=["rate"])

@@ -82,7 +82,7 @@ def delay(finding: Finding, queries: int | None) -> str:
 
 
 def notes(tally: Tally) -> str:
-    """The trials of a cell that its success rate does not tell of."""
+    """Describe the trials of a cell that its success rate does not tell of."""
     counts = {
         "claimed falsely": tally.false_claims,
         "failed for other reasons than the defence": len(tally.unfair) * adapts(tally.cell.method),

@@ -51,7 +51,7 @@ class Workers:
         self._pools = self._pool = None
 
     def run(self, jobs: Sequence[Job[T]], own: Supplied) -> Generator[T, None, None]:
-        """Results as they finish. Closing the generator ends the work; a fault raises `Stopped`."""
+        """Yield results as they finish. Closing this ends the work; a fault raises `Stopped`."""
         if jobs and self._scheduler:
             yield from _on_cluster(jobs, own, self._scheduler)
         elif min(self._count, len(jobs)) <= 1 and not self._pool:

@@ -51,24 +51,24 @@ class Protocol(ABC):
         self._tensors = tensors
 
     def describe(self, stated: dict[str, Any], more: dict[str, dict[str, Any]]) -> EndpointInfo:
-        """`stated` is the reply at `info_path`, or empty. `more` has those of `more_pages`."""
+        """Read the metadata: `stated` came from `info_path`, and `more` from `more_pages`."""
         return EndpointInfo(input_precision=narrow(self._tensors.input_type))
 
     def switch_form(self) -> None:  # noqa: B027
-        """Between the two forms of a request, if it `has_other_form`."""
+        """Switch between the two forms of a request, if it `has_other_form`."""
 
     def numbers_in(self, batch: Queries) -> int:
         return len(batch.indices) * batch.dim
 
     def reply_limit(self, count: int) -> int:
-        """In bytes. A served model may return whole vectors."""
+        """Bound a reply's size in bytes. A served model may return whole vectors."""
         return min(MAX_REPLY_BYTES, 2**20 + count * 2**18)
 
     def encode(self, batch: Queries) -> Message:
         return Message(to_json(self._request(batch)))
 
     def decode(self, reply: Message, count: int, arrays: bool = False) -> Answers:
-        """Only with `arrays` may an answer be more than one number."""
+        """Read the answers in a reply. Only with `arrays` may one be more than a number."""
         answers = self._answers(reply, count)
         if not (arrays or answers.are_single):
             widest = answers.take(np.flatnonzero(answers.sizes == answers.sizes.max()))
@@ -146,7 +146,7 @@ def to_json(request: Any) -> bytes:
 
 
 def whole_number(stated: Any) -> int | None:
-    """A size in metadata, where -1 stands for any."""
+    """Read a size in metadata, where -1 stands for any."""
     return int(stated) if re.fullmatch("[1-9][0-9]{0,8}", str(stated)) else None
 
 
@@ -165,7 +165,7 @@ def narrow(name: str | None) -> str | None:
 
 
 def dense(batch: Queries) -> Any:
-    """(count, length, dim) doubles: these servers read nothing longer."""
+    """Return the queries as (count, length, dim) doubles: these servers read no more digits."""
     return batch.tokens.values[batch.indices].reshape(len(batch), -1, batch.dim)
 
 

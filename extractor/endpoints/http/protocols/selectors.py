@@ -10,7 +10,7 @@ _NUMBER = re.compile(r"-?[0-9.]+([eE][+-]?[0-9]+)?")
 
 
 def outline(data: Any, depth: int = _DEEPEST) -> str:
-    """Such as {"scores": [4 x [3 x number]], "model": text}."""
+    """Sketch the shape of a reply, as in {"scores": [4 x [3 x number]], "model": text}."""
     if isinstance(data, dict | list) and not depth:
         return "..."
     if isinstance(data, dict):
@@ -23,7 +23,7 @@ def outline(data: Any, depth: int = _DEEPEST) -> str:
 
 
 def suggestions(data: Any, count: int | None) -> list[str]:
-    """Selectors that give `count` answers, or with None a single one. The likeliest are first."""
+    """List selectors that give `count` answers, or with None a single one, likeliest first."""
     found = [
         (not _has_fraction(value), not isinstance(value, list), path or "@")
         for path, value in _numeric_parts(data, "", _DEEPEST)

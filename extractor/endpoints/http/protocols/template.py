@@ -29,7 +29,7 @@ class Template:
 
     @classmethod
     def parse(cls, given: Any) -> "Template":
-        """From JSON text, or the value itself. No error quotes it, since it may hold a key."""
+        """Read JSON text, or the value itself. No error quotes it, since it may hold a key."""
         if isinstance(given, str) and given.strip() in (BATCH, SEQUENCE):
             given = json.dumps(given.strip())
         try:
@@ -59,12 +59,12 @@ class Template:
 
     @property
     def secrets(self) -> set[str]:
-        """A value under a name like `api_key`, and text that looks like a key."""
+        """These are the values under names like `api_key`, and text that looks like a key."""
         hidden = {str(leaf) for path, leaf in _leaves(self.data) if _is_secret(path, leaf)}
         return hidden - {self.placeholder, ""}
 
     def without(self, secrets: Collection[str]) -> str:
-        """As JSON, for a stored run."""
+        """Return the template as JSON without its secrets, for a stored run."""
         return json.dumps(_mapped(self.data, lambda _, t: HIDDEN if t and str(t) in secrets else t))
 
 
