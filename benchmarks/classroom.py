@@ -13,6 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import extractor
+from attention_core import InputError
 from extractor.endpoints.http.class_client import ClassClient
 from extractor.lab.grading.sheet import grade
 from victim_server.classroom.ledger import Ledger
@@ -42,7 +43,7 @@ def main(folder: Path) -> None:
                 return
             try:
                 verdicts[place] = client.hand_in(result.last_copy).passed
-            except extractor.Stopped:
+            except InputError:
                 return
             if kill and len(verdicts) >= STUDENTS * len(STANDARD) / 2:
                 kill()
