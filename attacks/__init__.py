@@ -12,4 +12,4 @@ if TYPE_CHECKING:
 
 __all__ = ["AttackFailure", "NoMoreQueries", "Recovery", "Reply", "Round", "Target"]
 
-__getattr__, __dir__ = lazy_exports(__file__, __all__)
+__getattr__, __dir__ = lazy_exports(__name__, __all__)

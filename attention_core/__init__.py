@@ -33,4 +33,4 @@ __all__ = [
     "save_model",
 ]
 
-__getattr__, __dir__ = lazy_exports(__file__, __all__)
+__getattr__, __dir__ = lazy_exports(__name__, __all__)

@@ -32,4 +32,4 @@ __all__ = [
     "to_torch",
 ]
 
-__getattr__, __dir__ = lazy_exports(__file__, __all__)
+__getattr__, __dir__ = lazy_exports(__name__, __all__)

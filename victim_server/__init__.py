@@ -11,4 +11,4 @@ if TYPE_CHECKING:
 
 __all__ = ["Victim", "create_app", "import_model"]
 
-__getattr__, __dir__ = lazy_exports(__file__, __all__)
+__getattr__, __dir__ = lazy_exports(__name__, __all__)

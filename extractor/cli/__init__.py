@@ -9,4 +9,4 @@ if TYPE_CHECKING:
 
 __all__ = ["app", "main"]
 
-__getattr__, __dir__ = lazy_exports(__file__, __all__)
+__getattr__, __dir__ = lazy_exports(__name__, __all__)
