@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from attacks.causes import CauseCode
+from attacks.recipe import Recipe
 from attention_core.data.answers import Answers
 from attention_core.data.queries import Queries, capped
 from attention_core.models.architecture import Architecture
@@ -31,8 +32,8 @@ def _ignore_progress(stage: str, done: int, total: int) -> None:
     return None
 
 
-class Notebook:
-    """Where a long computation keeps its state, so that it resumes. This one keeps nothing."""
+class Checkpoints:
+    """Where a long computation keeps its state, so that it resumes. These keep nothing."""
 
     def read(self, name: str) -> Tensors | None:
         return None
@@ -57,7 +58,7 @@ class Target:
     compute: Precision | None = None
     noise: float = 0.0  # the standard deviation that the endpoint declares
     tolerance: float | None = None
-    budget: int | None = None  # a hint for sizing rounds; the runner enforces it
+    budget: int | None = None  # a hint for sizing rounds; the run enforces it
     direct: bool = False
     probe_scale: float = 1.0
     weight_bound: float | None = None
@@ -75,10 +76,15 @@ class Target:
     top_k: int | None = None
     length: int | None = None  # the only one that the endpoint takes
     input_range: tuple[Any, Any] | None = None  # of a token's entries; in units, one per feature
-    # The rest is for `layer` too.
+    # The rest is for the methods that learn a copy; see `attacks.learning`.
     honest_lengths: tuple[int, ...] = ()  # a sample of those that real inputs have
     units: Floats | None = field(default=None, compare=False)  # the size of each of their features
-    notebook: Notebook = field(default=Notebook(), compare=False)
+    notebook: Checkpoints = field(default=Checkpoints(), compare=False)  # its released name
+    arrays: bool = False  # each reply holds whole answers, and not one number of each
+    stored_rounds: tuple[str, ...] = ()  # those that the method has asked in this run, in order
+    online: bool = True  # otherwise the stored rounds are all that there is
+    device: str = "cpu"
+    recipe: Recipe = field(default_factory=Recipe, repr=False)
 
     def random(self, purpose: str) -> np.random.Generator:
         """Make a stream for one purpose, so that one round's size never shifts a later draw."""
@@ -151,7 +157,7 @@ class Reply:
     answers: Numbers
     notes: Mapping[str, Any]
     rounding: Floats
-    # For the method `layer`, `answers` is flat, and query n has `offsets[n]:offsets[n + 1]` of it.
+    # With `Target.arrays`, `answers` is flat, and query n has `offsets[n]:offsets[n + 1]`.
     offsets: Integers | None = None
 
     @property

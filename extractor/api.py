@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Never, Protocol
+from typing import Any, Never, Protocol
 
 from numpy.typing import ArrayLike
 
 from attacks import methods
 from attacks.causes import CauseCode
 from attacks.conversation import Attack
+from attacks.recipe import Recipe
 from attention_core.data.answers import Answers
 from attention_core.data.endpoint_info import EndpointInfo
 from attention_core.data.queries import Queries
@@ -19,6 +20,7 @@ from attention_core.errors import InputError
 from attention_core.models.architecture import Architecture
 from attention_core.models.module import ModuleModel
 from attention_core.models.own_module import fingerprint_of, names_a_module
+from attention_core.models.pytorch import checked_device
 from attention_core.numbers.decimals import Numbers
 from extractor.endpoints.in_process import CallableEndpoint, VictimEndpoint
 from extractor.endpoints.interface import Endpoint
@@ -26,10 +28,11 @@ from extractor.errors import Stopped
 from extractor.judge.honest_inputs import fingerprint, own_inputs
 from extractor.run import identity
 from extractor.run.collector import Collector
+from extractor.run.context import Context, Supplied
 from extractor.run.directory import RunDirectory, RunRecord
+from extractor.run.portfolio import Portfolio
 from extractor.run.progress import Progress
 from extractor.run.results import Cost, Result
-from extractor.run.runner import Runner
 from extractor.run.settings import Settings
 from extractor.run.store import Store
 
@@ -43,14 +46,6 @@ class LikeVictim(Protocol):
     def describe(self) -> EndpointInfo: ...
 
     def answer(self, sequences: Queries) -> Numbers | Answers: ...
-
-
-class _Own(NamedTuple):
-    """What the user gives a run besides its settings."""
-
-    plugin: Attack | None
-    inputs: Queries | None
-    module: ModuleModel | None
 
 
 Blueprint = Architecture | Mapping[str, Any] | str | Path | Callable[[], Any]
@@ -88,8 +83,10 @@ def attack(
     compute: str | None = None,
     noise: float | None = None,
     top_k: int | None = None,
+    device: str | None = None,
     fresh: bool = False,
     progress: Progress = _SILENT,
+    _recipe: Recipe | None = None,
     **unknown: Never,
 ) -> Result:
     """Extract the model behind a URL, an `HttpEndpoint`, a `Victim` or any callable.
@@ -103,12 +100,9 @@ def attack(
             if run is None:
                 info = _described(source, chosen)
                 collector = _collector(source, None, progress, chosen, info)
-                return Runner(chosen, info, collector, None, progress, *own).run()
-            with _online(run, source, chosen, progress, own, fresh=fresh) as (
-                folder,
-                runner,
-            ):
-                return _saved(folder, runner.run())
+                return Portfolio(Context(chosen, info, collector, None, progress, own)).run()
+            with _online(run, source, chosen, progress, own, fresh=fresh) as (folder, portfolio):
+                return _saved(folder, portfolio.run())
         except Stopped as stop:
             return unreachable(chosen.method, stop)
 
@@ -143,6 +137,7 @@ def plan(
     compute: str | None = None,
     noise: float | None = None,
     top_k: int | None = None,
+    device: str | None = None,
     fresh: bool = False,
     progress: Progress = _SILENT,
     **unknown: Never,
@@ -154,9 +149,9 @@ def plan(
     chosen, own = _settings(locals())
     with (
         closing(_endpoint(endpoint)) as source,
-        _online(run, source, chosen, progress, own, fresh=fresh, asks=False) as (_, runner),
+        _online(run, source, chosen, progress, own, fresh=fresh, asks=False) as (_, portfolio),
     ):
-        return runner.plan()
+        return portfolio.plan()
 
 
 def collect(
@@ -166,6 +161,7 @@ def collect(
     max_queries: int | None = None,
     method: Attack | None = None,
     architecture: Blueprint | None = None,
+    device: str | None = None,
     progress: Progress = _SILENT,
 ) -> Result | None:
     """Get the answers that `run` lacks, from its stored URL or from `endpoint`.
@@ -179,13 +175,13 @@ def collect(
         chosen = Settings.checked(**chosen.to_json() | {"max_queries": max_queries})
     if endpoint is None:
         endpoint = stored_endpoint(run)
-    own = _given_again(chosen, method, architecture)
+    own = _on(_given_again(chosen, method, architecture), device)
     try:
         with (
             closing(_endpoint(endpoint)) as source,
-            _online(run, source, chosen, progress, own) as (folder, runner),
+            _online(run, source, chosen, progress, own) as (folder, portfolio),
         ):
-            result = runner.collect()
+            result = portfolio.collect()
             if result and result.status == "incomplete":
                 return _saved(folder, result)
             folder.forget_being_incomplete()
@@ -199,18 +195,20 @@ def recover(
     *,
     method: Attack | None = None,
     architecture: Blueprint | None = None,
+    device: str | None = None,
     progress: Progress = _SILENT,
+    _recipe: Recipe | None = None,
 ) -> Result:
     """Recover and verify the model from the answers stored in `run`. It needs no network."""
     with RunDirectory(run).held() as folder:
         record = folder.read()
-        own = _given_again(record.settings, method, architecture)
+        own = _on(_given_again(record.settings, method, architecture), device, _recipe)
         try:
             collector = Collector(None, folder.store, progress, record.settings.max_queries)
         except Stopped as stop:
             return unreachable(record.settings.method, stop)
-        runner = Runner(record.settings, record.info, collector, folder.store, progress, *own)
-        return _saved(folder, runner.run())
+        context = Context(record.settings, record.info, collector, folder.store, progress, own)
+        return _saved(folder, Portfolio(context).run())
 
 
 def stored_endpoint(run: str | Path, **changes: Any) -> Endpoint:
@@ -240,15 +238,15 @@ def _online(
     source: Endpoint,
     settings: Settings,
     progress: Progress,
-    own: _Own,
+    own: Supplied,
     *,
     fresh: bool = False,
     asks: bool = True,
-) -> Iterator[tuple[RunDirectory, Runner]]:
+) -> Iterator[tuple[RunDirectory, Portfolio]]:
     """Open or create the run, having made sure that it is about this victim."""
     info = _described(source, settings)
     # Built once without the run, so that bad settings are refused before anything is touched.
-    Runner(settings, info, Collector(None, None, progress), None, progress, *own)
+    Context(settings, info, Collector(None, None, progress), None, progress, own)
     with RunDirectory(run).held(create=True) as folder:
         if fresh and folder.files() not in ([], ["model.json"]):  # that alone is the user's own
             progress.note(f"The old run is kept in {folder.set_aside()}.")
@@ -278,7 +276,7 @@ def _online(
                     stop.advice += "; or `extractor recover`, since this run is already complete"
                 raise
         folder.write(RunRecord(settings, info, source.record()))
-        yield folder, Runner(settings, info, collector, store, progress, *own)
+        yield folder, Portfolio(Context(settings, info, collector, store, progress, own))
 
 
 def _collector(
@@ -289,7 +287,9 @@ def _collector(
     info: EndpointInfo,
 ) -> Collector:
     limits = settings.max_queries, info.quota_remaining
-    return Collector(source, store, progress, *limits, arrays=settings.reads_arrays)
+    return Collector(
+        source, store, progress, *limits, arrays=settings.arrays or bool(settings.link)
+    )
 
 
 def _copy_miss(folder: RunDirectory) -> float:
@@ -329,7 +329,7 @@ def unreachable(method: str, stop: Stopped) -> Result:
     )
 
 
-def _settings(arguments: dict[str, Any]) -> tuple[Settings, _Own]:
+def _settings(arguments: dict[str, Any]) -> tuple[Settings, Supplied]:
     """From the arguments of `attack` or `plan`, which have the names of the fields."""
     given = {f.name: arguments[f.name] for f in fields(Settings)} | arguments["unknown"]
     method, own = given["method"], None
@@ -347,10 +347,15 @@ def _settings(arguments: dict[str, Any]) -> tuple[Settings, _Own]:
     else:
         given["method"] = str(method).strip().lower()
         methods.check_name(given["method"])
-    return Settings.checked(**given), _Own(method if callable(method) else None, own, module)
+    supplied = Supplied(method if callable(method) else None, own, module)
+    return Settings.checked(**given), _on(supplied, arguments["device"], arguments.get("_recipe"))
 
 
-def _given_again(settings: Settings, plugin: Attack | None, architecture: Any) -> _Own:
+def _on(supplied: Supplied, device: str | None, recipe: Recipe | None = None) -> Supplied:
+    return replace(supplied, device=checked_device(device), recipe=recipe or supplied.recipe)
+
+
+def _given_again(settings: Settings, plugin: Attack | None, architecture: Any) -> Supplied:
     """The user's own code, which a run never stores."""
     if settings.method.startswith(_PLUGIN) != (plugin is not None):
         raise InputError(
@@ -361,7 +366,7 @@ def _given_again(settings: Settings, plugin: Attack | None, architecture: Any) -
     if not settings.own_module:
         if architecture is not None and Architecture.of(architecture).to_json() != stored:
             raise InputError("this run has another architecture, or none: drop --architecture")
-        return _Own(plugin, None, None)
+        return Supplied(plugin)
     if not names_a_module(architecture):
         raise InputError(
             f"this run fits {stored['module']}, whose code it does not hold: "
@@ -370,7 +375,7 @@ def _given_again(settings: Settings, plugin: Attack | None, architecture: Any) -
     module = ModuleModel.of(architecture, stored["dim"])
     if (found := fingerprint_of(module.code)) != stored["module"]:
         raise InputError(f"this run fits {stored['module']}, but --architecture gives {found}")
-    return _Own(plugin, None, module)
+    return Supplied(plugin, module=module)
 
 
 def _endpoint(source: Source) -> Endpoint:

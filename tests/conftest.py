@@ -15,8 +15,6 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-pytest_plugins = ["tests.support.layers"]
-
 
 def pytest_collection_finish():
     gc.freeze()  # or else every full collection walks all of PyTorch

@@ -176,7 +176,7 @@ def test_the_other_examples_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @each([page for page in PAGES if any(map(needs_torch, blocks(page, "python")))])
-def test_the_pytorch_examples_run(page, tmp_path, monkeypatch, short_schedules):
+def test_the_pytorch_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_examples(filter(needs_torch, blocks(page, "python")))
 

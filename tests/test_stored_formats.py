@@ -11,9 +11,11 @@ from pathlib import Path
 import pytest
 
 from attention_core import evaluate, load_model
-from extractor import compare, recover
+from extractor import attack, compare, recover
 from tests.support.classroom import serving
-from tests.support.client import extractor
+from tests.support.client import extractor, stored_answers
+from tests.support.layers import ENCODER, SHORT
+from victim_server import Victim
 
 STORED = Path(__file__).parent / "fixtures/format1"
 
@@ -62,10 +64,33 @@ def test_second_versions_of_the_methods_keep_their_conclusions(name, conclusion,
     assert result.fidelity_error == pytest.approx(float(before["fidelity_error"]), rel=0.5)
 
 
-def test_a_stored_layer_run_recovers_from_its_rounds_alone(tmp_path, short_schedules):
-    result = recover(stored_run("layer", tmp_path))
+def test_a_stored_layer_run_recovers_from_its_rounds_alone(tmp_path):
+    result = recover(stored_run("layer", tmp_path), _recipe=SHORT)
     assert result.conclusion == "weights", result.reason
     assert compare(STORED / "layer/model.json", result.model).error < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "truth"),
+    [("fit-v3", "truth.json"), ("layer-v2", "truth.json"), ("layer-staged", "truth.safetensors")],
+)
+def test_later_versions_recover_the_truth_from_all_their_answers(name, truth, tmp_path):
+    result = recover(stored_run(name, tmp_path, seed=12345), _recipe=SHORT)
+    before = json.loads((STORED / name / "result.json").read_text())
+    assert (result.conclusion, result.rounds) == ("weights", before["rounds"]), result.reason
+    errors = [
+        compare(STORED / name / truth, x).error
+        for x in (result.model, STORED / name / "model.json")
+    ]
+    assert errors[0] < 3 * errors[1]
+
+
+def test_a_run_that_stopped_at_an_older_checkpoint_resumes(tmp_path):
+    run, truth = stored_run("layer-stopped", tmp_path), STORED / "layer-stopped/truth.json"
+    asked, victim = stored_answers(run), Victim(truth, "float32")
+    result = attack(victim, run, architecture=ENCODER, max_queries=900, _recipe=SHORT)
+    assert result.conclusion == "weights" and compare(truth, result.model).error < 1e-4
+    assert set(asked) <= set(stored_answers(run)) and result.rounds["layer/probes/1"] == 216
 
 
 def test_a_stored_sweep_keeps_both_kinds_of_theft(tmp_path):
@@ -96,9 +121,12 @@ def test_a_stored_class_keeps_its_levels_and_verdicts(tmp_path):
     assert found == [(True, 1, 200), (False, 5, 4)]
 
 
-def test_a_stored_audit_gives_its_report(tmp_path):
-    assert extractor("report", shutil.copytree(STORED / "audit", tmp_path / "audit")).status == 0
-    assert "--precision float32 --quota 6" in (tmp_path / "audit/report.html").read_text()
+@pytest.mark.parametrize(
+    ("name", "flags"), [("audit", "--quota 6"), ("audit-layer", "--quota 250 --top-k 1")]
+)
+def test_a_stored_audit_gives_its_report(name, flags, tmp_path):
+    assert extractor("report", shutil.copytree(STORED / name, tmp_path / "audit")).status == 0
+    assert f"--precision float32 {flags}" in (tmp_path / "audit/report.html").read_text()
 
 
 def test_a_stored_model_file_keeps_its_meaning():

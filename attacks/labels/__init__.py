@@ -50,7 +50,7 @@ _POINTS = 4  # on the boundary, per unknown
 _HOPELESS = 100  # a shortfall
 _MOST_ROUNDS = 12
 _RESCALINGS = (1, 1 / 4, 1 / 16, 4, 1 / 64)
-_CALIBRATION_QUERIES = 500  # about; the runner cuts a round that is too long anyway
+_CALIBRATION_QUERIES = 500  # about; the run cuts a round that is too long anyway
 
 
 def attack(target: Target) -> Conversation:

@@ -1,10 +1,10 @@
 """The method `layer` (ours): fit a student of the declared architecture to the answers.
 
-1. A first round shows how to read the answers (`reading`).
-2. Random probes follow (`probes`), in rounds that double. A quick fit after each gives a copy so
-   far. If a classifier's answers are coarse, it also picks probes near the class boundaries.
+1. A first round shows how to read the answers (`learning.reading`).
+2. Random probes follow, in rounds that double. A quick fit after each gives a copy so far. If a
+   classifier's answers are coarse, that copy also picks probes near the class boundaries.
 3. A full attempt widens the student, descends, and narrows it again (`search`). Second-order steps
-   then take it to the answers' own error (`newton`).
+   then take it to the answers' own error.
 4. While it misses the answers, it is tried again. While it explains them, and they leave its
    activations open (`evidence`), more are asked.
 
@@ -12,165 +12,148 @@ A layer of pretrained size takes another route after step 1 (`staged`).
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-import torch
-
-from attacks.conversation import (
-    OPEN_ENDED_LIMIT,
-    Asking,
-    NetworkRecovery,
-    NoMoreQueries,
-    Reply,
-    Round,
-    Target,
-)
-from attacks.layer import evidence, newton, probes, staged
-from attacks.layer.losses import ValueLoss
-from attacks.layer.reading import first_round, lessons_from, read
-from attacks.layer.search import CHEAP_UNKNOWNS, FAR_OFF, Fit, Tutor
-from attacks.layer.student import LayerStudent, Student, first_student
+from attacks.conversation import Asking, NetworkRecovery, NoMoreQueries, Reply, Target
+from attacks.layer import evidence, staged
+from attacks.layer.search import Fit, Search
+from attacks.learning.optimisers.curvature import MOST_UNKNOWNS
+from attacks.learning.oracle import Oracle, Source
+from attacks.learning.reading import dataset_from, first_reply, read
+from attacks.learning.sources import NearBoundaries, RandomProbes
+from attacks.learning.students import declared_student
+from attacks.learning.students.base import CopyStudent
+from attacks.learning.students.layer import LayerStudent
+from attacks.learning.trainer import one_thread
 from attention_core.numbers.decimals import rms
 
-_NUMBERS_PER_UNKNOWN = 25  # before the first full attempt
-_EARLY_SHARES = (1 / 8, 1 / 4, 1 / 2)  # of those queries, after which there is a quick fit
-_FEWEST_QUERIES = 200
-_SMALLEST_ROUND = 8
-_GROWTH = 3
 _MOST_NUMBERS = 20_000_000  # in all answers, which are kept in memory
-_COARSE = 4e-3  # of the answers' spread: descent copes better with a larger error than stages do
-_MOST_FOR_DESCENT = 100_000  # weights; from a random start it stalls on larger ones
 
 
 def attack(target: Target) -> Asking[NetworkRecovery]:
-    first = yield first_round(target)
-    with _one_thread():
-        schooling = _Schooling(target, first)
-        reading, may_descend = schooling.reading, target.unknowns <= _MOST_FOR_DESCENT
-        room = (OPEN_ENDED_LIMIT if target.budget is None else target.budget) - len(first.queries)
-        route = target.version >= 2 and staged.route(target, reading, room)
-        coarse = (
-            math.hypot(rms(first.rounding), reading.noise) > _COARSE * first.answers.values.std()
-        )
-        if route and not (coarse and may_descend):
-            found, asked = yield from staged.attack(route, target, reading, room)
-            stalled = found.misfit > FAR_OFF + 2 * found.floor
-            if not (stalled and may_descend and room - asked >= _FEWEST_QUERIES):
+    oracle, recipe = Oracle(target), target.recipe
+    first = yield from first_reply(oracle)
+    with one_thread():
+        descent = _Descent(oracle, first)
+        reading, may_descend = descent.reading, target.unknowns <= recipe.stages.most_for_descent
+        route = staged.route(oracle, reading)
+        error = math.hypot(rms(first.rounding), reading.noise)
+        if route and not (
+            may_descend and error > recipe.stages.coarse * first.answers.values.std()
+        ):
+            found = yield from staged.attack(route, oracle, reading)
+            stalled = found.misfit > recipe.attempts.far_off + 2 * found.floor
+            more = oracle.room if target.online else math.inf if oracle.unread() else 0
+            if not (stalled and may_descend and more >= recipe.probes.fewest):
                 return found.recovery(reading)
-            schooling.limit = min(schooling.limit, room - asked)
-        return (yield from schooling.run())
+        return (yield from descent.run())
 
 
-class _Schooling:
-    """The answers so far, and what to do next."""
+class _Descent:
+    """The usual route. It holds the answers so far, and decides what to do next."""
 
-    tutor: Tutor
+    search: Search
 
-    def __init__(self, target: Target, first: Reply) -> None:
-        self.target, self.replies = target, [first]
-        self.blank = first_student(target, first, "blank")
+    def __init__(self, oracle: Oracle, first: Reply) -> None:
+        self.oracle, self.replies = oracle, [first]
+        self.target = target = oracle.target
+        self.recipe = target.recipe.probes
+        self.blank = declared_student(target, first, "blank")
         self.reading = read(first, self.blank, target)
-        per_query = len(first.answers) / len(first.queries)
-        limit = OPEN_ENDED_LIMIT if target.budget is None else target.budget
-        self.limit = min(limit, int(_MOST_NUMBERS / per_query))
-        self.enough = max(_FEWEST_QUERIES, int(_NUMBERS_PER_UNKNOWN * target.unknowns / per_query))
-        if not isinstance(self.reading.loss(target), ValueLoss):
-            # Most of what labels tell comes from probes that a good copy has chosen.
-            self.enough = min(self.enough, max(_FEWEST_QUERIES, self.limit // 2))
+        self.per_query = len(first.answers) / len(first.queries)
 
     def run(self) -> Asking[NetworkRecovery]:
         yield from self._first_probes()
-        best, attempts = self.tutor.attempt(self._fresh("start"), "attempt 1", fresh=True), 1
+        # While more queries may come, the last attempt is kept for them.
+        starts = self._most_attempts() - (self._asked < self._limit)
+        best, attempts = self.search.from_fresh_weights(self._fresh, max(1, starts))
         while True:
             self.target.checkpoint(best.student.model())
-            error = evidence.activation_error(best, self.tutor.lessons, self.target)
-            may_retry, explained = attempts < self._most_attempts(), best.explains
-            if self._is_settled(best, error) or not (best.explains or may_retry):
-                break
-            if (yield from self._ask(self._within_limit(_GROWTH * self._asked), best.student)):
-                name = f"round {len(self.replies)}"
-                best = (
-                    self.tutor.refreshed(best, name)
-                    if explained
-                    else self.tutor.fit_of(best.student)
-                )
-                attempts += explained and not best.explains
-            elif best.explains:
-                break
-            if may_retry and not (explained or best.explains):
-                attempts += 1
-                best = min(best, self._again(best, attempts), key=lambda f: f.misfit)
-        return evidence.recovery(best, error, self.tutor.lessons, self.reading, attempts)
+            error = evidence.activation_error(best, self.search.dataset, self.target)
+            if improved := (yield from self._improved(best, error, attempts)):
+                best, attempts = improved
+            elif self._added((yield from self.oracle.read("", self.replies.append))):
+                best = self.search.refreshed(best.student, "all stored answers")
+            else:
+                return evidence.recovery(best, error, self.search.dataset, self.reading, attempts)
+
+    def _improved(
+        self, best: Fit, error: float | None, attempts: int
+    ) -> Asking[tuple[Fit, int] | None]:
+        """Ask more, or try again. Return the new fit and attempts, or None if neither can help."""
+        if self._is_settled(best, error) or not (best.explains or attempts < self._most_attempts()):
+            return None
+        total = self._within_limit(self.recipe.growth * self._asked)
+        grown = yield from self._ask(total, best.student)
+        if best.explains:
+            if not grown:
+                return None
+            best = self.search.refreshed(best.student, f"round {len(self.replies)}")
+            return best, attempts + (not best.explains)
+        if (best := self.search.fit_of(best.student)).explains:
+            return best, attempts
+        number, fresh = attempts + 1, self.search.is_stuck(best)
+        start = self._fresh(f"attempt {number}") if fresh else best.student
+        again = self.search.attempt(start, number, fresh=fresh)
+        return min(best, again, key=lambda fit: fit.misfit), number
 
     def _first_probes(self) -> Asking[None]:
-        guide, total = None, self._within_limit(self.enough)
-        for number, share in enumerate(_EARLY_SHARES, 1):
-            if share * total >= _FEWEST_QUERIES and (yield from self._ask(share * total, guide)):
-                guide = self.tutor.quick(guide or self._fresh("guide"), f"quick fit {number}")
+        recipe, guide = self.recipe, None
+        enough = int(recipe.numbers_per_unknown * self.target.unknowns / self.per_query)
+        if self.reading.loss(self.target).of_labels:
+            # Most of what labels tell comes from probes that a good copy has chosen.
+            enough = min(enough, self._limit // 2)
+        total = self._within_limit(max(recipe.fewest, enough))
+        for number, share in enumerate(recipe.early_shares, 1):
+            if share * total >= recipe.fewest and (yield from self._ask(share * total, guide)):
+                guide = self.search.quick(guide or self._fresh("guide"), f"quick fit {number}")
                 self.target.checkpoint(guide.model())
         if not (yield from self._ask(total, guide)) and not guide:
             raise NoMoreQueries
 
-    def _again(self, best: Fit, number: int) -> Fit:
-        """A layer that is far off is in a minimum that new units do not lead out of."""
-        lessons = self.tutor.lessons
-        stuck = isinstance(best.student, LayerStudent) and isinstance(lessons.loss, ValueLoss)
-        fresh = stuck and best.misfit > FAR_OFF + lessons.floor
-        name = f"attempt {number}"
-        start = self._fresh(name) if fresh else best.student
-        return self.tutor.attempt(start, name, fresh=fresh, small_heads=number % 2 == 0)
+    def _ask(self, total: float, guide: CopyStudent | None) -> Asking[bool]:
+        """Bring the queries up to `total`. Return False if none could be added."""
+        source: Source = RandomProbes(self.target)
+        if guide and self.search.dataset.has_coarse_classes:
+            loss, recipe = self.search.dataset.loss, self.recipe
+            times = recipe.candidates_for_labels if loss.of_labels else recipe.candidates
+            source = NearBoundaries(source, guide, loss, times)
+        count = int(total) - self._asked
+        return self._added((yield from self.oracle.sample("", source, count, self.replies.append)))
 
-    def _ask(self, total: float, guide: Student | None) -> Asking[bool]:
-        """Bring the queries up to `total`. False if none could be added."""
-        target, name, count = self.target, f"probes/{len(self.replies)}", int(total) - self._asked
-        if count < _SMALLEST_ROUND:
-            return False
-        if guide and self.tutor.lessons.are_coarse_classes:
-            loss = self.tutor.lessons.loss
-            queries = probes.near_boundaries(target, count, target.random(name), guide, loss)
-        else:
-            queries = probes.draw(target, count, target.random(name))
-        try:
-            self.replies.append((yield Round(name, queries, optional=True)))
-        except NoMoreQueries:
-            return False
-        self.tutor = Tutor(lessons_from(self.replies, self.reading, self.blank, target), target)
-        return True
+    def _added(self, queries: int) -> bool:
+        if queries:
+            dataset = dataset_from(self.replies, self.reading, self.blank, self.target)
+            self.search = Search(dataset, self.target)
+        return bool(queries)
 
     @property
     def _asked(self) -> int:
         return sum(len(reply.queries) for reply in self.replies)
 
+    @property
+    def _limit(self) -> int:
+        return min(self._asked + self.oracle.room, int(_MOST_NUMBERS / self.per_query))
+
     def _within_limit(self, total: float) -> int:
         """A small rest of the budget is not worth a round of its own."""
-        return self.limit if 1.5 * total > self.limit else int(total)
+        return self._limit if 1.5 * total > self._limit else int(total)
 
-    def _fresh(self, name: str) -> Student:
-        return first_student(self.target, self.replies[1], name).linked_by(self.reading.pending)
+    def _fresh(self, name: str) -> CopyStudent:
+        return declared_student(self.target, self.replies[1], name).linked_by(self.reading.pending)
 
     def _most_attempts(self) -> int:
-        """Fewer where each is long."""
+        """There are fewer where each is long."""
+        recipe = self.target.recipe.attempts
         if isinstance(self.blank, LayerStudent):
-            return 2 if self.tutor.lessons.pooled else 3
-        return 2 if self.target.unknowns < CHEAP_UNKNOWNS or self._asked < self.limit else 1
+            return recipe.most_if_long if self.search.dataset.is_pooled else recipe.most
+        cheap = self.target.unknowns < recipe.cheap_unknowns
+        return recipe.most_if_long if cheap or self._asked < self._limit else 1
 
     def _is_settled(self, fit: Fit, error: float | None) -> bool:
         if error is not None:
             return evidence.is_pinned(error) and error <= (self.target.tolerance or error)
         # Only the function is left to gain, unless a better fit would show a layer's activations.
-        small = self.target.unknowns <= newton.MOST_UNKNOWNS
+        small = self.target.unknowns <= MOST_UNKNOWNS
         hopeful = isinstance(fit.student, LayerStudent) and small and not fit.explains
         good = fit.misfit < (self.target.tolerance or evidence.GOOD_FUNCTION)
-        return good and not (hopeful or self.tutor.lessons.are_coarse)
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """The tensors are small, and the result must not depend on the number of cores."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
+        return good and not (hopeful or self.search.dataset.is_coarse)

@@ -14,12 +14,13 @@ import torch
 
 from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, NetworkRecovery, Target
-from attacks.layer import newton
-from attacks.layer.lessons import Lessons
-from attacks.layer.losses import ValueLoss
-from attacks.layer.reading import Reading
 from attacks.layer.search import Fit
-from attacks.layer.student import LayerStudent, Student
+from attacks.learning.dataset import Dataset
+from attacks.learning.optimisers.curvature import MOST_UNKNOWNS, factor
+from attacks.learning.reading import Reading
+from attacks.learning.students.base import Student
+from attacks.learning.students.layer import LayerStudent
+from attacks.learning.trainer import Trainer
 from attention_core.truth.activations import activation_errors, least_gap, sequences_for_activations
 from attention_core.truth.closeness import shortfall
 
@@ -34,25 +35,23 @@ _PRIOR = 1.0  # the precision of a weight that no answer tells anything of
 _STEP = 1e-3  # of a draw: the activations are linear over it, even along a symmetry
 
 
-def activation_error(fit: Fit, lessons: Lessons, target: Target) -> float | None:
-    """The likely largest error of a head or a neuron; None if the answers cannot tell."""
+def activation_error(fit: Fit, dataset: Dataset, target: Target) -> float | None:
+    """Estimate the largest error of a head or a neuron. It is None if the answers cannot tell."""
     student = fit.student
-    if not (
-        fit.explains and isinstance(student, LayerStudent) and isinstance(lessons.loss, ValueLoss)
-    ):
+    if dataset.loss.of_labels or not (fit.explains and isinstance(student, LayerStudent)):
         return None
-    if len(student.theta) > newton.MOST_UNKNOWNS:
+    if len(student.theta) > MOST_UNKNOWNS:
         return None
     # On two tokens, other signs of the heads may give the same outputs.
-    if _are_too_few(lessons, student) or (target.length or target.max_length or 3) < 3:
+    if _are_too_few(dataset, student) or (target.length or target.max_length or 3) < 3:
         return 1.0
-    rng, student = target.random("evidence"), student.at(student.theta.astype(np.float64))
+    rng, student = target.random("evidence/draws"), student.at(student.theta.astype(np.float64))
     target.progress("estimating the error", 0, 1)
-    matrix = newton.information(student, lessons, rng, torch.float64)
-    variance = max(fit.misfit, lessons.floor) ** 2 + 1e-60
+    matrix = Trainer(target).information(student, dataset, "evidence", torch.float64)
+    variance = max(fit.misfit, dataset.floor) ** 2 + 1e-60
     # What the fit leaves beyond the answers' own error is no noise, and may lie along any weight.
-    beyond = max(0.0, fit.misfit**2 - lessons.floor**2) * lessons.numbers / len(matrix)
-    R = newton.factor(matrix / (variance + beyond), _PRIOR, roundoff=1e-15)
+    beyond = max(0.0, fit.misfit**2 - dataset.floor**2) * dataset.numbers / len(matrix)
+    R = factor(matrix / (variance + beyond), _PRIOR, roundoff=1e-15).cpu().numpy()
     draws = scipy.linalg.solve_triangular(R, rng.normal(size=(len(R), _DRAWS))).T
     sequences = sequences_for_activations(target.dim) * student.sizes.features
     activations = student.model().activations(sequences)
@@ -68,24 +67,24 @@ def is_pinned(error: float) -> bool:
 
 
 def recovery(
-    fit: Fit, error: float | None, lessons: Lessons, reading: Reading, attempts: int
+    fit: Fit, error: float | None, dataset: Dataset, reading: Reading, attempts: int
 ) -> NetworkRecovery:
     diagnostics: dict[str, Any] = {
         "attempts": attempts,
         "misfit": fit.misfit,
-        "error_of_the_answers": lessons.floor,
+        "error_of_the_answers": dataset.floor,
         "link": reading.link,
     }
-    if _are_too_few(lessons, fit.student):
+    if _are_too_few(dataset, fit.student):
         diagnostics["weak_attack"] = "there were too few answers to test the architecture"
-    doubt = None if error is not None and is_pinned(error) else _doubt(fit, error, lessons)
+    doubt = None if error is not None and is_pinned(error) else _doubt(fit, error, dataset)
     return NetworkRecovery(
         fit.student.model(), error, doubt, reading.noise, reading.top_k, (), diagnostics, _MARGIN
     )
 
 
-def _are_too_few(lessons: Lessons, student: Student) -> bool:
-    told = lessons.numbers if isinstance(lessons.loss, ValueLoss) else lessons.labels
+def _are_too_few(dataset: Dataset, student: Student) -> bool:
+    told = dataset.labels if dataset.loss.of_labels else dataset.numbers
     return told < _ENOUGH_PER_UNKNOWN * len(student.theta)
 
 
@@ -94,8 +93,8 @@ def left_open(cause: str, advice: str = MORE_QUERIES) -> AttackFailure:
 
 
 def too_large(advice: str = MORE_QUERIES) -> AttackFailure:
-    most = newton.MOST_UNKNOWNS
-    return left_open(f"a layer of over {most:,} weights is judged by its function alone", advice)
+    cause = f"a layer of over {MOST_UNKNOWNS:,} weights is judged by its function alone"
+    return left_open(cause, advice)
 
 
 def misses_the_answers(misfit: float, floor: float) -> AttackFailure:
@@ -106,14 +105,14 @@ def misses_the_answers(misfit: float, floor: float) -> AttackFailure:
     return AttackFailure("fit", cause, _TRY_AGAIN, CauseCode.NOT_CONVERGED)
 
 
-def _doubt(fit: Fit, error: float | None, lessons: Lessons) -> AttackFailure:
-    of_values, is_layer = isinstance(lessons.loss, ValueLoss), isinstance(fit.student, LayerStudent)
-    if is_layer and len(fit.student.theta) > newton.MOST_UNKNOWNS and fit.misfit < GOOD_FUNCTION:
+def _doubt(fit: Fit, error: float | None, dataset: Dataset) -> AttackFailure:
+    of_values, is_layer = not dataset.loss.of_labels, isinstance(fit.student, LayerStudent)
+    if is_layer and len(fit.student.theta) > MOST_UNKNOWNS and fit.misfit < GOOD_FUNCTION:
         return too_large()
     if not fit.explains:
         cause = "the fit gets too many of the labels wrong"
         if of_values:
-            cause = misses_the_answers(fit.misfit, lessons.floor).cause
+            cause = misses_the_answers(fit.misfit, dataset.floor).cause
         if not is_layer:
             cause = f"a module of your own is judged by its function alone, and {cause}"
         return AttackFailure("fit", cause, _TRY_AGAIN, CauseCode.NOT_CONVERGED)

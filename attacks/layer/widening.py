@@ -10,150 +10,125 @@ A neuron may also be found with the wrong sign, since act(-x) = act(x) - x for a
 So for a while each computes act(x) - m x, and `unmirrored` negates those whose m came out near 1.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
-import torch
 
-from attacks.layer.lessons import Lessons
-from attacks.layer.soap import Array
-from attacks.layer.student import LayerStudent, Named, drawn
-from attention_core.models.architecture import DOWN, OUT, QKV, UP, Architecture
+from attacks.learning.dataset import Dataset
+from attacks.learning.students.base import drawn
+from attacks.learning.students.layer import LayerStudent
+from attacks.learning.trainer import Penalty
+from attacks.recipe import Widening
+from attention_core.models.architecture import Architecture
+from attention_core.models.parts import Parts
 from attention_core.models.torch_layer import MIRRORED
 from attention_core.numbers.decimals import Floats, Integers
 
-_WIDER, _FEWEST_GROUPS = 2, 4
-_NEW_OUTPUTS = 0.03  # of their usual size, so that new units hardly disturb a good fit
-# Small units turn towards the true ones before they grow. That helps the neurons behind pooling.
-# For heads it helps on some models and harms on others, so attempts take turns.
-_SMALL_HEADS = {QKV + "weight": 0.3, OUT + "weight": 0.1}
-_SMALL_NEURONS = {UP + "weight": 0.3, DOWN + "weight": 0.1}
-_ROUNDED_TIP = 1e-4  # of the penalty's cone, at a unit's norm of 0
-_TOKENS_PER_UNKNOWN = 20  # in the regressions of `narrowed`
-_RIDGE = 1e-7  # of their largest term
+_RIDGE = 1e-7  # of a regression's largest term
 
 
 def widened(
-    student: LayerStudent, rng: np.random.Generator, *, fresh: bool, small_heads: bool
+    student: LayerStudent,
+    recipe: Widening,
+    rng: np.random.Generator,
+    *,
+    fresh: bool,
+    small_heads: bool,
 ) -> LayerStudent:
-    """The student's units come first, unless it is to start `fresh`."""
+    """Add units. The student's own come first, unless it is to start `fresh`."""
     layer = student.layer
-    groups = max(_WIDER * layer.kv_heads, _FEWEST_GROUPS)
+    groups = max(recipe.times * layer.kv_heads, recipe.fewest_groups)
     heads = groups * layer.heads // layer.kv_heads
-    wide = replace(layer, heads=heads, kv_heads=groups, ffn=_WIDER * layer.ffn)
-    weights = drawn(wide.shapes(), rng)
+    wide = replace(layer, heads=heads, kv_heads=groups, ffn=recipe.times * layer.ffn)
+    parts = Parts(drawn(wide.shapes(), rng))
     if fresh:
-        small = (_SMALL_HEADS if small_heads else {}) | (
-            {} if layer.pooling == "none" else _SMALL_NEURONS
-        )
-        for name in weights.keys() & small:
-            weights[name] *= small[name]
+        small = [(parts.qkv, parts.out)] * small_heads
+        small += [(parts.up, parts.down)] * (layer.pooling != "none" and layer.ffn > 0)
+        for inputs, outputs in small:
+            inputs.weight *= recipe.small_inputs
+            outputs.weight *= recipe.small_outputs
     else:
+        for array in (parts.out.arrays | parts.down.arrays).values():
+            array *= recipe.new_outputs
         places = _places(wide, np.arange(layer.kv_heads), np.arange(layer.ffn))
         for name, old in student.named(student.theta).items():
-            weights[name] *= _NEW_OUTPUTS if name.startswith((OUT, DOWN)) else 1
-            weights[name][places.get(name, ...)] = old
-    return student.changed(wide, weights)
+            parts.arrays[name][places.get(name, ...)] = old
+    return student.changed(parts, wide)
 
 
-def unit_penalty(student: LayerStudent, weight: float) -> Callable[[Array], Array]:
-    """The gradient of `weight` times the sum of the units' norms."""
-    layer = student.layer
-    owners = np.zeros(len(student.theta), dtype=np.int64)  # 0 for a weight of no unit
+def unit_penalty(student: LayerStudent, dataset: Dataset, recipe: Widening) -> Penalty:
+    """Return a penalty on the sum of the units' norms."""
+    layer, owners = student.layer, np.zeros(len(student.theta), dtype=np.int64)
     named, none = student.named(owners), np.arange(0)
     units = [(np.array([g]), none) for g in range(layer.kv_heads)]
     units += [(none, np.array([j])) for j in range(layer.ffn)]
     for number, unit in enumerate(units, 1):
         for name, place in _places(layer, *unit).items():
             named[name][place] = number
-
-    def gradient(theta: Array) -> Array:
-        pull = weight / (np.sqrt(np.bincount(owners, theta * theta)) + _ROUNDED_TIP)
-        pull[0] = 0
-        return np.asarray(theta * pull.astype(np.float32)[owners])
-
-    return gradient
+    weight = recipe.penalty * (dataset.numbers / len(dataset)) ** recipe.penalty_growth
+    return Penalty(weight=min(weight, recipe.all_penalties / len(units)), groups=owners)
 
 
-def narrowed(student: LayerStudent, layer: Architecture, lessons: Lessons) -> LayerStudent:
-    """The units that matter most, with their outputs fitted to stand in for the others'."""
-    wide, weights = student.layer, student.named(student.theta.astype(np.float64))
-    pooled, hidden = _seen(student, lessons)
-    groups = _merge_heads(wide, layer.kv_heads, weights, pooled)
+def narrowed(
+    student: LayerStudent, layer: Architecture, dataset: Dataset, recipe: Widening
+) -> LayerStudent:
+    """Keep the units that matter most, with their outputs fitted to stand in for the others'."""
+    wide, parts = student.layer, student.parts()
+    unknowns = max(wide.heads * wide.dim, wide.ffn)
+    pooled, _, hidden = student.activations(dataset, recipe.tokens_per_unknown * unknowns)
+    normed = layer.norm != "none" and layer.norm_position == "pre"
+    groups = _merge_heads(wide, layer.kv_heads, parts, pooled / (normed or student.sizes.features))
     neurons, mirrored = np.arange(0), {}
     if layer.ffn:
-        given = hidden @ weights[DOWN + "weight"].T
+        given = hidden @ parts.down.weight.T
         neurons, fitted = best_subset(hidden[:, :, None], given, layer.ffn, layer.bias)
-        weights[DOWN + "weight"][:, neurons] = fitted[: layer.ffn].T
+        parts.down.weight[:, neurons] = fitted[: layer.ffn].T
         if layer.bias:
-            weights[DOWN + "bias"] += fitted[-1]
+            parts.down.bias += fitted[-1]
         mirrored[MIRRORED] = np.zeros(layer.ffn)
     places = _places(wide, groups, neurons)
-    kept = {name: array[places.get(name, ...)] for name, array in weights.items()}
-    return student.changed(layer, kept | mirrored)
+    kept = {name: array[places.get(name, ...)] for name, array in parts.arrays.items()}
+    return student.changed(Parts(kept | mirrored), layer)
 
 
 def unmirrored(student: LayerStudent) -> LayerStudent:
-    layer, weights = student.layer, student.named(student.theta.copy())
+    layer, parts = student.layer, student.parts()
     if layer.ffn:
-        signs = np.where(weights.pop(MIRRORED) > 0.5, -1, 1)
-        signs = np.append(signs, np.ones(layer.ffn * layer.gated))
-        weights[UP + "weight"] *= signs[:, None]
-        if layer.bias:
-            weights[UP + "bias"] *= signs
-    return student.changed(layer, weights)
+        signs = np.where(parts.arrays.pop(MIRRORED) > 0.5, -1, 1)
+        for array in parts.up.arrays.values():
+            array[: layer.ffn].T[...] *= signs
+    return student.changed(parts)
 
 
-def _places(
-    layer: Architecture, groups: Integers, neurons: Integers
-) -> dict[str, tuple[slice | Integers, ...]]:
-    """For each array that units have a share of, the index of these units' share."""
+def _places(layer: Architecture, groups: Integers, neurons: Integers) -> dict[str, Any]:
+    """For each array that units have a share of, return the index of these units' share."""
     sections = np.split(np.arange(sum(layer.qkv_rows)), np.cumsum(layer.qkv_rows[:2]))
     q, k, v = (rows.reshape(layer.kv_heads, -1)[groups].ravel() for rows in sections)
-    inputs = {
-        QKV: np.concatenate([q, k, v]),
-        UP: np.append(neurons, layer.ffn + neurons[: len(neurons) * layer.gated]),
-    }
-    places: dict[str, tuple[slice | Integers, ...]] = {
-        stem + part: (rows,) for stem, rows in inputs.items() for part in ("weight", "bias")
-    }
-    places |= {OUT + "weight": (slice(None), q), DOWN + "weight": (slice(None), neurons)}
-    return {name: place for name, place in places.items() if name in layer.shapes()}
+    places = Parts[Any]({})
+    places.qkv.weight = places.qkv.bias = np.concatenate([q, k, v])
+    gated = layer.ffn + neurons[: len(neurons) * layer.gated]
+    places.up.weight = places.up.bias = np.append(neurons, gated)
+    places.out.weight, places.down.weight = (slice(None), q), (slice(None), neurons)
+    return {name: places.arrays[name] for name in places.arrays.keys() & layer.shapes()}
 
 
-def _seen(student: LayerStudent, lessons: Lessons) -> tuple[Floats, ...]:
-    """Per token: each head's average of the tokens, and the neurons' outputs."""
-    layer = student.layer
-    wanted = _TOKENS_PER_UNKNOWN * max(layer.heads * layer.dim, layer.ffn)
-    normed = layer.norm != "none" and layer.norm_position == "pre"
-    units = 1.0 if normed else torch.tensor(student.sizes.features)
-    parts = []
-    for X, _ in lessons.chunks(torch.float32, min(1.0, wanted / lessons.counts.sum())):
-        seen: dict[str, torch.Tensor] = {}
-        student.outputs(torch.tensor(student.theta), X, seen)
-        pooled = torch.einsum("hijn,djn->inhd", seen["attention"], seen[QKV]).flatten(0, 1)
-        hidden = seen.get(DOWN, seen[QKV][:0]).flatten(1).T
-        parts.append((pooled / units, hidden))
-    return tuple(torch.cat(x).double().numpy() for x in zip(*parts, strict=True))
-
-
-def _merge_heads(wide: Architecture, count: int, weights: Named, pooled: Floats) -> Integers:
-    """Choose `count` groups, and refit their values and outputs in `weights`.
+def _merge_heads(wide: Architecture, count: int, parts: Parts[Floats], pooled: Floats) -> Integers:
+    """Choose `count` groups, and refit their values and outputs in `parts`.
 
     Two heads with the same attention may each carry a part of one true head's values. So the fit
     is of whole maps from tokens to outputs, which are then cut to the rank of a head.
     """
     G, k, d = wide.kv_heads, wide.head_dim, wide.dim
     start = sum(wide.qkv_rows[:2])
-    values = weights[QKV + "weight"][start:].reshape(G, k, d)
-    outputs = weights[OUT + "weight"].reshape(d, G, -1, k)
+    values = parts.qkv.weight[start:].reshape(G, k, d)
+    outputs = parts.out.weight.reshape(d, G, -1, k)
     pooled = pooled.reshape(len(pooled), G, -1, d)
     given = np.einsum("ngmd,gkd,egmk->ne", pooled, values, outputs, optimize=True)
     groups, fitted = best_subset(pooled.reshape(len(pooled), G, -1), given, count, wide.bias)
     if wide.bias:  # a value's bias passes through the softmax unchanged
-        value_bias = weights[QKV + "bias"][start:].reshape(G, k)
-        weights[OUT + "bias"] += fitted[-1] + np.einsum("gk,egmk->e", value_bias, outputs)
+        value_bias = parts.qkv.bias[start:].reshape(G, k)
+        parts.out.bias += fitted[-1] + np.einsum("gk,egmk->e", value_bias, outputs)
         value_bias[:] = 0
     maps = fitted[: len(fitted) - wide.bias].reshape(count, -1, d, d)
     for g, heads in zip(groups, maps, strict=True):
@@ -166,7 +141,7 @@ def _merge_heads(wide: Architecture, count: int, weights: Named, pooled: Floats)
 
 
 def best_subset(features: Floats, y: Floats, count: int, constant: bool) -> tuple[Integers, Floats]:
-    """Backward elimination. `features` is (rows, units, columns of a unit).
+    """Choose units by backward elimination. `features` is (rows, units, columns of a unit).
 
     It returns the units that remain, and the coefficients of their columns and of the constant.
     """

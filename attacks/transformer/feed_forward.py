@@ -97,7 +97,7 @@ class _LayerRounds:
 
     @property
     def _spent_enough(self) -> bool:
-        """With a budget, it is the runner that says when."""
+        """With a budget, it is the run that says when."""
         return self._budget.limit is None and self._budget.spent >= OPEN_ENDED_LIMIT
 
     def _next_round(self, fit: LayerFit, claim: LayerClaim | None) -> Asking[Reply]:

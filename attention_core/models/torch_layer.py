@@ -19,6 +19,7 @@ Weights = Mapping[str, Tensor]
 # One share per neuron, which only an attack's student has: see `attacks.layer.widening`.
 MIRRORED = "mirrored"
 RESULT = "result"  # after a matrix's stem, it names that matrix's output in `seen`
+ATTENTION = "attention"  # the attention weights, in `seen`
 
 _FEW_PRODUCTS = 64  # per token and head. With more, matrix products are the faster.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -119,13 +120,13 @@ def _attention(layer: Architecture, weights: Weights, x: Tensor, seen: dict[str,
     q, k, v = linear(weights, QKV, x, seen).split(layer.qkv_rows)
     scores, v = attention_scores(layer, q, k), _by_head(layer, v)
     if layer.causal:
-        scores = scores + torch.full((length, length), -torch.inf).to(x).triu(1)[:, :, None]
+        scores = scores + x.new_full((length, length), -torch.inf).triu(1)[:, :, None]
     alpha = scores.softmax(dim=3)
     if layer.head_dim * length <= _FEW_PRODUCTS:
         mixed = (alpha.unsqueeze(2) * v.unsqueeze(3)).sum(dim=4)
     else:
         mixed = torch.einsum("ghijn,gkjn->ghkin", alpha, v[:, 0])
-    seen["attention"] = alpha.flatten(0, 1)
+    seen[ATTENTION] = alpha.flatten(0, 1)
     return linear(weights, OUT, mixed.reshape(-1, length, count), seen)
 
 

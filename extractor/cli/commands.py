@@ -78,6 +78,7 @@ def attack_or_plan(
     tolerance: options.Tolerance = None,
     direct: options.Direct = False,
     probe_scale: options.ProbeScale = None,
+    device: options.Device = None,
     inputs: options.Inputs = None,
     fidelity: options.Fidelity = None,
     dim: options.Dim = None,
@@ -115,18 +116,19 @@ def attack_or_plan(
     from extractor.run.settings import Settings
 
     # Each flag has the name of a field of `Settings` or of an argument of `HttpEndpoint`.
-    connection = _given(context, but=("run", "fresh", "json"))
+    connection = _given(context, but=("run", "device", "fresh", "json"))
     settings: dict[str, Any] = {f.name: connection.pop(f.name, None) for f in fields(Settings)}
+    settings |= {"device": device, "fresh": fresh}
     if output_index is not None and str(link).endswith("softmax"):  # a ratio needs two entries
         settings["link"] = f"{link}:{connection.pop('output_index')},{int(output_index == 0)}"
     endpoint = HttpEndpoint(**connection)
     if context.command.name == "attack":
         with _working(run) as progress:
-            result = api.attack(endpoint, run, fresh=fresh, progress=progress, **settings)
+            result = api.attack(endpoint, run, progress=progress, **settings)
         raise _shown(result, run, json)
     try:
         with _working(run) as progress:
-            cost = api.plan(endpoint, run, fresh=fresh, progress=progress, **settings)
+            cost = api.plan(endpoint, run, progress=progress, **settings)
     except Stopped as stop:
         raise _shown(api.unreachable(method, stop), run, json) from None
     if json:
@@ -141,6 +143,7 @@ def collect(
     run: options.StoredRun,
     max_queries: options.MaxQueries = None,
     architecture: options.Code = None,
+    device: options.Device = None,
     url: options.NewUrl = None,
     headers: options.Headers = None,
     allow_remote: options.AllowRemote = False,
@@ -159,11 +162,16 @@ def collect(
     from extractor import api, terminal
 
     endpoint = api.stored_endpoint(
-        run, **_given(context, but=("run", "max_queries", "architecture", "json"))
+        run, **_given(context, but=("run", "max_queries", "architecture", "device", "json"))
     )
     with _working(run) as progress:
         result = api.collect(
-            run, endpoint, max_queries=max_queries, architecture=architecture, progress=progress
+            run,
+            endpoint,
+            max_queries=max_queries,
+            architecture=architecture,
+            device=device,
+            progress=progress,
         )
     if result is not None:
         raise _shown(result, run, json)
@@ -175,13 +183,16 @@ def collect(
 
 @app.command()
 def recover(
-    run: options.StoredRun, architecture: options.Code = None, json: options.Json = False
+    run: options.StoredRun,
+    architecture: options.Code = None,
+    device: options.Device = None,
+    json: options.Json = False,
 ) -> None:
     """Recover and verify the model from a run's stored answers, offline."""
     from extractor import api
 
     with _working(run) as progress:
-        result = api.recover(run, architecture=architecture, progress=progress)
+        result = api.recover(run, architecture=architecture, device=device, progress=progress)
     raise _shown(result, run, json)
 
 

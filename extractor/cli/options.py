@@ -63,6 +63,9 @@ Code = Annotated[
         "--architecture",
     ),
 ]
+Device = Annotated[
+    str | None, _value(_ATTACK, "D", "Where PyTorch trains a copy: cpu (default), cuda or cuda:1.")
+]
 Link = Annotated[
     str | None,
     _value(_MODEL, "L", "The answers are probabilities: sigmoid, softmax or log_softmax."),

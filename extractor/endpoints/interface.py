@@ -1,4 +1,4 @@
-"""The interface that the runner drives."""
+"""The interface that a run drives."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -35,7 +35,7 @@ class NotTaken(Exception):
 
 @dataclass(frozen=True)
 class Account:
-    """The runner's side of one `Endpoint.ask`. Calls must not overlap."""
+    """A run's side of one `Endpoint.ask`. Calls must not overlap."""
 
     # Call before each request, retries too. It raises `Stopped` if the budget forbids it.
     spend: Callable[[int], None]

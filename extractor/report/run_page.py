@@ -99,7 +99,7 @@ def stages_of(rounds: Mapping[str, int]) -> list[Stage]:
 
 
 def _steps(result: Result) -> dict[str, str]:
-    """How each step of the run went. A stage that is not the runner's belongs to the attack."""
+    """Say how each step went. A stage that is not the run's own belongs to the attack."""
     steps = ["plan", "collect", "recover", "verify"]
     stage = {"survey": "plan", "connect": "collect", "estimate": "verify"}.get(
         result.stage or "", result.stage

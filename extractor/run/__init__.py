@@ -1,1 +1,1 @@
-"""A run: the runner, the collector that gets its answers, and the directory that keeps them."""
+"""A run: its methods and their driver, the collector of its answers, and its directory."""

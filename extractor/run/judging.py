@@ -56,11 +56,9 @@ class Judgement:
     remarks: tuple[str, ...] = ()
 
 
-def verification_size(
-    target: Target, transformer: bool, limit: int | None, network: bool
-) -> tuple[int, int]:
+def verification_size(target: Target, transformer: bool, limit: int | None) -> tuple[int, int]:
     """How many queries strain the copy, and how many are honest inputs."""
-    if network:
+    if target.arrays:
         share = (limit or OPEN_ENDED_LIMIT) // _NETWORK_SHARE
         return _USUAL_HALF, int(np.clip(share, *_NETWORK_HONEST))
     if transformer or target.precision.kind == "label":
@@ -79,11 +77,12 @@ class Examiner:
     inputs: Queries | None  # the user's own
     asked_bar: float | None
 
-    def fresh_reply(self, scale: tuple[float, float] | None, units: Floats) -> Reply:
-        """Queries that strain the copy, and then honest inputs."""
+    def fresh_reply(self, scale: tuple[float, float] | None, units: Floats | None) -> Reply:
+        """Ask queries that strain the copy, and then honest inputs."""
+        units = np.ones(self.target.dim) if units is None else units
         honest = self._honest(0, self.size[1])
         count = sum(self.size) - len(honest)
-        if self.target.architecture:
+        if self.target.arrays:
             stress = self._as_seen(network_stress(self.target, count, units))
         else:
             inner = stress_queries(target_in_units(self.target, units), count, scale)
@@ -130,9 +129,7 @@ class Examiner:
         )
 
     def _examine_network(self, recovery: NetworkRecovery) -> Judgement:
-        fresh = self.fresh_reply(
-            None, np.ones(self.target.dim) if self.target.units is None else self.target.units
-        )
+        fresh = self.fresh_reply(None, self.target.units)
         honest = np.arange(len(fresh.queries))[-fresh.notes["honest"] :]
         pool = self._pool
         trial = NetworkTrial(recovery, self.target, fresh)

@@ -1,4 +1,4 @@
-"""How the runner tells its caller what it is doing. This base class stays silent."""
+"""How a run tells its caller what it is doing. This base class stays silent."""
 
 from attention_core.models.protocol import AnyModel
 

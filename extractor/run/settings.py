@@ -110,8 +110,10 @@ class Settings:
         return "module" in (self.architecture or {})
 
     @property
-    def reads_arrays(self) -> bool:
-        return bool(self.architecture or self.link)
+    def arrays(self) -> bool:
+        """Whether the method reads whole answers. For `auto`, its options show the method."""
+        rows = [row for row in METHODS.values() if any(getattr(self, x) for x in row.options)]
+        return reads_arrays(self.method) or any(row.reads_arrays for row in rows)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -137,9 +139,9 @@ class Settings:
             for name in _WITHOUT_ARCHITECTURE:
                 if getattr(self, name):
                     raise InputError(f"--architecture describes the whole model: drop {flag(name)}")
-        elif reads_arrays(self.method):
-            raise InputError("the method layer needs --architecture")
-        elif not (self.heads or self.max_heads):
+        elif self.method in METHODS and "architecture" in METHODS[self.method].options:
+            raise InputError(f"the method {self.method} needs --architecture")
+        elif not (self.heads or self.max_heads or self.arrays):
             raise InputError(
                 "give the number of heads with --heads, or a bound with --max-heads, "
                 "or the whole model's shape with --architecture"

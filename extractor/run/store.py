@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from attacks.causes import CauseCode
-from attacks.conversation import Notebook
+from attacks.conversation import Checkpoints
 from attention_core.data.binary_form import narrowed
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError
@@ -45,7 +45,7 @@ _CHECKPOINTS = "CREATE TABLE IF NOT EXISTS checkpoints (name TEXT PRIMARY KEY, d
 _ROUND_ID = "(SELECT id FROM rounds WHERE name = ?)"
 
 
-class Store(Notebook):
+class Store(Checkpoints):
     """One run's `answers.sqlite`. Every method is one transaction."""
 
     def __init__(self, path: Path) -> None:

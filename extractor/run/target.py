@@ -44,6 +44,7 @@ def build_target(
         progress=progress.update,
         top_k=info.top_k,
         input_range=settings.input_range,
+        arrays=settings.arrays,
     )
     target = _with_lengths(target, settings, info)
     if settings.architecture:

@@ -1,25 +1,25 @@
 """The method `layer`, judged against the truth. Real sizes are in `benchmarks/layers.py`."""
 
 from decimal import Decimal
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
-from attacks.layer import search
-from attacks.layer.lessons import Lessons
-from attacks.layer.losses import Answered, ValueLoss
-from attacks.layer.reflection import reflected
-from attacks.layer.rotary import with_planes_righted
-from attacks.layer.student import LayerStudent, Sizes
+import extractor
+from attacks import AttackFailure, methods
+from attacks.layer.mirrors import mirrored_direction, reflected, with_planes_righted
+from attacks.learning.students.layer import LayerStudent, Sizes
+from attacks.recipe import Attempts
 from attention_core import LayerModel, evaluate
 from attention_core.models.module import ModuleModel
 from attention_core.truth.scoring import true_fidelity
-from extractor import CallableEndpoint, attack, compare, to_torch
-from tests.support.layers import BLOCK, CLASSIFIER, ENCODER, layer, sequences
+from extractor import CallableEndpoint, compare, to_torch
+from tests.support.layers import BLOCK, CLASSIFIER, ENCODER, SHORT, dataset_of, layer, sequences
 from victim_server import Victim
 
-pytestmark = pytest.mark.usefixtures("short_schedules")
+attack = partial(extractor.attack, _recipe=SHORT)
 
 
 def steal(truth, precision="float32", max_queries=1500, told=None, **defences):
@@ -57,18 +57,13 @@ def test_a_trained_stock_layer_gives_up_its_weights():
 def test_a_mirrored_rotary_plane_is_righted():
     truth = layer({"dim": 4, "heads": 2, "kv_heads": 1, "head_dim": 4, "rotary": 1e4})
     X = np.random.default_rng(0).normal(size=(20, 9, 4))
-    y = evaluate(truth, X).values
-    lessons = Lessons([Answered(X, y, 0 * y)], ValueLoss("none", "none", None))
+    dataset = dataset_of(truth, X)
     signs = np.tile([1, 1, 1, -1], 4)
     signs[12:] = 1  # the values are not turned
     wrong = changed(truth, self_attn_in_proj_weight=signs[:, None], self_attn_in_proj_bias=signs)
     student = LayerStudent(truth.architecture, wrong.tensors, Sizes(np.ones(4), 1.0))
-    assert (
-        lessons.misfit(student)
-        > 1e-2
-        > 1e-5
-        > lessons.misfit(with_planes_righted(student, lessons))
-    )
+    assert student.misfit(dataset) > 1e-2
+    assert with_planes_righted(student, dataset).misfit(dataset) < 1e-5
 
 
 def test_odd_scales():
@@ -162,28 +157,28 @@ def test_a_module_with_one_number_per_token():
 def test_an_attack_never_gets_a_modules_weights(monkeypatch):
     torch.manual_seed(0)
     owner, seen = torch.nn.Sequential(torch.nn.Linear(2, 2)), []
-    attempt = search.Tutor.attempt
 
-    def spy(self, *arguments, **options):
-        seen.extend(self.target.architecture.tensors.values())
-        seen.extend(p.numpy() for p in self.target.architecture.code.parameters())
-        return attempt(self, *arguments, **options)
+    def spy(method, target, *arguments):
+        seen.extend(target.architecture.tensors.values())
+        seen.extend(p.numpy() for p in target.architecture.code.parameters())
+        raise AttackFailure("fit", "the test has seen enough", "nothing")
 
-    monkeypatch.setattr(search.Tutor, "attempt", spy)
+    monkeypatch.setattr(methods, "start", spy)
     attack(Victim(owner), architecture=lambda: owner, max_queries=400)
     assert seen and not any(tensor.any() for tensor in seen) and owner[0].weight.any()
 
 
 def test_a_mirrored_direction_is_found_and_undone():
-    truth = layer(ENCODER, dim=12, ffn=24)
-    truth.tensors["norm2.weight"][:] = 1
-    X = np.random.default_rng(0).normal(size=(600, 3, 12))
-    y = truth.batch_outputs(X)
-    lessons = Lessons([Answered(X, y, 0 * y)], ValueLoss("none", "none", None))
-    e = np.tile([1, -1], 6) / 12**0.5
-    mirror, weights = np.eye(12) - 2 * np.outer(e, e), dict(truth.tensors)
+    truth = changed(
+        layer(ENCODER, dim=12, ffn=24, norm_position="post"), self_attn_out=0.1, linear2=3
+    )
+    dataset = dataset_of(truth, np.random.default_rng(0).normal(size=(2000, 3, 12)))
+    e, weights = np.tile([1, -1], 6) / 12**0.5, dict(truth.tensors)
+    mirror, gain = np.eye(12) - 2 * np.outer(e, e), weights["norm1.weight"]
     for name in ("self_attn.out_proj.weight", "self_attn.out_proj.bias"):
         weights[name] = mirror @ weights[name]
-    weights["linear1.weight"] = weights["linear1.weight"] @ mirror
+    weights["linear1.weight"] = (weights["linear1.weight"] * gain) @ mirror / gain
     student = LayerStudent(truth.architecture, weights, Sizes(np.ones(12), 1.0))
-    assert lessons.misfit(reflected(student, lessons)) < 0.8 * lessons.misfit(student)
+    found = mirrored_direction(student, dataset, Attempts().mirror_stands_out)
+    assert abs(found @ e) > 0.9  # a random direction has about 0.25
+    assert reflected(student, e).misfit(dataset) < 1e-5 < 0.1 < student.misfit(dataset)

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import extractor
-from attention_core import Queries
+from attacks.recipe import Recipe, Stages
+from attention_core import Queries, load_model
 from attention_core.models.architecture import OUT, QKV, Architecture
 from attention_core.models.layer import LayerModel
 from attention_core.truth.scoring import score, true_fidelity
@@ -28,10 +29,12 @@ def block(size=1.0, output_size=1.0, **keys):
     return LayerModel(layer, tensors)
 
 
-def attack(truth, budget=1500, architecture=None, inputs=None, **defence):
+def attack(truth, budget=1500, architecture=None, inputs=None, recipe=None, **defence):
     victim = Victim(truth, **{"precision": "float32", "compute": "float32"} | defence)
     architecture = architecture or truth.architecture.to_json()
-    return extractor.attack(victim, architecture=architecture, max_queries=budget, inputs=inputs)
+    return extractor.attack(
+        victim, architecture=architecture, max_queries=budget, inputs=inputs, _recipe=recipe
+    )
 
 
 @pytest.mark.parametrize(
@@ -82,9 +85,9 @@ def test_a_silent_head_is_not_said_to_be_recovered():
 
 
 @pytest.mark.parametrize("defence", [{"noise": 30.0}, {"precision": "decimals:0"}], ids=str)
-def test_answers_that_show_nothing_prove_nothing(defence, monkeypatch):
-    monkeypatch.setattr("attacks.layer._MOST_FOR_DESCENT", 0)
-    assert attack(block(output_size=1e-3), 1000, **defence).conclusion == "none"
+def test_answers_that_show_nothing_prove_nothing(defence):
+    no_descent = Recipe(stages=Stages(most_for_descent=0))
+    assert attack(block(output_size=1e-3), 1000, recipe=no_descent, **defence).conclusion == "none"
 
 
 def test_a_wrong_mask_shows_nothing():
@@ -97,6 +100,8 @@ def test_a_stored_run_recovers_offline(tmp_path):
     record = json.loads((tmp_path / "run.json").read_text())
     record["settings"]["seed"] = 12345  # as another release might draw other queries
     (tmp_path / "run.json").write_text(json.dumps(record))
+    (tmp_path / "model.json").unlink()
     offline = command("recover", tmp_path, "--json").json
     assert (offline["conclusion"], offline["queries"]) == ("weights", result.queries)
-    assert score(truth, result.model).passes()
+    copy = load_model(tmp_path / "model.json")
+    assert copy.digest() != result.model.digest() and score(truth, copy).error < 1e-3

@@ -8,18 +8,15 @@ import torch
 
 import extractor
 from attacks.conversation import AttackFailure
-from attacks.layer import staged
-from attacks.layer.staged import quasi_newton
 from attacks.layer.staged.last_norm import gain_and_shift
 from attacks.layer.staged.pruning import pruned
 from attacks.layer.staged.refitting import suspects
-from attacks.layer.staged.vectors import Vectors
-from attacks.layer.student import LayerStudent, Sizes
+from attacks.learning.students.layer import LayerStudent, Sizes
+from attacks.recipe import Recipe, Whole
 from attention_core import load_model
 from attention_core.models.architecture import DOWN, OUT, UP
 from attention_core.truth.scoring import true_fidelity
-from tests.support.client import extractor as command
-from tests.support.layers import layer, sequences
+from tests.support.layers import Stopping, dataset_of, layer, sequences
 from victim_server import Victim
 
 KEYS = {"dim": 32, "heads": 2, "ffn": 16, "norm": "layer", "residual": True, "activation": "gelu"}
@@ -55,10 +52,8 @@ def teacher():
     return LayerStudent(truth.architecture, weights, Sizes(np.ones(32), 1.0))
 
 
-def lessons_from(teacher):
-    X, lessons = np.random.default_rng(0).normal(size=(3000, 1, 32)), Vectors()
-    lessons.add(X, teacher.all_outputs(X).numpy())
-    return lessons
+def answers_of(teacher):
+    return dataset_of(teacher.model(), np.random.default_rng(0).normal(size=(3000, 1, 32)))
 
 
 def test_twins_become_one_neuron_and_a_wrong_sign_is_righted(teacher):
@@ -70,41 +65,39 @@ def test_twins_become_one_neuron_and_a_wrong_sign_is_righted(teacher):
     up[5], bias[5], bias[17], down[:, 18] = -up[5], -bias[5], bias[17] + 20, 0
     weights[DOWN + "bias"] -= 20 * down[:, 17]
     weights |= {UP + "weight": up, UP + "bias": bias, DOWN + "weight": down}
-    wide, lessons = teacher.changed(replace(teacher.layer, ffn=19), weights), lessons_from(teacher)
-    assert lessons.misfit(wide) < 1e-4
-    assert lessons.misfit(pruned(wide, 16, lessons)) < 1e-3
+    wide = LayerStudent(replace(teacher.layer, ffn=19), weights, teacher.sizes)
+    assert wide.misfit(dataset := answers_of(teacher)) < 1e-4
+    assert pruned(wide, 16, dataset, Whole()).misfit(dataset) < 1e-3
 
 
 def test_a_wrong_neuron_is_the_first_suspect(teacher):
     student = teacher.at(teacher.theta)
     student.named(student.theta)[UP + "weight"][7] *= 1.2
-    assert suspects(student, lessons_from(teacher), 1).tolist() == [7]
+    assert suspects(student, answers_of(teacher), 1, Whole()).tolist() == [7]
 
 
 @pytest.mark.slow
-def test_a_whole_layer_is_copied_by_a_run_that_resumes(tmp_path, monkeypatch):
-    steps, stepped = [], quasi_newton._stepped
+def test_a_whole_layer_is_copied_by_a_run_that_resumes(tmp_path):
+    truth, recipe = layer(KEYS), Recipe(whole=Whole(least_dim=32))
 
-    def counted(*arguments):
-        steps.append(len(steps))
-        if len(steps) == 160:  # in the second search for lacking neurons
-            raise KeyboardInterrupt
-        return stepped(*arguments)
+    def attack(progress):
+        victim, options = Victim(truth, "float32", compute="float32"), {"_recipe": recipe}
+        return extractor.attack(
+            victim, tmp_path, architecture=KEYS, max_queries=12_000, progress=progress, **options
+        )
 
-    def attack():
-        victim = Victim(truth, "float32", compute="float32")
-        return extractor.attack(victim, tmp_path, architecture=KEYS, max_queries=12_000)
-
-    monkeypatch.setattr(staged, "_LEAST_WHOLE", 32)
-    monkeypatch.setattr(quasi_newton, "_stepped", counted)
-    truth = layer(KEYS)
     with pytest.raises(KeyboardInterrupt):
-        attack()
-    result, taken = attack(), len(steps)
+        attack(Stopping("lacking neurons 2", 40))
+    result = attack(resumed := Stopping())
+    assert resumed.fits[0] == ("lacking neurons 2", 30)
     assert (result.diagnostics["route"], result.conclusion) == ("staged", "function"), result.reason
     assert true_fidelity(truth, result.model, sequences(32), "float32") < 1e-2
     assert "--max-queries" not in result.reason  # the route would not use more
 
-    assert command("recover", tmp_path, "--json").json["conclusion"] == "function"
-    assert len(steps) == taken
+    extractor.recover(tmp_path, progress=(offline := Stopping()), _recipe=recipe)
+    assert not offline.fits
     assert load_model(tmp_path / "model.json").digest() == result.model.digest()
+
+    other = Whole(least_dim=32, tokens_per_neuron=90, searches=2, sequences_per_dim=300)
+    retuned = extractor.recover(tmp_path, _recipe=Recipe(whole=other))
+    assert (retuned.conclusion, retuned.rounds) == ("function", result.rounds)

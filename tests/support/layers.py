@@ -1,13 +1,14 @@
-"""Tiny layers, and short schedules that suffice for them."""
+"""Tiny layers, and a short recipe that suffices for them."""
 
 from dataclasses import replace
 
 import numpy as np
-import pytest
 
+from attacks.recipe import Attempts, Descent, Recipe
 from attention_core import Queries
 from attention_core.models.architecture import Architecture
 from attention_core.models.random import random_layer
+from extractor.run.progress import Progress
 
 ENCODER = {
     "dim": 4,
@@ -48,13 +49,33 @@ def sequences(dim, lengths=(1, 2, 5, 9) * 25, scale=1.0):
     return Queries.of(scale * rng.normal(size=(n, dim)) for n in lengths)
 
 
-@pytest.fixture
-def short_schedules(monkeypatch):
-    from attacks.layer import search
+def dataset_of(model, X):
+    from attacks.learning.dataset import Dataset  # these need PyTorch
+    from attacks.learning.losses import SquaredError
 
-    for name, schedule in vars(search).items():
-        if isinstance(schedule, search.Rates):
-            steps = max(100, schedule.steps // 6)
-            monkeypatch.setattr(
-                search, name, replace(schedule, steps=steps, rate=2 * schedule.rate)
-            )
+    return Dataset(SquaredError(), (X, model.batch_outputs(X)))
+
+
+class Stopping(Progress):
+    """It lists the trainer's reports, and presses Ctrl-C at one of them."""
+
+    def __init__(self, *at):
+        self.fits, self._at = [], at
+
+    def update(self, stage, done, total):
+        if not stage.startswith(("asking", "telling", "estimating")):
+            self.fits.append((stage, done))
+        if (stage, done) == self._at:
+            raise KeyboardInterrupt
+
+
+def _shortened(attempts):
+    schedules = {name: x for name, x in vars(attempts).items() if isinstance(x, Descent)}
+    shorter = {
+        name: replace(x, steps=max(100, x.steps // 6), rate=2 * x.rate)
+        for name, x in schedules.items()
+    }
+    return replace(attempts, **shorter)
+
+
+SHORT = Recipe(attempts=_shortened(Attempts()))

@@ -68,7 +68,7 @@ class NoisyPasses:
         ):  # then the next pass will reach further still
             queries = min(queries, _DISTINCT * self._target.unknowns)
         self._last_reach = reach.across
-        if room < (1 + _LEAST_SHARE) * queries:  # ask for all that is left; the runner cuts it
+        if room < (1 + _LEAST_SHARE) * queries:  # ask for all that is left; the run cuts it
             queries = room + _LEAST_SHARE * min(queries, self._target.unknowns)
         yield from self._ask(self._tiling.tiles, queries, reach)
 

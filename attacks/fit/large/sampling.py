@@ -29,7 +29,7 @@ _NOISY = 3e-4
 _ROUND_NUMBERS = 4_000_000  # token entries per round, which bounds the memory
 _LINES_PER_SAMPLE = 4 / 3  # some lines cross no step
 _LEAST_BISECTED = 4  # samples per unknown. If a budget has no room for them, rounding is noise.
-_CALIBRATION_QUERIES = 300  # about; the runner cuts a round that is too long anyway
+_CALIBRATION_QUERIES = 300  # about; the run cuts a round that is too long anyway
 _NUDGE = 2e-6  # of u: float32 resolves it, and f is linear over it
 _KEPT_PROBES = 200
 

@@ -10,25 +10,24 @@ from numpy.linalg import LinAlgError
 from scipy.sparse.linalg import ArpackError
 
 from attacks.causes import CauseCode
-from attacks.conversation import Asking, AttackFailure, Target
-from attacks.layer.reading import Reading
+from attacks.conversation import Asking, AttackFailure
 from attacks.layer.staged import block, whole
-from attacks.layer.staged.asking import Prober
-from attacks.layer.staged.found import StagedCopy
+from attacks.layer.staged.asking import Prober, StagedCopy
+from attacks.learning.oracle import Oracle
+from attacks.learning.reading import Reading
 from attention_core.models.architecture import Architecture
 
-Route = Callable[[Prober, int], Asking[StagedCopy]]
+Route = Callable[[Prober], Asking[StagedCopy]]
 
-# Below these dimensions, descent does as well with fewer queries.
-_LEAST_BLOCK, _LEAST_WHOLE = 48, 128
 _LEAST_HEAD = 8  # dimensions
 _LEAST_LENGTH = 8
 _DIGITS_FOR_WHOLE = 6
 
 
-def route(target: Target, reading: Reading, room: int) -> Route | None:
-    """The one that suits the architecture, the endpoint's limits and a budget of `room`."""
-    layer = target.architecture
+def route(oracle: Oracle, reading: Reading) -> Route | None:
+    """Choose the one that suits the architecture, the endpoint's limits and the budget."""
+    target = oracle.target
+    layer, recipe = target.architecture, target.recipe
     if not isinstance(layer, Architecture) or layer.outputs or reading.top_k:
         return None
     vectors = layer.pooling == layer.link == "none" and target.precision.kind != "label"
@@ -36,29 +35,26 @@ def route(target: Target, reading: Reading, room: int) -> Route | None:
     confined = target.length or target.input_range or (target.max_length or 8) < _LEAST_LENGTH
     if confined or not (vectors and apart):
         return None
-    if layer.norm == "none" and not layer.ffn and layer.dim >= _LEAST_BLOCK:
-        return block.fit_block if room >= block.least_queries(layer) else None
-    bert = (layer.norm, layer.norm_position, layer.residual, layer.bias) == (
-        "layer",
-        "post",
-        True,
-        True,
-    )
+    if layer.norm == "none" and not layer.ffn and layer.dim >= recipe.block.least_dim:
+        return block.fit_block if _affords(oracle, block.least_queries(layer, recipe)) else None
+    bert = (layer.norm, layer.norm_position) == ("layer", "post") and layer.residual and layer.bias
     bert &= layer.ffn > 0 and layer.kv_heads == layer.heads and not (layer.causal or layer.gated)
     precise = target.digits >= _DIGITS_FOR_WHOLE and not (reading.noise or target.max_norm)
-    if bert and precise and layer.dim >= _LEAST_WHOLE and room >= whole.least_queries(layer):
-        return whole.fit_whole
+    if bert and precise and layer.dim >= recipe.whole.least_dim:
+        return whole.fit_whole if _affords(oracle, whole.least_queries(layer, recipe)) else None
     return None
 
 
-def attack(
-    route: Route, target: Target, reading: Reading, room: int
-) -> Asking[tuple[StagedCopy, int]]:
-    """What it found, and how many queries that took."""
-    assert isinstance(target.architecture, Architecture)
-    prober = Prober(target, target.architecture, reading.noise)
+def _affords(oracle: Oracle, queries: int) -> bool:
+    """Offline, the run itself must have taken a staged route, and each of those asks for pairs."""
+    if oracle.target.online:
+        return oracle.target.version >= 2 and oracle.room >= queries
+    return bool(oracle.unread("pairs"))
+
+
+def attack(route: Route, oracle: Oracle, reading: Reading) -> Asking[StagedCopy]:
     try:
-        return (yield from route(prober, room)), prober.asked
+        return (yield from route(Prober(oracle, reading.noise)))
     except (LinAlgError, ArpackError):
         cause = "the answers show no heads that could be told apart"
         advice = "checking the architecture, or --inputs with a sample of real inputs"

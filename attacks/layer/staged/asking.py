@@ -3,25 +3,44 @@
 Tokens are in the probes' units here, in which they are isotropic.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from attacks.conversation import Asking, Round, Target
-from attacks.layer.probes import units_of
-from attacks.layer.staged.values import Pairs
+from attacks.conversation import Asking, AttackFailure, NetworkRecovery, Reply
+from attacks.layer.staged.values import Pairs, pair_count
+from attacks.learning.oracle import Oracle
+from attacks.learning.reading import Reading
+from attacks.learning.sources import as_queries, units_of
 from attention_core.data.queries import Queries
 from attention_core.models.architecture import Architecture
-from attention_core.numbers.decimals import Floats, Numbers, rms
+from attention_core.models.layer import LayerModel
+from attention_core.numbers.decimals import Floats, rms
 
-_SPAN = 3  # times a head's size: few directions of δ give less noise, and these tell heads apart
-_DELTA, _DELTA_IF_CAPPED = 0.1, 0.3  # over t: δᵀWδ favours one token whatever the query is
+Draw = Callable[[int, np.random.Generator], Floats]  # a source, in the probes' units
+
 _RUNG, _RUNG_QUERIES, _RUNGS = 2**0.5, 4, 24
-_LEANING = 0.5  # of |u| over |Mδ|, at which the scores are of size 1
-_DECIDED = 8  # times that size, at which a head picks one token
-_SIZES = (0.17, 0.4)  # likewise, for long sequences: heads differ in how soon they saturate
-_LEAST_OF_CAP = 0.6
 _BELOW_CAP = 0.95
+_ROUND_NUMBERS = 8_000_000  # a reply is held in float64 until it is kept, so rounds are small
+_WEAKNESS = "Other probes may get more from this endpoint than the staged route's do."
+
+
+@dataclass(frozen=True)
+class StagedCopy:
+    """What a route ends with."""
+
+    copy: LayerModel
+    misfit: float
+    floor: float  # the true weights' misfit
+    error: float | None  # of its activations
+    doubt: AttackFailure | None
+
+    def recovery(self, reading: Reading) -> NetworkRecovery:
+        """The run never concludes that the endpoint resisted."""
+        facts = {"route": "staged", "misfit": self.misfit, "error_of_the_answers": self.floor}
+        facts |= {"link": "none", "weak_attack": _WEAKNESS}
+        return NetworkRecovery(self.copy, self.error, self.doubt, reading.noise, None, (), facts)
 
 
 @dataclass(frozen=True)
@@ -30,40 +49,60 @@ class Observed:
     Y: Floats  # the same shape
     error: Floats  # of each sequence's answers, RMS
 
-    def __add__(self, other: "Observed") -> "Observed":
-        return Observed(
-            *map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True))
-        )
+    @classmethod
+    def joined(cls, parts: "list[Observed]") -> "Observed":
+        return cls(*map(np.concatenate, zip(*(vars(x).values() for x in parts), strict=True)))
 
 
 class Prober:
-    def __init__(self, target: Target, layer: Architecture, noise: float) -> None:
-        self.target, self.layer, self._noise = target, layer, noise
-        self.units, self.asked = units_of(target), 0
+    """It stands before the oracle, and turns arrays of tokens into queries and back."""
+
+    def __init__(self, oracle: Oracle, noise: float) -> None:
+        target, layer = oracle.target, oracle.target.architecture
+        assert isinstance(layer, Architecture)
+        self.oracle, self.target, self.layer, self._noise = oracle, target, layer, noise
+        self.units = units_of(target)
         if layer.norm != "none":  # a norm mixes the features, so they must share one unit
             self.units = np.full(layer.dim, rms(self.units))
-        self._subtracts = layer.residual and layer.norm == "none"
         self.largest = _BELOW_CAP * (target.max_norm or np.inf) / np.linalg.norm(self.units)
-        self.span = min(layer.dim, _SPAN * layer.head_dim)
+        self.span = min(layer.dim, target.recipe.stages.span * layer.head_dim)
 
     def ask(self, name: str, X: Floats) -> Asking[Observed]:
+        return self._observed((yield from self.oracle.ask(name, self._queries(X))))
+
+    def sample(
+        self, stem: str, draw: Draw, count: int, keep: Callable[[Observed], None], length: int = 1
+    ) -> Asking[int]:
+        """Do as `Oracle.sample`, for sequences of that length."""
+        return self.oracle.sample(
+            stem,
+            lambda count, rng: self._queries(draw(count, rng)),
+            count,
+            lambda reply: keep(self._observed(reply)),
+            at_once=_ROUND_NUMBERS // (length * self.layer.dim),
+        )
+
+    def read(self, stem: str, keep: Callable[[Observed], None]) -> Asking[int]:
+        return self.oracle.read(stem, lambda reply: keep(self._observed(reply)))
+
+    def _queries(self, X: Floats) -> Queries:
         count, length, d = X.shape
         short = (X.reshape(-1, d) * self.units).astype(np.float32)  # half the bytes on the wire
-        tokens = Numbers(self.target.admissible(short.astype(np.float64)))
-        queries = Queries.from_lengths(tokens, np.arange(len(short)), np.full(count, length))
-        reply = yield Round(name, queries)
-        self.asked += len(reply.queries)
+        return as_queries(short.astype(np.float64), np.full(count, length), self.target)
+
+    def _observed(self, reply: Reply) -> Observed:
         ((_, X),) = reply.queries.by_length()
         Y, rounding = (x.reshape(X.shape) for x in (reply.answers.values, reply.rounding))
         error = np.sqrt(np.mean(rounding**2, axis=(1, 2)) + self._noise**2)
-        return Observed(X / self.units, Y - X if self._subtracts else Y, error)
+        subtracts = self.layer.residual and self.layer.norm == "none"
+        return Observed(X / self.units, Y - X if subtracts else Y, error)
 
     def sphere(self, name: str, *shape: int) -> Floats:
-        """Random tokens of size 1."""
+        """Draw tokens of size 1."""
         return _of_size_one(self.target.random(name).normal(size=(*shape, self.layer.dim)))
 
     def steps(self, name: str, count: int) -> Floats:
-        """Random δ of size 1, within one subspace."""
+        """Draw δ of size 1, within one subspace."""
         axes = np.linalg.qr(self.sphere("directions", self.span).T)[0]
         return _of_size_one(self.sphere(f"{name}/delta", count) @ axes @ axes.T)
 
@@ -72,13 +111,14 @@ class Prober:
         X = np.stack([t + delta, t - delta], axis=1)
         return (yield from self.ask(name, size / np.hypot(1, ratio) * X))
 
-    def sequences(self, name: str, count: int, length: int, size: float) -> Asking[Observed]:
-        high = min(_SIZES[1] * size, self.largest)
-        low = min(_SIZES[0] * size, _LEAST_OF_CAP * high)
-        sizes = np.exp(
-            self.target.random(f"{name}/sizes").uniform(np.log(low), np.log(high), count)
-        )
-        return (yield from self.ask(name, sizes[:, None, None] * self.sphere(name, count, length)))
+    def sequences(self, length: int, low: float, high: float) -> Draw:
+        """Return a source of sequences whose tokens share a size, between `low` and `high`."""
+
+        def draw(count: int, rng: np.random.Generator) -> Floats:
+            sizes = np.exp(rng.uniform(np.log(low), np.log(high), (count, 1, 1)))
+            return sizes * _of_size_one(rng.normal(size=(count, length, self.layer.dim)))
+
+        return draw
 
 
 def _of_size_one(tokens: Floats) -> Floats:
@@ -111,21 +151,23 @@ def one_token(prober: Prober) -> Asking[OneToken]:
 
 
 def size_of_scores(prober: Prober, linear: OneToken) -> Asking[float]:
-    """The size of tokens at which the heads begin to prefer one of a pair. It may exceed a cap."""
-    size, way = min(1.0, prober.largest), 0
+    """Find the size at which the heads begin to prefer one token of a pair. It may exceed a cap."""
+    recipe, size, way = prober.target.recipe.stages, min(1.0, prober.largest), 0
     for rung in range(_RUNGS):
-        answered = yield from prober.pairs(f"size/{rung}", _RUNG_QUERIES, size, _DELTA)
+        answered = yield from prober.pairs(f"size/{rung}", _RUNG_QUERIES, size, recipe.delta)
         pairs = linear.pairs(answered, prober.span)
         leaning = rms(pairs.u) / (rms(pairs.delta @ linear.M.T) + 1e-300)
-        wanted = 1 if leaning < _LEANING else -1
-        if way == -wanted or (wanted > 0 and size * _RUNG > prober.largest):
-            return float(size * (_LEANING / max(leaning, 0.01)) ** 0.5)
+        wanted = 1 if leaning < recipe.leaning else -1
+        at_end = way == -wanted or (wanted > 0 and size * _RUNG > prober.largest)
+        if not prober.oracle.unread("size/") and (at_end or not prober.target.online):
+            return float(size * (recipe.leaning / max(leaning, 0.01)) ** 0.5)
         size, way = size * _RUNG**wanted, wanted
     return size
 
 
-def heads_apart(prober: Prober, linear: OneToken, size: float, count: int) -> Asking[Pairs]:
-    decided = prober.largest >= _DECIDED * size / 2
-    size, ratio = min(_DECIDED * size, prober.largest), _DELTA if decided else _DELTA_IF_CAPPED
-    answered = yield from prober.pairs("pairs", count, size, ratio)
+def heads_apart(prober: Prober, linear: OneToken, size: float) -> Asking[Pairs]:
+    recipe = prober.target.recipe.stages
+    decided, size = prober.largest >= recipe.decided * size / 2, recipe.decided * size
+    size, ratio = min(size, prober.largest), recipe.delta if decided else recipe.delta_if_capped
+    answered = yield from prober.pairs("pairs", pair_count(prober.layer, recipe), size, ratio)
     return replace(linear.pairs(answered, prober.span), decided=decided)

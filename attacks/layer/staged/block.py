@@ -14,73 +14,82 @@ import numpy as np
 from attacks.conversation import Asking, AttackFailure
 from attacks.layer import evidence
 from attacks.layer.staged import asking, checking
-from attacks.layer.staged.asking import Observed, Prober
-from attacks.layer.staged.found import StagedCopy
-from attacks.layer.staged.joint import BlockFit, joined
-from attacks.layer.staged.quasi_newton import solve
-from attacks.layer.staged.scores import READABLE, ScoreFit
-from attacks.layer.staged.values import pair_count, value_maps
-from attention_core.models.architecture import QKV, Architecture
+from attacks.layer.staged.asking import Observed, Prober, StagedCopy
+from attacks.layer.staged.joint import all_weights
+from attacks.layer.staged.scores import queries_and_keys
+from attacks.layer.staged.values import output_projection, pair_count, value_maps
+from attacks.learning.trainer import Trainer
+from attacks.recipe import Recipe
+from attention_core.models.architecture import Architecture
 from attention_core.models.layer import LayerModel
+from attention_core.models.parts import Parts
 
-_TOKENS_PER_DIM = 64  # in the first round of long sequences
-_LONGEST = 128
+_CLOSE_OUTPUTS = 3e-5  # a misfit that is far within every bar
 _SPARE = 100  # queries, for finding the size of the scores and for the check
-_GROWTH = 3
 _MOST_NUMBERS = 80_000_000  # in all long sequences
-_SCORE_LEGS, _JOINT_LEGS = 7, 14
-_CLOSE_SCORES, _CLOSE_OUTPUTS = 1e-4, 3e-5  # misfits that are far within every bar
 
 
-def least_queries(layer: Architecture) -> int:
-    return layer.dim + pair_count(layer) + _SPARE + layer.dim // 2
+def least_queries(layer: Architecture, recipe: Recipe) -> int:
+    return layer.dim + pair_count(layer, recipe.stages) + _SPARE + layer.dim // 2
 
 
-def fit_block(prober: Prober, room: int) -> Asking[StagedCopy]:
-    """It may ask `room` queries."""
+def fit_block(prober: Prober) -> Asking[StagedCopy]:
     layer, target, bare = prober.layer, prober.target, replace(prober.layer, residual=False)
+    recipe, trainer = target.recipe.block, Trainer(target)
     linear = yield from asking.one_token(prober)
     size = yield from asking.size_of_scores(prober, linear)
-    pairs = yield from asking.heads_apart(prober, linear, size, pair_count(layer))
+    pairs = yield from asking.heads_apart(prober, linear, size)
     heads = value_maps(layer, linear.M, pairs, target)
     fresh = yield from checking.fresh_sequences(prober)
-    long = yield from prober.sequences("long/1", *_first_long(prober, room - prober.asked), size)
-    scores = ScoreFit(layer, heads, long.X, long.Y - linear.c)
-    weights = solve(scores, _CLOSE_SCORES, _SCORE_LEGS, target, "fitting the scores")[0]
-    weights, before = joined(layer, weights, heads, pairs, linear.c), np.inf
-    del scores
-    for number in range(2, 10):
-        problem = BlockFit(bare, weights, long, linear.c)
-        weights, misfit = solve(problem, _CLOSE_OUTPUTS, _JOINT_LEGS, target, "fitting all weights")
-        copy = LayerModel(layer, weights | {QKV + "weight": weights[QKV + "weight"] / prober.units})
-        target.checkpoint(copy)
-        inside, outside = checking.errors(LayerModel(bare, weights), fresh, target)
+    high = min(recipe.sizes[1] * size, prober.largest)
+    sizes = min(recipe.sizes[0] * size, recipe.least_of_cap * high), high
+    count, length = _first_long(prober)
+    X = prober.sequences(length, *sizes)(count, target.random("long/1"))
+    long = yield from prober.ask("long/1", X)
+    del X
+
+    parts = queries_and_keys(layer, heads, long.X, long.Y - linear.c, trainer, recipe)
+    parts.qkv.weight = np.vstack([parts.qkv.weight, heads.values])
+    parts.out.weight = output_projection(layer, heads.a, heads.values, pairs)
+    if layer.bias:
+        parts.qkv.bias = np.append(parts.qkv.bias, np.zeros(len(heads.values)))
+        parts.out.bias = linear.c
+    before, length = np.inf, long.X.shape[1]
+    while True:
+        parts, misfit, floor = all_weights(bare, parts, long, linear.c, trainer, recipe.joint)
+        scaled = Parts(dict(parts.arrays))
+        scaled.qkv.weight = parts.qkv.weight / prober.units
+        target.checkpoint(copy := LayerModel(layer, scaled.arrays))
+        inside, outside = checking.errors(LayerModel(bare, parts.arrays), fresh, target)
         good = evidence.is_pinned(inside) or outside < evidence.GOOD_FUNCTION
         if target.tolerance:
             good = inside <= target.tolerance
-        more = _more(long, room - prober.asked)
-        if good or not more or misfit < _CLOSE_OUTPUTS or outside > 0.9 * before:
+        done = good or misfit < recipe.joint.enough or outside > 0.9 * before
+        rounds, more = [long], 0 if done else _more(long, prober)
+        draw = prober.sequences(length, *sizes)
+        added = yield from prober.sample("long/", draw, more, rounds.append, length)
+        if not (added or (yield from prober.read("long/", rounds.append))):
             break
-        long += yield from prober.sequences(f"long/{number}", more, long.X.shape[1], size)
-        before = outside
-    doubt = None if evidence.is_pinned(inside) else _doubt(inside, misfit, problem.floor)
-    return StagedCopy(copy, misfit, problem.floor, inside, doubt)
+        long, before = Observed.joined(rounds), outside
+        del rounds
+    doubt = None if evidence.is_pinned(inside) else _doubt(inside, misfit, floor)
+    return StagedCopy(copy, misfit, floor, inside, doubt)
 
 
-def _first_long(prober: Prober, room: int) -> tuple[int, int]:
-    """How many sequences, and how long. Under a causal mask, length makes up for few queries."""
-    layer, length = prober.layer, int(READABLE * prober.layer.head_dim)
-    tokens = _TOKENS_PER_DIM * layer.dim
+def _first_long(prober: Prober) -> tuple[int, int]:
+    """Choose their count and length. Under a causal mask, length makes up for few queries."""
+    layer, recipe, room = prober.layer, prober.target.recipe.block, max(1, prober.oracle.room)
+    length, tokens = int(recipe.readable * layer.head_dim), recipe.tokens_per_dim * layer.dim
     if layer.causal:
         length = max(length, tokens // room)
-    length = min(length, _LONGEST, prober.target.max_length or _LONGEST)
+    length = min(length, recipe.longest, prober.target.max_length or recipe.longest)
     return min(room, tokens // length), length
 
 
-def _more(long: Observed, room: int) -> int:
+def _more(long: Observed, prober: Prober) -> int:
     """A small rest of the budget is not worth a round of its own."""
-    count = len(long.X)
-    more = min((_GROWTH - 1) * count, room, _MOST_NUMBERS // long.X[0].size - count)
+    count, growth = len(long.X), prober.target.recipe.probes.growth
+    more = min((growth - 1) * count, prober.oracle.room, _MOST_NUMBERS // long.X[0].size - count)
     return more if more > count / 4 else 0
 
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from attacks.conversation import Asking, Target
 from attacks.layer.staged.asking import Observed, Prober
-from attention_core.models.architecture import OUT, QKV
 from attention_core.models.layer import LayerModel
+from attention_core.models.parts import Parts
 from attention_core.numbers.decimals import Floats, rms
 from attention_core.truth.activations import least_gap
 from attention_core.truth.outputs import as_share, spread_of
@@ -28,7 +28,7 @@ def fresh_sequences(prober: Prober) -> Asking[Observed]:
 
 
 def errors(copy: LayerModel, fresh: Observed, target: Target) -> tuple[float, float]:
-    """Of the attention weights, and of the outputs beyond the answers' own error."""
+    """Estimate that of the attention weights, and that of the outputs beyond the answers' own."""
     misses = fresh.Y - copy.batch_outputs(fresh.X)
     beyond = max(0.0, rms(misses) ** 2 - rms(fresh.error) ** 2) ** 0.5
     spread = spread_of(fresh.Y.reshape(-1, copy.dim))
@@ -37,10 +37,10 @@ def errors(copy: LayerModel, fresh: Observed, target: Target) -> tuple[float, fl
 
 def _attention_error(copy: LayerModel, fresh: Observed, misses: Floats, target: Target) -> float:
     """The largest of any head, relative to that head's weights, for tokens of size 1."""
-    layer, X = copy.architecture, fresh.X
+    layer, parts, X = copy.architecture, Parts(dict(copy.tensors)), fresh.X
     (count, length, d), H = X.shape, layer.heads
-    values = copy.tensors[QKV + "weight"][sum(layer.qkv_rows[:2]) :].reshape(layer.kv_heads, -1, d)
-    outputs = copy.tensors[OUT + "weight"].reshape(d, H, -1)
+    values = parts.qkv.weight[sum(layer.qkv_rows[:2]) :].reshape(layer.kv_heads, -1, d)
+    outputs = parts.out.weight.reshape(d, H, -1)
     # Weights sum to 1, so they change only along the differences between tokens.
     shifts = np.linalg.svd(np.eye(length) - 1 / length)[0][:, :-1]
     z = np.einsum(

@@ -26,16 +26,15 @@ from attacks.layer.staged.values import (
 )
 from attention_core.numbers.decimals import Floats, Integers
 
-_HUGE = 1000.0  # t over δ: the curvature that is left is then about as small as the roundoff
 _POINTS = 3
 _KEPT = 0.9  # of the pairs: in the others, the two tokens may have looked different ways
 
 
 def values_behind_norms(prober: Prober) -> Asking[tuple[Floats, Floats, Floats]]:
-    """The output projection, the value projection, and I + M. The norm hides each one's mean."""
+    """Find the output projection, the value projection and I + M, but for their means."""
     layer, d = prober.layer, prober.layer.dim
     centring, slopes, pairs = np.eye(d) - 1 / d, [], []
-    for number, t in enumerate(_HUGE * prober.sphere("points", _POINTS)):
+    for number, t in enumerate(prober.target.recipe.whole.huge * prober.sphere("points", _POINTS)):
         slopes.append((yield from _slopes(prober, f"slopes/{number}", t)))
         pairs.append((yield from _pairs(prober, f"pairs/{number}", t)))
     Js, JAs = zip(*slopes, strict=True)
@@ -71,7 +70,7 @@ def _merged(found: list[SeparatedHeads], rank: int) -> tuple[Floats, list[Intege
 
 
 def _pairs(prober: Prober, name: str, t: Floats) -> Asking[Pairs]:
-    delta = prober.steps(name, pair_count(prober.layer))
+    delta = prober.steps(name, pair_count(prober.layer, prober.target.recipe.stages))
     centre = yield from prober.ask(f"{name}/centre", t[None, None])
     answered = yield from prober.ask(name, t + np.stack([delta, -delta], axis=1))
     delta, u = (answered.X[:, 0] - answered.X[:, 1]) / 2, answered.Y.mean(axis=1) - centre.Y[0]

@@ -8,158 +8,144 @@ import math
 from dataclasses import replace
 
 import numpy as np
-import torch
+from torch import Tensor
 
 from attacks.conversation import Asking, Target
-from attacks.layer.descent import Rates, descend
-from attacks.layer.soap import Array
-from attacks.layer.staged.asking import Prober
+from attacks.layer.staged.asking import Observed, Prober
 from attacks.layer.staged.last_norm import gain_and_shift
 from attacks.layer.staged.pruning import pruned
 from attacks.layer.staged.refitting import refitted, suspects
-from attacks.layer.staged.vectors import Vectors, round_sizes
-from attacks.layer.student import LayerStudent, Named, Sizes, drawn
-from attention_core.models.architecture import DOWN, NORM1, NORM2, OUT, QKV, UP, Architecture
-from attention_core.numbers.decimals import Floats, rms, unit_rows
+from attacks.learning.dataset import Dataset
+from attacks.learning.losses import SquaredError
+from attacks.learning.students.base import drawn
+from attacks.learning.students.layer import LayerStudent, Sizes
+from attacks.learning.trainer import Trainer
+from attacks.recipe import Whole
+from attention_core.models.architecture import Architecture
+from attention_core.models.parts import Parts
+from attention_core.numbers.decimals import Floats, Integers, rms, unit_rows
 
-# Tuned on layer 0 of all-MiniLM-L6-v2.
-_FINDING = Rates(steps=1100, rate=5e-3, fall=3, level=0.8)
-_SHARPENING = Rates(steps=800, rate=3e-3, fall=15, level=0.4)
-_POLISHES, _LEGS_ON_FEW, _LEGS_ON_ALL = 2, 7, 4
-_SUSPECT = 1 / 12  # of the neurons
-_APART = 0.7  # a new neuron starts this far from a suspect, which may stand for two
-_RATES = {NORM1: 3.0}  # times the usual rate
-_WIDER, _WIDER_AGAIN = 4 / 3, 17 / 16
-_FIRST_SHARE, _RARE_SHARE = 0.4, 0.3  # of the queries
-_SEARCHES = 3  # for lacking neurons, which share the other queries
-_WORST = 0.01  # of the answers
-_ALIKE = 8  # the power of two misses' cosine with which they count for each other
-_LEAN = 10.0  # at most, in standard deviations of a neuron's input
 _LARGE = 100.0  # tokens, so that the attention's offset does not count
 
 
 def neurons(prober: Prober, A: Floats, count: int) -> Asking[LayerStudent]:
-    """From `count` queries. `A` is I + M. The student's own attention is a stub that adds 0."""
-    target, lessons, d = prober.target, Vectors(), prober.layer.dim
+    """Fit them to `count` queries. `A` is I + M. The student's attention is a stub that adds 0."""
+    target, dataset, d = prober.target, Dataset(SquaredError()), prober.layer.dim
+    recipe, trainer = target.recipe.whole, Trainer(target)
     to_tokens = _LARGE * np.linalg.pinv(A, 1e-3).T
 
-    def ask(name: str, share: float, directions: Floats) -> Asking[None]:
-        for number, size in enumerate(round_sizes(int(share * count), d)):
-            rng = target.random(f"{name}/{number}")
-            leaning = rng.uniform(0, _LEAN, (size, 1)) * rng.choice(directions, size)
-            tokens = (rng.normal(size=(size, d)) + leaning) @ to_tokens
-            answered = yield from prober.ask(f"{name}/{number}", tokens[:, None])
-            lessons.add(answered.X[:, 0].dot(A.T / _LARGE)[:, None], answered.Y)
+    def keep(answered: Observed) -> None:
+        dataset.add(answered.X[:, 0].dot(A.T / _LARGE)[:, None], answered.Y.astype(np.float32))
 
-    yield from ask("neurons", _FIRST_SHARE, np.zeros((1, d)))
+    def ask(stem: str, share: float, directions: Floats) -> Asking[None]:
+        def leaning(size: int, rng: np.random.Generator) -> Floats:
+            leans = rng.uniform(0, recipe.lean, (size, 1)) * rng.choice(directions, size)
+            return np.asarray((rng.normal(size=(size, d)) + leans) @ to_tokens)[:, None]
+
+        yield from prober.sample(stem, leaning, int(share * count), keep)
+        yield from prober.read(stem, keep)
+
+    def refit(chosen: Integers, legs: int, stage: str) -> LayerStudent:
+        return refitted(student, dataset, chosen, legs, target, stage)
+
+    yield from ask("neurons/", recipe.first_share, np.zeros((1, d)))
     stub = replace(prober.layer, heads=1, kv_heads=1, head_dim=2)
-    student = _first_student(stub, target, lessons.some_outputs)
-    student = _descended(student, lessons, _FINDING, target, "finding the neurons", tamed=True)
+    student = _first_student(stub, target, dataset.groups[0][1][:, 0].astype(np.float64))
+    rates, stage = _rates(student, recipe), "finding the neurons"
+    student = trainer.descend(student, dataset, recipe.finding, stage, None, rates, _tame)
     # A neuron that rarely fires on random inputs may matter most on real ones.
-    yield from ask("rare neurons", _RARE_SHARE, _directions(student))
-    student = _descended(student, lessons, _SHARPENING, target, "sharpening the neurons")
+    yield from ask("rare neurons/", recipe.rare_share, _directions(student))
+    stage = "sharpening the neurons"
+    student = trainer.descend(student, dataset, recipe.sharpening, stage, None, rates)
     # Without the spare ones and the wrong signs, the misses show which neurons are still lacking.
-    few, everyone = math.ceil(_SUSPECT * stub.ffn), np.arange(stub.ffn)
-    for number in range(1, _SEARCHES + 1):
-        student = pruned(student, stub.ffn, lessons)
-        student = refitted(student, lessons, everyone, 1, target, f"pruned neurons {number}")
-        rng, chosen = target.random(f"more neurons/{number}"), suspects(student, lessons, few)
-        lacking = rng.choice(_of_worst_misses(student, lessons), few)
-        near = _directions(student)[chosen] + _APART * unit_rows(rng.normal(size=(few, d)))
+    few, everyone = math.ceil(recipe.suspects * stub.ffn), np.arange(stub.ffn)
+    share = (1 - recipe.first_share - recipe.rare_share) / recipe.searches
+    for number in range(1, recipe.searches + 1):
+        student = pruned(student, stub.ffn, dataset, recipe)
+        student = refit(everyone, 1, f"pruned neurons {number}")
+        rng, chosen = (
+            target.random(f"more neurons/{number}"),
+            suspects(student, dataset, few, recipe),
+        )
+        lacking = rng.choice(_of_worst_misses(student, dataset, recipe), few)
+        near = _directions(student)[chosen] + recipe.apart * unit_rows(rng.normal(size=(few, d)))
         lacking = np.vstack([lacking, unit_rows(near)])
-        yield from ask(f"lacking/{number}", (1 - _FIRST_SHARE - _RARE_SHARE) / _SEARCHES, lacking)
-        student = _with_more(student, lacking, rng)
+        yield from ask(f"lacking/{number}/", share, lacking)
+        student = _with_more(student, lacking, recipe, rng)
         chosen = np.append(chosen, np.arange(stub.ffn, student.layer.ffn))
-        student = refitted(
-            student, lessons, chosen, _LEGS_ON_FEW, target, f"lacking neurons {number}"
-        )
-    student = pruned(student, stub.ffn, lessons)
-    for number in range(1, _POLISHES + 1):
-        student = refitted(
-            student, lessons, everyone, _LEGS_ON_ALL, target, f"all neurons {number}"
-        )
-        chosen = suspects(student, lessons, few)
-        student = refitted(student, lessons, chosen, _LEGS_ON_FEW, target, f"hard neurons {number}")
+        student = refit(chosen, recipe.legs_on_few, f"lacking neurons {number}")
+    yield from prober.read("lacking/", keep)
+    student = pruned(student, stub.ffn, dataset, recipe)
+    for number in range(1, recipe.refits + 1):
+        student = refit(everyone, recipe.legs_on_all, f"all neurons {number}")
+        chosen = suspects(student, dataset, few, recipe)
+        student = refit(chosen, recipe.legs_on_few, f"hard neurons {number}")
     return student
 
 
 def _first_student(layer: Architecture, target: Target, Y: Floats) -> LayerStudent:
-    wide, size = replace(layer, ffn=int(_WIDER * layer.ffn)), rms(Y)
-    weights = _fresh(wide, target.random("start"))
+    wide, size = replace(layer, ffn=int(target.recipe.whole.wider * layer.ffn)), rms(Y)
+    parts = _fresh(wide, target.recipe.whole, target.random("start"))
     gain, shift = gain_and_shift(Y)
-    weights[NORM2 + "weight"], weights[NORM2 + "bias"] = gain / size, shift / size
+    parts.norm2.weight, parts.norm2.bias = gain / size, shift / size
     # Otherwise neurons would be spent on the offset.
-    weights[DOWN + "bias"] = (Y.mean(axis=0) - shift) / gain / rms(Y.std(axis=0) / gain)
-    return LayerStudent(wide, weights, Sizes(np.ones(layer.dim), size))
+    parts.down.bias = (Y.mean(axis=0) - shift) / gain / rms(Y.std(axis=0) / gain)
+    return LayerStudent(wide, parts.arrays, Sizes(np.ones(layer.dim), size))
 
 
-def _fresh(layer: Architecture, rng: np.random.Generator) -> Named:
-    weights = drawn(layer.shapes(), rng)
-    weights[OUT + "weight"] *= 0
-    weights[DOWN + "weight"] *= 0.04  # small neurons turn towards the true ones before they grow
-    weights[UP + "weight"] *= 1.4
-    weights[UP + "bias"] -= 1  # trained neurons are mostly off, so fewer get the wrong sign
-    return weights
+def _fresh(layer: Architecture, recipe: Whole, rng: np.random.Generator) -> Parts[Floats]:
+    parts = Parts(drawn(layer.shapes(), rng))
+    parts.out.weight *= 0
+    parts.up.weight *= recipe.first_inputs
+    parts.up.bias += recipe.first_bias
+    parts.down.weight *= recipe.first_outputs
+    return parts
 
 
-def _with_more(student: LayerStudent, directions: Floats, rng: np.random.Generator) -> LayerStudent:
-    wide = replace(student.layer, ffn=int(_WIDER_AGAIN * student.layer.ffn))
-    weights, gain = _fresh(wide, rng), student.named(student.theta)[NORM1 + "weight"]
-    weights[UP + "weight"] = rng.choice(directions, wide.ffn) / gain
-    weights[UP + "bias"] -= 1  # the lacking ones fire more rarely still
-    for name, old in student.named(student.theta).items():
-        weights[name][tuple(map(slice, old.shape))] = old
-    return student.changed(wide, weights)
+def _with_more(
+    student: LayerStudent, directions: Floats, recipe: Whole, rng: np.random.Generator
+) -> LayerStudent:
+    wide = replace(student.layer, ffn=int(recipe.wider_again * student.layer.ffn))
+    parts, old = _fresh(wide, recipe, rng), student.parts()
+    parts.up.weight = rng.choice(directions, wide.ffn) / old.norm1.weight
+    parts.up.bias += recipe.first_bias  # the lacking ones fire more rarely still
+    for name, array in old.arrays.items():
+        parts.arrays[name][tuple(map(slice, array.shape))] = array
+    return student.changed(parts, wide)
+
+
+def _rates(student: LayerStudent, recipe: Whole) -> Floats:
+    """The stub stays as it is, and so does the last norm, which is known."""
+    rates = np.zeros(len(student.theta))
+    of = Parts(student.named(rates))
+    for part, rate in ((of.up, 1.0), (of.down, 1.0), (of.norm1, recipe.rate_of_norm)):
+        part.weight[:] = part.bias[:] = rate
+    return rates
 
 
 def _directions(student: LayerStudent) -> Floats:
-    """The directions in which each neuron's input grows."""
-    weights = student.named(student.theta)
-    rows = weights[UP + "weight"] * weights[NORM1 + "weight"]
-    return unit_rows(rows)
+    """Return the directions in which each neuron's input grows."""
+    parts = student.parts()
+    return unit_rows(parts.up.weight * parts.norm1.weight)
 
 
-def _of_worst_misses(student: LayerStudent, lessons: Vectors) -> Floats:
+def _of_worst_misses(student: LayerStudent, dataset: Dataset, recipe: Whole) -> Floats:
     """Inputs that are missed alike fire the same lacking neuron. Their mean points at it."""
-    theta, worst = torch.tensor(student.theta), []
-    for X, Y in lessons.chunks(torch.float32):
-        misses = (student.outputs(theta, X) - Y)[:, 0]
-        chosen = misses.norm(dim=1).topk(math.ceil(_WORST * len(X))).indices
-        worst.append((X[chosen, 0], misses[chosen]))
-    inputs, ways = (unit_rows(torch.cat(x).double().numpy()) for x in zip(*worst, strict=True))
-    return unit_rows((ways @ ways.T).clip(0) ** _ALIKE @ inputs)
+    worst = []
+    for X, misses in student.misses(dataset):
+        chosen = misses[:, 0].norm(dim=1).topk(math.ceil(recipe.worst * len(X))).indices
+        worst.append((X[chosen, 0], misses[chosen, 0]))
+    inputs, ways = (unit_rows(np.vstack(x, dtype=np.float64)) for x in zip(*worst, strict=True))
+    return unit_rows((ways @ ways.T).clip(0) ** recipe.alike @ inputs)
 
 
-def _descended(
-    student: LayerStudent,
-    lessons: Vectors,
-    schedule: Rates,
-    target: Target,
-    stage: str,
-    *,
-    tamed: bool = False,
-) -> LayerStudent:
-    rates = student.by_stem(_RATES)
-
-    def move(theta: Array, step: Array) -> None:
-        theta -= rates * step
-        if tamed:
-            _tame(student.named(theta))
-
-    return student.at(
-        descend(student, lessons, schedule, target, stage, move=move, frozen=(QKV, OUT, NORM2))
-    )
-
-
-def _tame(weights: dict[str, Array]) -> None:
+def _tame(weights: dict[str, Tensor]) -> None:
     """Noisy steps inflate the neurons, until a smooth activation is too sharp to fit with."""
-    gain = np.sqrt(
-        np.mean(weights[NORM1 + "weight"] ** 2)
-    )  # the second norm hides this common factor
-    for name in (NORM1 + "weight", NORM1 + "bias", DOWN + "weight", DOWN + "bias"):
-        weights[name] /= gain
-    weights[UP + "weight"] *= gain
-    sizes = np.linalg.norm(weights[UP + "weight"] * weights[NORM1 + "weight"], axis=1)
-    shrink = np.minimum(1, 1 / sizes)
-    weights[UP + "weight"] *= shrink[:, None]
-    weights[UP + "bias"] *= shrink
+    parts = Parts(weights)
+    gain = parts.norm1.weight.square().mean().sqrt()  # the second norm hides this common factor
+    for tensor in (parts.norm1.arrays | parts.down.arrays).values():
+        tensor /= gain
+    parts.up.weight *= gain
+    shrink = (parts.up.weight * parts.norm1.weight).norm(dim=1).reciprocal().clamp(max=1)
+    parts.up.weight *= shrink[:, None]
+    parts.up.bias *= shrink

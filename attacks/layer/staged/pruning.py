@@ -14,25 +14,22 @@ import torch
 from scipy.optimize import least_squares
 
 from attacks.layer import widening
-from attacks.layer.lessons import Lessons
-from attacks.layer.student import LayerStudent
-from attention_core.models.architecture import DOWN, NORM1, UP
+from attacks.learning.dataset import Dataset
+from attacks.learning.students.layer import LayerStudent
+from attacks.recipe import Whole
 from attention_core.models.torch_layer import ACTIVATIONS
 from attention_core.numbers.decimals import Floats, unit_rows
 
-_TOKENS_PER_NEURON = 20
-_TWINS = (0.6, 0.96)  # the least cosines of what they read, and of what they write, ±
 
-
-def pruned(student: LayerStudent, width: int, lessons: Lessons) -> LayerStudent:
-    weights, d = student.named(student.theta.astype(np.float64)), student.dim
-    h, hidden = _seen(student, lessons)
+def pruned(student: LayerStudent, width: int, dataset: Dataset, recipe: Whole) -> LayerStudent:
+    parts, d = student.parts(), student.dim
+    h, hidden = student.activations(dataset, recipe.pruning_per_neuron * student.layer.ffn)[1:]
     centring = np.eye(d) - 1 / d  # the second norm hides the mean
-    gain, shift = weights[NORM1 + "weight"], weights[NORM1 + "bias"]
-    total = (h + hidden @ weights[DOWN + "weight"].T + weights[DOWN + "bias"]) @ centring
+    gain, shift = parts.norm1.weight, parts.norm1.bias
+    total = (h + hidden @ parts.down.weight.T + parts.down.bias) @ centring
     z = np.column_stack([(h - shift) / gain, np.ones(len(h))])
     size = total.std(axis=1, keepdims=True)  # the second norm divides each token's misses by it
-    up, bias, hidden = _without_twins(student, width, h, hidden, size)
+    up, bias, hidden = _without_twins(student, width, h, hidden, size, recipe.twins)
     z, hidden, total = z / size, hidden / size, total / size
     onto_z = np.linalg.pinv(z.T @ z, 1e-9, hermitian=True) @ z.T
     bends, bent = (x - z @ (onto_z @ x) for x in (hidden, total))
@@ -48,23 +45,27 @@ def pruned(student: LayerStudent, width: int, lessons: Lessons) -> LayerStudent:
     )
     gain, m = np.split(np.linalg.lstsq(gram, wanted)[0], [d])
     signs = np.where(m > 0.5, -1, 1)
-    weights |= {NORM1 + "weight": gain, NORM1 + "bias": np.zeros(d)}
-    weights |= {UP + "weight": signs[:, None] * up / gain, UP + "bias": signs * bias}
-    weights |= {DOWN + "weight": down, DOWN + "bias": rest[d] + down @ ((signs < 0) * bias)}
-    return student.changed(replace(student.layer, ffn=width), weights)
+    parts.norm1.weight, parts.norm1.bias = gain, np.zeros(d)
+    parts.up.weight, parts.up.bias = signs[:, None] * up / gain, signs * bias
+    parts.down.weight, parts.down.bias = down, rest[d] + down @ ((signs < 0) * bias)
+    return student.changed(parts, replace(student.layer, ffn=width))
 
 
 def _without_twins(
-    student: LayerStudent, width: int, h: Floats, hidden: Floats, size: Floats
+    student: LayerStudent,
+    width: int,
+    h: Floats,
+    hidden: Floats,
+    size: Floats,
+    cosines: tuple[float, float],
 ) -> tuple[Floats, Floats, Floats]:
-    """The first matrix, its bias and the neurons' outputs, with each set of twins as one neuron."""
-    weights = student.named(student.theta.astype(np.float64))
-    up, bias, down = weights[UP + "weight"], weights[UP + "bias"], weights[DOWN + "weight"]
+    """Return the first matrix, its bias and the neurons' outputs, with twins as one neuron."""
+    parts = student.parts()
+    up, bias, down = parts.up.weight, parts.up.bias, parts.down.weight
     reads, writes = (
-        unit_rows(x - x.mean(axis=1, keepdims=True))
-        for x in (up * weights[NORM1 + "weight"], down.T)
+        unit_rows(x - x.mean(axis=1, keepdims=True)) for x in (up * parts.norm1.weight, down.T)
     )
-    alike = (reads @ reads.T > _TWINS[0]) & (np.abs(writes @ writes.T) > _TWINS[1])
+    alike = (reads @ reads.T > cosines[0]) & (np.abs(writes @ writes.T) > cosines[1])
     gains, kept = np.std(down, axis=0), np.ones(len(up), bool)
 
     def act(p: Floats) -> Floats:
@@ -86,13 +87,3 @@ def _without_twins(
             hidden[:, j] = act(scale * p + shift)
             kept[twins] = twins == j
     return up[kept], bias[kept], hidden[:, kept]
-
-
-def _seen(student: LayerStudent, lessons: Lessons) -> tuple[Floats, ...]:
-    """Per token: the first norm's output, and the neurons'."""
-    share, parts = _TOKENS_PER_NEURON * student.layer.ffn / lessons.counts.sum(), []
-    for X, _ in lessons.chunks(torch.float32, min(1.0, share)):
-        seen: dict[str, torch.Tensor] = {}
-        student.outputs(torch.tensor(student.theta), X, seen)
-        parts.append([seen[name].flatten(1).T for name in (UP, DOWN)])
-    return tuple(torch.cat(x).double().numpy() for x in zip(*parts, strict=True))

@@ -4,81 +4,79 @@ Trained layers have neurons that nearly cancel each other, and smooth ones whose
 Descent crawls along those valleys. Few neurons have them, and steps on these alone are cheap.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from attacks.conversation import Target
-from attacks.layer.staged.quasi_newton import Named, Problem, solve_on_samples
-from attacks.layer.staged.vectors import Vectors
-from attacks.layer.student import LayerStudent
-from attention_core.models.architecture import DOWN, NORM1, NORM2, UP
+from attacks.learning.dataset import Dataset
+from attacks.learning.students.base import Seen, Student
+from attacks.learning.students.layer import LayerStudent
+from attacks.learning.trainer import Trainer
+from attacks.recipe import Whole
+from attention_core.models.architecture import Architecture
+from attention_core.models.parts import Parts
 from attention_core.models.torch_layer import feed_forward, normalised
 from attention_core.numbers.decimals import Integers
 
-_TOKENS_PER_NEURON = 16  # of the whole student, in one sample
 
-
-def suspects(student: LayerStudent, lessons: Vectors, count: int) -> Integers:
-    """The neurons that write most along the directions in which the student misses."""
-    theta = torch.tensor(student.theta)
-    weights = student.weights(theta)
-    down = torch.nn.functional.normalize(weights[DOWN + "weight"], dim=0)
-    blame, share = torch.zeros(student.layer.ffn), _sample_size(student) / lessons.counts.sum()
-    for X, Y in lessons.chunks(torch.float32, min(1.0, share)):
-        misses = (student.outputs(theta, X) - Y)[:, 0] / weights[NORM2 + "weight"]
-        blame += (misses @ down).square().sum(dim=0)
+def suspects(student: LayerStudent, dataset: Dataset, count: int, recipe: Whole) -> Integers:
+    """Find the neurons that write most along the directions in which the student misses."""
+    parts, blame = Parts(student.weights()), torch.zeros(student.layer.ffn)
+    down = torch.nn.functional.normalize(parts.down.weight, dim=0)
+    for _, misses in student.misses(dataset, min(1.0, _tokens(student, recipe) / len(dataset))):
+        blame += (misses[:, 0] / parts.norm2.weight @ down).square().sum(dim=0)
     return blame.topk(count).indices.numpy()
 
 
 def refitted(
-    student: LayerStudent, lessons: Vectors, chosen: Integers, legs: int, target: Target, stage: str
+    student: LayerStudent, dataset: Dataset, chosen: Integers, legs: int, target: Target, stage: str
 ) -> LayerStudent:
-    def sample(leg: int) -> Problem:
-        X, Y = lessons.draw(target.random(f"{stage}/{leg}"), _sample_size(student))
-        return _SomeNeurons(student, chosen, X, Y)
+    layer, recipe, parts = student.layer, target.recipe.whole, Parts(student.weights())
+    others = _part(parts, np.setdiff1d(np.arange(layer.ffn), chosen)).arrays
 
-    found = solve_on_samples(sample, legs, target, stage, lessons.digest)
-    moved = student.at(student.theta)
-    weights = moved.named(moved.theta)  # a student of the neurons has no scales on these
-    weights[UP + "weight"][chosen] = found[UP + "weight"]
-    weights[UP + "bias"][chosen] = found[UP + "bias"]
-    weights[DOWN + "weight"][:, chosen] = found[DOWN + "weight"]
-    weights[DOWN + "bias"][:] = found[DOWN + "bias"]
-    return moved
+    def sample(rng: np.random.Generator) -> Dataset:
+        """What does not depend on the chosen neurons is computed once for each sample."""
+        X, Y = map(torch.tensor, dataset.sample(rng, _tokens(student, recipe)))
+        h = normalised(layer, parts.arrays, parts.norm1.stem, X.permute(2, 1, 0))
+        rest = h + feed_forward(layer, others, h, {}) if len(chosen) < layer.ffn else h
+        inputs = torch.cat([x.permute(2, 1, 0) for x in (h, rest)], dim=2)
+        wanted = (Y - parts.norm2.bias) / parts.norm2.weight
+        return Dataset(dataset.loss, (inputs.numpy(), wanted[:, 0].numpy()))
+
+    start = _part(parts, chosen)
+    start.down.bias = parts.down.bias
+    few, schedule = _SomeNeurons(layer, start), replace(recipe.refit, legs=legs)
+    sections = {start.up.stem: [len(chosen)], start.down.stem: [layer.dim]}
+    few = Trainer(target).refine(few, dataset, schedule, stage, sections, sample=sample)
+    found, moved = Parts(few.named(few.theta)), student.parts()  # which has no scales on these
+    moved.up.weight[chosen], moved.up.bias[chosen] = found.up.weight, found.up.bias
+    moved.down.weight[:, chosen], moved.down.bias[:] = found.down.weight, found.down.bias
+    return student.changed(moved)
 
 
-def _sample_size(student: LayerStudent) -> int:
-    return _TOKENS_PER_NEURON * max(student.layer.ffn, 4 * student.dim)
+def _tokens(student: LayerStudent, recipe: Whole) -> int:
+    return recipe.sample_per_neuron * max(student.layer.ffn, 4 * student.dim)
 
 
-class _SomeNeurons(Problem):
-    """Per token: the neurons' input, what the rest adds, and the last norm's own output."""
+class _SomeNeurons(Student):
+    """Its token is the neurons' input, then what the rest adds. It ends before the last gain."""
 
-    def __init__(self, student: LayerStudent, chosen: Integers, X: Tensor, Y: Tensor) -> None:
-        self._layer, weights = student.layer, student.weights(torch.tensor(student.theta))
-        h = normalised(self._layer, weights, NORM1, X.permute(2, 1, 0))
-        others = _part(weights, np.setdiff1d(np.arange(self._layer.ffn), chosen))
-        rest = h + feed_forward(self._layer, others, h, {}) if len(chosen) < self._layer.ffn else h
-        wanted = (Y[:, 0] - weights[NORM2 + "bias"]) / weights[NORM2 + "weight"]
-        start = _part(weights, chosen) | {DOWN + "bias": weights[DOWN + "bias"]}
-        super().__init__(
-            {name: w.numpy() for name, w in start.items()},
-            {UP: [len(chosen)], DOWN: [student.dim]},
-            [x.contiguous().numpy() for x in (h[:, 0].T, rest[:, 0].T, wanted)],
-        )
+    def __init__(self, layer: Architecture, start: Parts[Tensor]) -> None:
+        super().__init__({name: w.numpy() for name, w in start.arrays.items()})
+        self._layer = layer
 
-    def misses(self, weights: Named, seen: Named, *chunk: Tensor) -> Tensor:
-        h, rest, wanted = (x.T for x in chunk)
-        total = rest + feed_forward(self._layer, weights, h, seen)
+    def forward(self, weights: dict[str, Tensor], X: Tensor, seen: Seen | None = None) -> Tensor:
+        h, rest = X[:, 0].T.chunk(2)
+        total = rest + feed_forward(self._layer, weights, h, {} if seen is None else seen)
         total = total - total.mean(dim=0)
-        outputs = total * total.square().mean(dim=0).rsqrt()
-        return torch.div(outputs - wanted, (self._tokens * len(h)) ** 0.5)
+        return (total * total.square().mean(dim=0).rsqrt()).T
 
 
-def _part(weights: Named, neurons: Integers) -> Named:
-    return {
-        UP + "weight": weights[UP + "weight"][neurons],
-        UP + "bias": weights[UP + "bias"][neurons],
-        DOWN + "weight": weights[DOWN + "weight"][:, neurons],
-    }
+def _part(parts: Parts[Tensor], neurons: Integers) -> Parts[Tensor]:
+    part = Parts[Tensor]({})
+    part.up.weight, part.up.bias = parts.up.weight[neurons], parts.up.bias[neurons]
+    part.down.weight = parts.down.weight[:, neurons]
+    return part

@@ -10,13 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attacks.layer.staged.quasi_newton import Named, Problem
 from attacks.layer.staged.values import SeparatedHeads
-from attention_core.models.architecture import QKV, Architecture
+from attacks.learning.dataset import Dataset
+from attacks.learning.losses import Loss
+from attacks.learning.students.base import Seen, Student
+from attacks.learning.trainer import Trainer
+from attacks.recipe import Block
+from attention_core.models.architecture import Architecture
+from attention_core.models.parts import Parts
 from attention_core.models.torch_layer import attention_scores, linear
 from attention_core.numbers.decimals import Floats
 
-READABLE = 0.75  # tokens, over a head's dimensions; with more, reading them amplifies errors
 _CLEAR = 10  # times its error: a weight above that counts in full
 
 
@@ -25,31 +29,57 @@ def uniform_attention(length: int, causal: bool) -> Floats:
     return np.asarray(visible / visible.sum(axis=1, keepdims=True))
 
 
-class ScoreFit(Problem):
-    """`Y` is the block's output on `X`, without its offset."""
+def queries_and_keys(
+    layer: Architecture,
+    heads: SeparatedHeads,
+    X: Floats,
+    Y: Floats,
+    trainer: Trainer,
+    recipe: Block,
+) -> Parts[Floats]:
+    """Fit their rows of the joint projection. `Y` is the block's output, without its offset."""
+    if layer.causal:  # the start of a sequence is a sequence too
+        X, Y = (x[:, : int(recipe.readable * layer.head_dim)] for x in (X, Y))
+    scores, trust = _scores(heads, X, Y, uniform_attention(X.shape[1], layer.causal))
+    student = _ScoreStudent(layer, _strongest_directions(layer, X, scores, trust))
+    sizes = np.sqrt(np.mean((scores * trust) ** 2, axis=(0, 2, 3), keepdims=True)) + 1e-30
+    dataset, stage = Dataset(_ScoreLoss(), (X, scores, trust / sizes)), "fitting the scores"
+    student = trainer.refine(student, dataset, recipe.scores, stage, student.sections)
+    return Parts(student.named(student.theta.astype(np.float64)))
 
-    def __init__(self, layer: Architecture, heads: SeparatedHeads, X: Floats, Y: Floats) -> None:
-        if layer.causal:  # the start of a sequence is a sequence too
-            X, Y = (x[:, : int(READABLE * layer.head_dim)] for x in (X, Y))
-        uniform = uniform_attention(X.shape[1], layer.causal)
-        alpha = np.stack([_attention(X @ V.T, Y @ P.T, uniform) for P, V in heads.read_outs], 1)
-        # A logarithm blows up the error of a small weight. The weights' sums show that error.
-        error = np.sqrt(np.mean((alpha.sum(axis=3) - 1) ** 2, axis=(0, 2)))[:, None, None]
-        clear = np.minimum(_CLEAR * error, uniform.max(axis=1, keepdims=True)) + 1e-30
-        trust = (alpha / clear).clip(0, 1).astype(np.float32)
-        scores = np.log(alpha.clip(1e-30)).astype(np.float32)
-        scores = _centred(torch.tensor(scores), torch.tensor(trust)).numpy()
-        rows = _strongest_directions(layer, X, scores, trust)
-        start = {QKV + "weight": rows[:, :-1]} | ({QKV + "bias": rows[:, -1]} if layer.bias else {})
-        super().__init__(start, {QKV: layer.qkv_rows[:2]}, (X, scores, trust))
-        sizes = np.sqrt(layer.heads * np.sum((scores * trust) ** 2, axis=(0, 2, 3))) + 1e-30
-        self._layer, self._sizes = layer, torch.tensor(sizes)[:, None, None]
 
-    def misses(self, weights: Named, seen: Named, *chunk: Tensor) -> Tensor:
-        X, wanted, trust = chunk
-        q, k = linear(weights, QKV, X.permute(2, 1, 0), seen).split(self._layer.qkv_rows[:2])
-        scores = attention_scores(self._layer, q, k).flatten(0, 1).permute(3, 0, 1, 2)
-        return _centred(scores - wanted, trust) * trust / self._sizes
+class _ScoreStudent(Student):
+    def __init__(self, layer: Architecture, rows: Floats) -> None:
+        parts = Parts[Floats]({})
+        parts.qkv.weight = rows[:, :-1]
+        if layer.bias:
+            parts.qkv.bias = rows[:, -1]
+        super().__init__(parts.arrays)
+        self._layer, self.sections = layer, {parts.qkv.stem: layer.qkv_rows[:2]}
+
+    def forward(self, weights: dict[str, Tensor], X: Tensor, seen: Seen | None = None) -> Tensor:
+        ((stem, rows),) = self.sections.items()
+        q, k = linear(weights, stem, X.permute(2, 1, 0), {} if seen is None else seen).split(rows)
+        return attention_scores(self._layer, q, k).flatten(0, 1).permute(3, 0, 1, 2)
+
+
+class _ScoreLoss(Loss):
+    """The scores of one position are known only up to a constant."""
+
+    def residuals(self, outputs: Tensor, *wanted: Tensor) -> Tensor:
+        scores, trust = wanted
+        return _centred(outputs - scores, trust) * trust
+
+
+def _scores(heads: SeparatedHeads, X: Floats, Y: Floats, uniform: Floats) -> tuple[Floats, Floats]:
+    """Read the scores off the outputs, each with how far it can be trusted, from 0 to 1."""
+    alpha = np.stack([_attention(X @ V.T, Y @ P.T, uniform) for P, V in heads.read_outs], 1)
+    # A logarithm blows up the error of a small weight. The weights' sums show that error.
+    error = np.sqrt(np.mean((alpha.sum(axis=3) - 1) ** 2, axis=(0, 2)))[:, None, None]
+    clear = np.minimum(_CLEAR * error, uniform.max(axis=1, keepdims=True)) + 1e-30
+    trust = (alpha / clear).clip(0, 1).astype(np.float32)
+    scores = np.log(alpha.clip(1e-30)).astype(np.float32)
+    return _centred(torch.tensor(scores), torch.tensor(trust)).numpy(), trust
 
 
 def _attention(values: Floats, outputs: Floats, uniform: Floats) -> Floats:
@@ -66,9 +96,8 @@ def _attention(values: Floats, outputs: Floats, uniform: Floats) -> Floats:
 
 def _centred(scores: Tensor, trust: Tensor) -> Tensor:
     weights = trust.square()
-    return scores - (weights * scores).sum(-1, keepdim=True) / (
-        weights.sum(-1, keepdim=True) + 1e-30
-    )
+    total = weights.sum(-1, keepdim=True) + 1e-30
+    return scores - (weights * scores).sum(-1, keepdim=True) / total
 
 
 def _strongest_directions(layer: Architecture, X: Floats, scores: Floats, trust: Floats) -> Floats:

@@ -23,10 +23,10 @@ import scipy.linalg
 import scipy.sparse.linalg
 
 from attacks.conversation import Target
+from attacks.recipe import Stages
 from attention_core.models.architecture import Architecture
 from attention_core.numbers.decimals import Floats, unit_rows
 
-_PAIRS_PER_DIM, _PAIRS_PER_HEAD = 1.8, 100
 _ROTATION_STEPS = 200
 _TURNS = 7
 _SCATTER = 6  # times the median, which normal errors hardly ever reach
@@ -50,9 +50,9 @@ class SeparatedHeads:
     read_outs: list[tuple[Floats, Floats]]  # P and PM, such that P y = PM Σ_j α_ij x_j for one head
 
 
-def pair_count(layer: Architecture) -> int:
+def pair_count(layer: Architecture, recipe: Stages) -> int:
     """Step 1 needs more queries for more heads, and step 3 more than the dimension."""
-    return int(max(_PAIRS_PER_DIM * layer.dim, _PAIRS_PER_HEAD * (layer.heads + 2)))
+    return int(max(recipe.pairs_per_dim * layer.dim, recipe.pairs_per_head * (layer.heads + 2)))
 
 
 def value_maps(layer: Architecture, M: Floats, pairs: Pairs, target: Target) -> SeparatedHeads:
@@ -72,7 +72,7 @@ def value_maps(layer: Architecture, M: Floats, pairs: Pairs, target: Target) -> 
 
 
 def output_projection(layer: Architecture, a: Floats, values: Floats, pairs: Pairs) -> Floats:
-    """The one that explains the pairs, with these a_h and this value projection."""
+    """Return the one that explains the pairs, with these a_h and this value projection."""
     per_head = values.reshape(layer.kv_heads, -1, layer.dim).repeat(
         layer.heads // layer.kv_heads, 0
     )

@@ -1,4 +1,4 @@
-"""`HttpEndpoint`: its settings, and the way from the runner to the session."""
+"""`HttpEndpoint`: its settings, and the way from a run to the session."""
 
 import math
 from contextlib import suppress

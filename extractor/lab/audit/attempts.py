@@ -61,10 +61,10 @@ class Job:
     def _with_verification(self, model: AnyModel) -> int:
         defence, shape, budget = self.order.defence, self.subject.shape, self.order.budget
         target = Target(shape.dim, 1, Precision.parse(defence.precision), noise=defence.noise or 0)
-        total, arrays = 0, model.gives_arrays
+        target, total = replace(target, arrays=model.gives_arrays), 0
+        transformer = shape.ffn is not None
         while total < (
-            more := budget
-            + sum(verification_size(target, shape.ffn is not None, total or budget, arrays))
+            more := budget + sum(verification_size(target, transformer, total or budget))
         ):
             total = more  # verification takes a share of the total
         return total

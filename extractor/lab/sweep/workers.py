@@ -1,9 +1,5 @@
 """Where trials run: in local processes, or on a Dask cluster. A result never depends on which."""
 
-import os
-import signal
-import threading
-import time
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import ExitStack, nullcontext, suppress
@@ -11,11 +7,10 @@ from itertools import islice
 from typing import Any, Self, TypeVar
 from urllib.parse import urlsplit
 
-import psutil
 from joblib import cpu_count
-from joblib.externals.loky import ProcessPoolExecutor
 
 from attention_core.errors import InputError, excerpt
+from attention_core.io.processes import started_pool
 from extractor.endpoints.scope import is_loopback
 from extractor.errors import Stopped
 from extractor.lab.sweep.trials import Supplied
@@ -23,7 +18,6 @@ from extractor.lab.sweep.trials import Supplied
 T = TypeVar("T")
 Job = Callable[[Supplied], T]
 
-_ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 _SECONDS_TO_CONNECT = 10
 _SECONDS_FOR_A_WORKER = 60
 
@@ -63,7 +57,7 @@ class Workers:
     def _started(self, jobs: int) -> Any:
         assert self._pools is not None
         if self._pool is None:
-            self._pool = _started_pool(min(self._count, jobs))
+            self._pool = started_pool(min(self._count, jobs))
             self._pools.callback(self._pool.shutdown, kill_workers=True)
         return self._pool
 
@@ -87,35 +81,6 @@ def _in_processes(
         ) from None
     finally:
         wait(active, timeout=0.1)  # the last job submitted gets to that queue
-
-
-def _started_pool(count: int) -> Any:
-    """Its workers inherit an ignored Ctrl-C, so that even while starting they leave it to us."""
-    is_main = threading.current_thread() is threading.main_thread()
-    handler = signal.signal(signal.SIGINT, signal.SIG_IGN) if is_main else None
-    try:
-        pool = ProcessPoolExecutor(
-            count, initializer=_follow_parent, initargs=(os.getpid(),), env=_ONE_THREAD
-        )
-        pool.submit(int)  # the first job starts every worker
-    finally:
-        if is_main:
-            signal.signal(signal.SIGINT, handler)
-    return pool
-
-
-def _follow_parent(parent: int) -> None:
-    """End with the parent, even if it is killed outright."""
-
-    def watch() -> None:
-        # On Windows, `os.getppid` still names a parent that has died.
-        with suppress(psutil.Error):
-            process = psutil.Process(parent)
-            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                time.sleep(0.2)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
 
 
 def _on_cluster(jobs: Sequence[Job[T]], own: Supplied, address: str) -> Generator[T, None, None]:

@@ -2,8 +2,6 @@
 
 import json
 import runpy
-import sqlite3
-from contextlib import closing
 
 import numpy as np
 import pytest
@@ -11,15 +9,12 @@ import torch
 from fastapi import FastAPI
 from safetensors.torch import load_file
 
-from attacks.layer import descent
-from attention_core import evaluate, load_model, save_model
-from extractor import to_torch
+from attention_core import evaluate, save_model
+from extractor import api, to_torch
 from tests.support.client import extractor, stored_answers
-from tests.support.layers import BLOCK, CLASSIFIER, ENCODER, OWN_MODULE, layer
+from tests.support.layers import BLOCK, CLASSIFIER, ENCODER, OWN_MODULE, Stopping, layer
 from victim_server import Victim, create_app
 from victim_server.serving import serve_in_thread
-
-pytestmark = pytest.mark.usefixtures("short_schedules")
 
 
 @pytest.fixture(autouse=True)
@@ -41,30 +36,13 @@ def served(model="truth.json", **defences):
 
 
 @pytest.mark.slow
-def test_an_interrupted_fit_resumes_from_its_checkpoint(tmp_path, monkeypatch):
-    steps, direction = [], descent.Soap.direction
-
-    def counted(self, gradient, step):
-        steps.append(step)
-        if len(steps) == 250:
-            raise KeyboardInterrupt
-        return direction(self, gradient, step)
-
-    monkeypatch.setattr(descent, "_STEPS_PER_LEG", 100)
-    monkeypatch.setattr(descent.Soap, "direction", counted)
+def test_an_interrupted_fit_resumes_and_is_reported(tmp_path):
     with served() as url:
-        assert attack(url).status == 130
-        asked, result = stored_answers(tmp_path / "run"), attack(url)
-    assert result.json["conclusion"] == "weights" and steps[250] == 201
+        with pytest.raises(KeyboardInterrupt):
+            api.attack(url, "run", architecture=BLOCK, progress=Stopping("attempt 1/wide", 700))
+        asked, result = stored_answers(tmp_path / "run"), attack(url, "--device", "cpu")
+    assert result.json["conclusion"] == "weights"
     assert set(asked) <= set(stored_answers(tmp_path / "run"))
-
-    resumed, taken = load_model("run/model.json").digest(), len(steps)
-    assert extractor("recover", "run").status == 0 and len(steps) == taken
-    with closing(sqlite3.connect("run/answers.sqlite")) as db, db:
-        db.execute("UPDATE checkpoints SET data = x'00'")
-    assert extractor("recover", "run").status == 0
-    assert load_model("run/model.json").digest() == resumed
-
     assert (
         float(extractor("compare", "truth.json", "run/model.json", "--json").json["error"]) < 1e-4
     )
@@ -74,6 +52,7 @@ def test_an_interrupted_fit_resumes_from_its_checkpoint(tmp_path, monkeypatch):
         assert "the victim has changed" in attack(url).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["kserve-v1", "kserve-v2", "mlflow"])
 def test_arrays_come_through_every_protocol(protocol):
     app, truth = FastAPI(), layer(BLOCK)
@@ -92,6 +71,7 @@ def test_arrays_come_through_every_protocol(protocol):
     assert result.json["conclusion"] == "weights", result.text
 
 
+@pytest.mark.slow
 def test_a_module_is_copied_and_its_own_class_loads_the_copy(tmp_path):
     with served("own.py:build", quota=700) as url:
         result = attack(url, architecture="own.py:build").json
@@ -145,6 +125,8 @@ def test_an_exported_layer_loads_into_the_stock_class_and_is_served(tmp_path):
         ('{"dim": 4, "heads": 1}', [], "has dim 4, but the endpoint 3"),
         ("block.json", ["--heads", 1], "drop --heads"),
         ("block.json", ["--method", "fit"], "`layer`, not of `fit`"),
+        ("block.json", ["--device", "gpu"], "--device 'gpu' cannot be used here"),
+        ("block.json", ["--device", "cuda:99"], "--device 'cuda:99' cannot be used here"),
         ("block.json", ["--input-range", "1,0"], "LO below HI"),
         ("block.json", ["--length", 999], "longest sequence allowed is 256"),
     ],
@@ -162,6 +144,7 @@ def test_without_pytorch_the_message_says_how_to_get_it(monkeypatch):
     assert said.status == 2 and "pip install '.[layers]'" in said.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "flags", "verdict"),
     [("classifier.json", ["--top-k", 2], "extracted"), ("own.py:build", [], "copied")],

@@ -10,11 +10,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from attacks.causes import CauseCode
-from attacks.conversation import AttackFailure, Reply, Round, Target
-from attacks.layer import probes
-from attacks.layer.lessons import Lessons
-from attacks.layer.losses import Answered, ClassLoss, Loss, ThresholdLoss, ValueLoss
-from attacks.layer.student import Student
+from attacks.conversation import Asking, AttackFailure, Reply, Target
+from attacks.learning.dataset import Dataset
+from attacks.learning.losses import Answered, ClassLoss, Loss, ThresholdLoss, ValueLoss
+from attacks.learning.oracle import Oracle
+from attacks.learning.sources import RandomProbes, units_of
+from attacks.learning.students.base import CopyStudent
 from attention_core.data.queries import Queries
 from attention_core.numbers.decimals import Floats, rms
 from attention_core.numbers.links import apparent_link, apparent_top_k, as_vectors
@@ -41,17 +42,19 @@ class Reading:
         return ValueLoss(self.link, self.pending, self.top_k)
 
 
-def first_round(target: Target) -> Round:
-    rng, units = target.random("first"), probes.units_of(target)
-    ends = probes.draw(replace(target, honest_lengths=()), 2 * _LINES, rng).arrays()
+def first_reply(oracle: Oracle) -> Asking[Reply]:
+    target = oracle.target
+    rng, units = target.random("first"), units_of(target)
+    ends = RandomProbes(replace(target, honest_lengths=()))(2 * _LINES, rng).arrays()
     start, end = np.array(ends).reshape(2, _LINES, -1, target.dim)
     # Between two admissible sequences, every point is within the caps.
     direction = (end - start) / max(rms((end - start) / units), 0.1)
     lines = np.concatenate([(start + end) / 2 + step * direction for step in _STEPS])
-    return Round("first", Queries.of(map(target.admissible, lines)))
+    name = next(iter(target.stored_rounds), "first")
+    return (yield from oracle.ask(name, Queries.of(map(target.admissible, lines))))
 
 
-def read(first: Reply, student: Student, target: Target) -> Reading:
+def read(first: Reply, student: CopyStudent, target: Target) -> Reading:
     ((_, y, rounding),) = _by_length(first, student)
     rows = y.reshape(-1, y.shape[-1])
     k = target.top_k or apparent_top_k(rows)
@@ -66,9 +69,9 @@ def read(first: Reply, student: Student, target: Target) -> Reading:
     return Reading(link, pending, k, float(measured) if unexplained else target.noise)
 
 
-def lessons_from(
-    replies: list[Reply], reading: Reading, student: Student, target: Target
-) -> Lessons:
+def dataset_from(
+    replies: list[Reply], reading: Reading, student: CopyStudent, target: Target
+) -> Dataset:
     answered = [
         Answered(X, y, np.hypot(rounding, reading.noise))
         for reply in replies
@@ -82,11 +85,11 @@ def lessons_from(
             "--inputs with a sample of real inputs, or another --probe-scale",
             CauseCode.NO_SIGNAL,
         )
-    return Lessons(answered, reading.loss(target).scaled_to(answered))
+    return Dataset.of(answered, reading.loss(target).scaled_to(answered))
 
 
-def _by_length(reply: Reply, student: Student) -> list[tuple[Floats, Floats, Floats]]:
-    """Sequences, their answers in the student's shape, and the rounding of those."""
+def _by_length(reply: Reply, student: CopyStudent) -> list[tuple[Floats, Floats, Floats]]:
+    """Return sequences, their answers in the student's shape, and the rounding of those."""
     groups, answers = [], reply.arrays
     rounding = answers.with_values(reply.rounding)
     for positions, X in reply.queries.by_length():

@@ -10,7 +10,7 @@ A label only orders the outputs, so its residuals ask for a margin.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
@@ -22,6 +22,8 @@ from attention_core.numbers.decimals import Floats, rms
 _KNEE = 100  # times a probability's error: below this it counts as it is, and above by its log
 _LEAST_KNEE = 1e-15  # a smaller one overflows float32 in the gradient
 _SMALLEST_PROBABILITY = 1e-37
+
+Wanted = tuple[Floats, ...]  # each has a row per query, and the first the answers' shape
 
 
 @dataclass(frozen=True)
@@ -35,21 +37,27 @@ class Answered:
 
 @dataclass(frozen=True)
 class Loss(ABC):
-    link: str  # that the answers have passed through
-    pending: str  # the link that the student leaves to us: the same, or none
+    link: str = "none"  # that the answers have passed through
+    pending: str = "none"  # the link that the student leaves to us: the same, or none
+
+    of_labels: ClassVar[bool] = False
 
     @abstractmethod
-    def wanted(self, y: Floats, sd: Floats) -> Floats:
-        """All that `residuals` needs of answers `y` with errors `sd`, stacked along axis 1."""
+    def residuals(self, outputs: Tensor, *wanted: Tensor) -> Tensor: ...
 
-    @abstractmethod
-    def residuals(self, outputs: Tensor, wanted: Tensor) -> Tensor: ...
+    def wanted(self, y: Floats, sd: Floats) -> Wanted:
+        """Return all that `residuals` needs of answers `y` with errors `sd`."""
+        return (y,)
+
+    def errors(self, y: Floats, sd: Floats) -> Floats:
+        """Return the residuals that the answers' own errors would give the true model."""
+        return np.zeros(1)
 
     def scaled_to(self, answered: list[Answered]) -> Self:
         return self
 
     def scores(self, outputs: Tensor) -> Tensor:
-        """The student's outputs, as they were before any link."""
+        """Return the student's outputs as they were before any link."""
         if self.pending != "none" or self.link not in ("softmax", "sigmoid"):
             return outputs
         if self.link == "sigmoid":
@@ -57,7 +65,7 @@ class Loss(ABC):
         return outputs.clamp(min=_SMALLEST_PROBABILITY).log()
 
     def margins(self, outputs: Tensor) -> Tensor:
-        """How far each vector of outputs is from a change of its label."""
+        """Return how far each vector of outputs is from a change of its label."""
         scores = self.scores(outputs)
         if self.link == "sigmoid" or scores.shape[-1] == 1:
             return scores.abs().amin(dim=-1)
@@ -65,11 +73,20 @@ class Loss(ABC):
 
 
 @dataclass(frozen=True)
+class SquaredError(Loss):
+    """The plain misses. It wants the answers, and takes a weight for them too."""
+
+    def residuals(self, outputs: Tensor, *wanted: Tensor) -> Tensor:
+        y, *weight = wanted
+        return (outputs - y) * weight[0] if weight else outputs - y
+
+
+@dataclass(frozen=True)
 class ValueLoss(Loss):
-    top_k: int | None
+    top_k: int | None = None
     spread: float = 1.0  # of the answers on the even scale, so that residuals are relative
 
-    def wanted(self, y: Floats, sd: Floats) -> Floats:
+    def wanted(self, y: Floats, sd: Floats) -> Wanted:
         knee = np.maximum(_KNEE * sd, _LEAST_KNEE)
         low, high = y, y
         if self.top_k:
@@ -78,11 +95,14 @@ class ValueLoss(Loss):
             ceiling = np.where(all_shown, least, np.minimum(least, 0))  # or one was rounded to 0
             low, high = np.where(y == 0, -np.inf, y), np.where(y == 0, ceiling, y)
             knee = np.where(y == 0, knee.max(axis=-1, keepdims=True), knee)
-        ends = (self.evened(torch.tensor(end), torch.tensor(knee)).numpy() for end in (low, high))
-        return np.stack([*ends, knee], axis=1)
+        return self._evened(low, knee), self._evened(high, knee), knee
 
-    def residuals(self, outputs: Tensor, wanted: Tensor) -> Tensor:
-        low, high, knee = wanted.unbind(1)
+    def errors(self, y: Floats, sd: Floats) -> Floats:
+        low, high, knee = self.wanted(y, sd)
+        return np.where(np.isinf(low), 0, self._evened(y + sd, knee) - high)
+
+    def residuals(self, outputs: Tensor, *wanted: Tensor) -> Tensor:
+        low, high, knee = wanted
         evened = self.evened(linked(outputs, self.pending), knee)
         return evened - evened.detach().clamp(low, high)
 
@@ -92,7 +112,7 @@ class ValueLoss(Loss):
             for xs in zip(*((part.y, part.sd) for part in answered), strict=True)
         )
         knee = max(_KNEE * sd[y != 0].min(), _LEAST_KNEE)
-        rows = self.evened(torch.tensor(y), torch.tensor(knee)).numpy()
+        rows = self._evened(y, knee)
         rows = np.where(y == 0, rows[y != 0].min(), rows) if self.top_k else rows
         return replace(self, spread=self.spread * rms(rows - rows.mean(axis=0)) or 1.0)
 
@@ -103,16 +123,18 @@ class ValueLoss(Loss):
             y = torch.asinh(y / knee) - torch.asinh((1 - y) / knee)
         return y / self.spread
 
+    def _evened(self, y: Floats, knee: Floats | float) -> Floats:
+        return self.evened(torch.tensor(y), torch.tensor(knee)).numpy()
+
 
 @dataclass(frozen=True)
 class ClassLoss(Loss):
     """The answers are one-hot."""
 
-    def wanted(self, y: Floats, sd: Floats) -> Floats:
-        return y[:, None]
+    of_labels = True
 
-    def residuals(self, outputs: Tensor, wanted: Tensor) -> Tensor:
-        scores, chosen = self.scores(outputs), wanted[:, 0]
+    def residuals(self, outputs: Tensor, *wanted: Tensor) -> Tensor:
+        scores, (chosen,) = self.scores(outputs), wanted
         ahead = (scores * chosen).sum(dim=-1, keepdim=True) - scores
         return (1 - chosen) * (1 - ahead).relu()
 
@@ -121,21 +143,20 @@ class ClassLoss(Loss):
 class ThresholdLoss(Loss):
     """Each answer says whether its output is above a threshold, as with `label:T`."""
 
-    threshold: float
+    threshold: float = 0.0
 
-    def wanted(self, y: Floats, sd: Floats) -> Floats:
-        return 2 * y[:, None] - 1
+    of_labels = True
 
-    def residuals(self, outputs: Tensor, wanted: Tensor) -> Tensor:
-        return (1 - wanted[:, 0] * self._above(outputs)).relu()
+    def residuals(self, outputs: Tensor, *wanted: Tensor) -> Tensor:
+        return (1 - (2 * wanted[0] - 1) * self._above(outputs)).relu()
 
     def margins(self, outputs: Tensor) -> Tensor:
         return self._above(outputs).abs().amin(dim=-1)
 
     def _above(self, outputs: Tensor) -> Tensor:
-        scores, threshold = self.scores(outputs), torch.tensor(self.threshold)
+        scores, threshold = self.scores(outputs), outputs.new_tensor(self.threshold)
         if self.link.endswith("softmax"):  # the log-odds of each class against all others
-            others = scores[..., None, :] + torch.diag(torch.full(scores.shape[-1:], -torch.inf))
+            others = scores[..., None, :] + scores.new_full(scores.shape[-1:], -torch.inf).diag()
             scores = scores - others.logsumexp(dim=-1)
             threshold = threshold.exp() if self.link == "log_softmax" else threshold
         return scores - (threshold if self.link == "none" else threshold.logit(1e-7))

@@ -1,0 +1,51 @@
+"""A student's misses on a dataset, as a function of its weights, on one device."""
+
+from collections.abc import Collection, Iterator
+
+import torch
+from torch import Tensor
+
+from attacks.learning.dataset import CHUNK_NUMBERS, Batch, Dataset
+from attacks.learning.optimisers.lbfgs import Point
+from attacks.learning.students.base import Seen, Student
+
+
+class Objective:
+    """The weights that `frozen` names get no gradient, which saves time."""
+
+    def __init__(
+        self,
+        student: Student,
+        dataset: Dataset,
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+        frozen: Collection[str] = (),
+        chunk_numbers: int = CHUNK_NUMBERS,
+    ) -> None:
+        self.student, self.dataset, self.device = student.to(device), dataset, device
+        self.dtype, self._frozen, self._chunk_numbers = dtype, frozen, chunk_numbers
+
+    def tensor(self, array: object) -> Tensor:
+        return torch.tensor(array, dtype=self.dtype, device=self.device)
+
+    def tensors(self, batch: Batch) -> tuple[Tensor, ...]:
+        return tuple(map(self.tensor, batch))
+
+    def chunks(self, share: float = 1.0) -> Iterator[tuple[Tensor, ...]]:
+        return map(self.tensors, self.dataset.chunks(share, self._chunk_numbers))
+
+    def residuals(
+        self, theta: Tensor, X: Tensor, *wanted: Tensor, seen: Seen | None = None
+    ) -> Tensor:
+        weights = self.student.weights(theta)
+        weights |= {name: weights[name].detach() for name in self._frozen}
+        return self.dataset.loss.residuals(self.student.forward(weights, X, seen), *wanted)
+
+    def at(self, theta: Tensor) -> Point:
+        """Evaluate it on the whole dataset."""
+        leaf, total, numbers = theta.detach().requires_grad_(), 0.0, self.dataset.numbers
+        for chunk in self.chunks():
+            (squares := self.residuals(leaf, *chunk).square().sum() / (2 * numbers)).backward()
+            total += squares.item()
+        assert leaf.grad is not None
+        return Point(theta.detach(), (2 * total) ** 0.5, leaf.grad)

@@ -1,0 +1,185 @@
+"""Every tuned value of learning a copy. An attack reads them from `Target.recipe`.
+
+They decide how good a copy gets, and how soon. The rules for what a run may claim are not here, so
+no recipe can make a claim easier. A run stores no recipe, and can be finished with any.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Descent:
+    """A schedule of SOAP steps on random batches."""
+
+    steps: int
+    rate: float
+    fall: float  # the factor by which the rate falls,
+    level: float = 0.4  # after this share of the steps
+    tokens: int = 768  # in a batch
+
+
+@dataclass(frozen=True)
+class QuasiNewton:
+    """A schedule of L-BFGS steps. After each leg, the curvature is measured again."""
+
+    legs: int
+    steps: int = 8  # in a leg
+    memory: int = 12  # steps
+    damping: float | None = None  # by default the misfit, so weak directions wait for strong ones
+    enough: float = 0.0  # a misfit, beyond the answers' own error, at which it stops
+    gain: float = 1.15  # a leg that divides that misfit by less is the last
+
+
+@dataclass(frozen=True)
+class Optimisers:
+    warm_up: int = 50  # steps, over which a descent's rate rises
+    steps_per_leg: int = 500  # a killed descent loses at most so many
+    pooled_batches: float = 3.125  # times more tokens, if a sequence has one vector as its answer
+    fewest_sequences: int = 32  # in a batch
+    misfit_memory: float = 0.95  # of the running misfit, by which gradients are divided
+    steepest: float = 3.0  # a batch that is missed by more than usual counts as this many times
+    momentum: float = 0.95
+    memory: float = 0.99  # of SOAP's second moments
+    clip: float = 1.5  # without it, the first steps in a new basis can diverge
+    steps_per_basis: int = 20
+    polish_steps: int = 20
+    rows_per_unknown: float = 2.5  # in a sketch of the Gauss-Newton matrix
+    # Times the misfit, per residual. Weights that the answers hardly fix lie in curved valleys,
+    # and less damping lets a polish run out of those.
+    polish_damping: float = 0.03
+
+
+@dataclass(frozen=True)
+class Probes:
+    length: int = 3  # three tokens show every weight, and cost little
+    short_share: float = 0.82  # the others are as long as honest inputs
+    lengths: int = 6  # at most so many of those; each is a batch of its own
+    sizes: tuple[float, float] = (0.7, 2.8)  # times honest tokens: large ones make the units bend
+    candidates: int = 4  # drawn for each probe that a guide chooses,
+    candidates_for_labels: int = 30  # or so many if the answers are labels
+    numbers_per_unknown: int = 25  # in the answers, before the first full attempt
+    early_shares: tuple[float, ...] = (1 / 8, 1 / 4, 1 / 2)  # of those, at which it fits quickly
+    fewest: int = 200  # queries, for any fit
+    growth: int = 3  # of the queries, from one attempt to the next
+
+
+@dataclass(frozen=True)
+class Attempts:
+    """These were tuned on trained models of about 2,000 weights."""
+
+    quick: Descent = Descent(250, 1e-2, fall=5)  # for a copy so far, which may guide the probes
+    wide: Descent = Descent(2000, 1e-2, fall=30)
+    wide_pooled: Descent = Descent(2800, 1e-2, fall=100)
+    narrow: Descent = Descent(700, 3e-3, fall=10)  # after the spare units have gone
+    settle: Descent = Descent(500, 1e-3, fall=100, level=0.1)  # after the neurons' signs are set
+    fine: Descent = Descent(1000, 1e-3, fall=300, level=0.0)  # for a layer too large to polish
+    module: Descent = Descent(3000, 1e-2, fall=100, level=0.5)
+    usual_unknowns: int = 5000  # a larger student takes more steps, by a root of its size
+    # A module cannot be widened, so it needs more steps. They are cheap up to about this size.
+    cheap_unknowns: int = 4300
+    most_times_longer: int = 5
+    most: int = 3  # attempts at a layer that answers with a vector per token,
+    most_if_long: int = 2  # and at any other model
+    decay: float = 2e-4  # of a module's weights, which keeps them as small as trained ones are
+    decay_for_labels: float = 1e-3  # of all that get the labels right, it prefers wide margins
+    far_off: float = 0.03  # a misfit that only other starting weights can mend
+    worth_polishing: float = 1e-3  # polishing gains little at a larger misfit
+    fine_enough: float = 3e-4  # for a large layer, which is judged by its function alone
+    polish_gain: float = 1.3  # a polish that divides the misfit by less is the last
+    most_polishes: int = 6
+    most_mirrors: int = 3
+    mirror_stands_out: float = 1.6  # its eigenvalue, over the next largest
+
+
+@dataclass(frozen=True)
+class Widening:
+    times: int = 2  # the layer's own heads and neurons
+    fewest_groups: int = 4  # of heads
+    new_outputs: float = 0.03  # of their usual size, so that new units hardly disturb a good fit
+    # Small units turn towards the true ones before they grow. That helps the neurons behind
+    # pooling. For heads it helps on some models and harms on others, so attempts take turns.
+    small_inputs: float = 0.3
+    small_outputs: float = 0.1
+    # On the units' norms. It grows by a power of an answer's size, as the gradient grows clearer.
+    penalty: float = 1.2e-5
+    penalty_growth: float = 0.85
+    all_penalties: float = 0.05  # at most: among many units, each gains too little to pay for more
+    tokens_per_unknown: int = 20  # in the regressions that choose the units to keep
+
+
+@dataclass(frozen=True)
+class Stages:
+    """The queries and the algebra that both staged routes share."""
+
+    coarse: float = 4e-3  # of the answers' spread: descent copes better with a larger error
+    most_for_descent: int = 100_000  # weights; from a random start it stalls on larger layers
+    span: int = 3  # head sizes: few directions of δ give less noise, and these tell heads apart
+    delta: float = 0.1  # over t: δᵀWδ favours one token whatever the query is
+    delta_if_capped: float = 0.3
+    leaning: float = 0.5  # |u| over |Mδ|, at which the scores are of size 1
+    decided: float = 8.0  # times that size of tokens, at which a head picks one token
+    pairs_per_dim: float = 1.8
+    pairs_per_head: int = 100
+
+
+@dataclass(frozen=True)
+class Block:
+    """The staged route for an attention block."""
+
+    least_dim: int = 48  # below it, descent does as well with fewer queries
+    sizes: tuple[float, float] = (0.17, 0.4)  # of long sequences' tokens, over the scores' size
+    least_of_cap: float = 0.6  # under a cap, the smallest tokens are this share of the largest
+    tokens_per_dim: int = 64  # in the first round of long sequences
+    longest: int = 128
+    readable: float = 0.75  # tokens, over a head's size; with more, reading them amplifies errors
+    scores: QuasiNewton = QuasiNewton(7, enough=1e-4)
+    joint: QuasiNewton = QuasiNewton(14, enough=3e-5)
+
+
+@dataclass(frozen=True)
+class Whole:
+    """The staged route for a whole layer. It was tuned on layer 0 of all-MiniLM-L6-v2."""
+
+    least_dim: int = 128
+    huge: float = 1000.0  # t over δ: the curvature that is left is then as small as the roundoff
+    tokens_per_neuron: int = 200  # the queries for the neurons
+    first_share: float = 0.4  # of those are random,
+    rare_share: float = 0.3  # so many lean towards the neurons found, and the rest to lacking ones
+    lean: float = 10.0  # at most, in standard deviations of a neuron's input
+    wider: float = 4 / 3  # times the layer's neurons, at first,
+    wider_again: float = 17 / 16  # and in each search for lacking ones
+    first_inputs: float = 1.4  # of a new neuron, times the usual size
+    first_outputs: float = 0.04  # small neurons turn towards the true ones before they grow
+    first_bias: float = -1.0  # trained neurons are mostly off, so fewer get the wrong sign
+    searches: int = 3
+    suspects: float = 1 / 12  # of the neurons are refitted on their own
+    apart: float = 0.7  # a new neuron starts this far from a suspect, which may stand for two
+    worst: float = 0.01  # of the answers point to lacking neurons
+    alike: int = 8  # the power of two misses' cosine with which they count for each other
+    twins: tuple[float, float] = (0.6, 0.96)  # the least cosines of what they read and write
+    pruning_per_neuron: int = 20  # tokens, in the regression that chooses the neurons to keep
+    rate_of_norm: float = 3.0  # times the usual rate
+    finding: Descent = Descent(1100, 5e-3, fall=3, level=0.8, tokens=1024)
+    sharpening: Descent = Descent(800, 3e-3, fall=15, tokens=1024)
+    refit: QuasiNewton = QuasiNewton(1, steps=15, memory=30, damping=1e-2, gain=0.0)
+    sample_per_neuron: int = 16  # tokens, drawn anew for each leg of a refit
+    legs_on_few: int = 7  # of a refit of the suspects,
+    legs_on_all: int = 4  # and of all neurons
+    refits: int = 2  # of both kinds, at the end
+    sequences_per_dim: int = 100  # the queries for the scores
+    length: int = 4
+    sizes: tuple[float, float] = (0.45, 1.15)  # of their tokens
+    scores: Descent = Descent(1000, 6e-3, fall=4, level=0.6, tokens=1024)
+    attention: Descent = Descent(1600, 1.5e-3, fall=50, tokens=1024)
+    rate_of_values: float = 0.4  # times that of the scores, since they are nearly right
+
+
+@dataclass(frozen=True)
+class Recipe:
+    optimisers: Optimisers = Optimisers()
+    probes: Probes = Probes()
+    attempts: Attempts = Attempts()
+    widening: Widening = Widening()
+    stages: Stages = Stages()
+    block: Block = Block()
+    whole: Whole = Whole()

@@ -1,0 +1,107 @@
+"""The portfolio tries each method that suits a run, until one recovers the weights.
+
+A success of any of them counts, so the result is that of the best copy, wherever it came.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from attacks import methods
+from attacks.causes import WRONG_ASSUMPTIONS, CauseCode
+from attacks.conversation import AttackFailure, NoMoreQueries
+from attention_core.errors import InputError
+from extractor.errors import Stopped
+from extractor.run.context import Context, NarrowerThanThought
+from extractor.run.driver import Driver
+from extractor.run.results import Cost, Result
+from extractor.run.survey import survey_round
+
+
+class Portfolio:
+    def __init__(self, run: Context) -> None:
+        self._run = run
+
+    def plan(self) -> Cost:
+        """Send nothing. The first round is stored, unless a first contact may yet change it."""
+        run = self._run
+        prepare = (lambda proposed: proposed) if run.needs_contact else run.collector.prepare
+        if run.needs_survey:
+            driver = Driver(run, run.settings.method, "the first answers will show the precision")
+            return driver.cost(prepare(survey_round(run.target)))
+        driver = self._drivers()[0]
+        try:
+            return driver.cost(prepare(driver.first_round()))
+        except AttackFailure as failure:
+            raise InputError(str(failure)) from None
+        except NoMoreQueries:
+            raise InputError("--max-queries, or the quota, leaves no room for a query") from None
+
+    def run(self) -> Result:
+        """Ask, recover and verify."""
+        result = self._try_methods(collect_only=False)
+        assert result is not None
+        return result
+
+    def collect(self) -> Result | None:
+        """Do as `run`, but return None once all answers are stored, if that needs no recovery."""
+        return self._try_methods(collect_only=True)
+
+    def _drivers(self) -> list[Driver]:
+        run, settings = self._run, self._run.settings
+        chosen = run.settled(
+            "methods", lambda: methods.choose(settings.method, run.target, settings.transformer)
+        )
+        return [Driver(run, method, why) for method, why in chosen]
+
+    def _try_methods(self, *, collect_only: bool) -> Result | None:
+        run, results = self._run, list[Result]()
+        driver = Driver(run, run.settings.method, "as asked")
+        try:
+            run.get_acquainted()
+            for driver in (drivers := self._drivers()):
+                # One thread keeps float results the same on any number of cores.
+                with threadpool_limits(1), np.errstate(all="ignore"):
+                    result = driver.attempt(stop_after_final=collect_only and len(drivers) == 1)
+                if result is None:
+                    return None
+                results.append(result)
+                if result.status in ("recovered", "incomplete"):
+                    break
+            if results[-1].cause_code in WRONG_ASSUMPTIONS and driver.victim_change:
+                return driver.result("failed", driver.victim_change)
+        except NarrowerThanThought:
+            run.start_afresh()
+            return self._try_methods(collect_only=collect_only)
+        except Stopped as stop:
+            failure = AttackFailure("collect", stop.cause, stop.advice, stop.code)
+            results.append(driver.result("incomplete", failure))
+        except AttackFailure as failure:
+            results.append(driver.result("failed", failure))
+        result = replace(_best(results), **driver.counts())
+        if run.hint and result.conclusion == "none":
+            return replace(result, remarks=(*result.remarks, run.hint))
+        return result
+
+
+def _best(results: list[Result]) -> Result:
+    """Choose the best copy. Without one, the last method has the most to say about the cause."""
+    *earlier, last = results
+    copies = [result for result in reversed(results) if result.model]
+    best = (
+        min(copies, key=_rank) if copies and last.cause_code != CauseCode.VICTIM_CHANGED else last
+    )
+    others = [f"`{r.method}` was tried first. {r.reason}" for r in earlier if r is not best]
+    if best is not last:
+        others.append(f"`{last.method}` was tried next, and gave no better copy. {last.reason}")
+    if last.status == "incomplete":  # the run can go on, and says how
+        ending = ("status", "stage", "cause", "cause_code", "advice")
+        best = replace(best, **{name: getattr(last, name) for name in ending})
+    return replace(best, remarks=(*others, *best.remarks))
+
+
+def _rank(result: Result) -> tuple[bool, bool, float]:
+    error = math.inf if result.fidelity_error is None else result.fidelity_error
+    return result.conclusion != "weights", result.conclusion != "function", error

@@ -1,0 +1,115 @@
+"""The optimisers and the trainer, on problems whose answers linear algebra gives."""
+
+import numpy as np
+import pytest
+import torch
+
+from attacks import Target
+from attacks.learning.dataset import Dataset
+from attacks.learning.losses import SquaredError
+from attacks.learning.optimisers.lbfgs import Lbfgs, Point
+from attacks.learning.optimisers.soap import Soap
+from attacks.learning.students.base import Student
+from attacks.learning.trainer import Penalty, Trainer
+from attacks.recipe import Descent, Optimisers, QuasiNewton
+from attention_core import Precision
+from attention_core.models.torch_layer import linear
+
+TRAINER = Trainer(Target(12, 1, Precision.parse("float32")))
+SECTIONS = {"": [5]}
+
+
+class Linear(Student):
+    def __init__(self):
+        super().__init__({"weight": np.zeros((5, 12)), "bias": np.zeros(5)})
+
+    def forward(self, weights, X, seen=None):
+        return linear(weights, "", X[:, 0].T, {} if seen is None else seen).T
+
+
+def regression(noise=0.0, weakest=1e-2):
+    """Its inputs are weak along some mixtures of the features. The second result is the optimum."""
+    rng = np.random.default_rng(0)
+    turn = np.linalg.qr(rng.normal(size=(12, 12)))[0]
+    X = (rng.normal(size=(600, 12)) * np.geomspace(1, weakest, 12) @ turn).astype(np.float32)
+    A = np.column_stack([X, np.ones(600)])
+    y = A @ rng.normal(size=(13, 5)) + rng.normal(0, noise, (600, 5))
+    best = np.linalg.lstsq(A, y)[0]
+    return Dataset(SquaredError(), (X[:, None], y)), np.append(best[:-1].T, best[-1])
+
+
+def test_soap_solves_a_regression_on_which_adam_stalls():
+    dataset, best = regression()
+    found = TRAINER.descend(Linear(), dataset, Descent(500, 0.05, fall=300, tokens=128), "")
+    assert np.abs(found.theta - best).max() < 2e-3
+
+    theta, student = torch.zeros(65, requires_grad=True), Linear()
+    adam = torch.optim.Adam([theta], 0.05)
+    X, y = (torch.tensor(part).float() for part in dataset.groups[0])
+    for step in range(500):
+        adam.param_groups[0]["lr"] = 0.05 / 300 ** max(0, (step - 200) / 300)
+        adam.zero_grad()
+        (student.forward(student.weights(theta), X) - y).square().mean().backward()
+        adam.step()
+    assert np.abs(theta.detach().numpy() - best).max() > 0.2
+
+
+def test_soap_is_adam_where_there_is_nothing_to_rotate():
+    soap = Soap([np.array([[n]]) for n in range(3)], Optimisers(clip=99), torch.device("cpu"))
+    theta = torch.zeros(3)
+    adam, generator = torch.optim.Adam([theta], 1, (0.95, 0.99), 0), torch.Generator()
+    for step in range(1, 45):
+        theta.grad, before = torch.randn(3, generator=generator), theta.clone()
+        adam.step()
+        assert torch.allclose(soap.direction(theta.grad, step), before - theta, atol=1e-5)
+
+
+def test_lbfgs_finds_the_minimum_of_rosenbrock():
+    def evaluate(theta):
+        x, y = leaf = theta.clone().requires_grad_()
+        squares = (1 - x) ** 2 + 100 * (y - x * x) ** 2
+        return Point(theta, squares.item() ** 0.5, torch.autograd.grad(squares / 2, leaf)[0])
+
+    lbfgs, point = Lbfgs(5), evaluate(torch.tensor([-1.2, 1.0], dtype=torch.float64))
+    for _ in range(80):
+        point = lbfgs.step(point, evaluate, lambda gradient: gradient / 100) or point
+    assert (point.theta - 1).abs().max() < 1e-8
+
+
+def test_kfac_takes_a_few_steps_to_the_least_squares_solution():
+    dataset, best = regression(noise=0.1)
+    schedule = QuasiNewton(legs=1, steps=8, damping=1e-6)
+    found = TRAINER.refine(Linear(), dataset, schedule, "", SECTIONS)
+    assert np.abs(found.theta - best).max() < 2e-3
+
+
+def test_a_polish_goes_beyond_float32():
+    dataset, best = regression()
+    student = Linear().at(best + 1e-4)
+    for _ in range(3):
+        student = TRAINER.polish(student, dataset, "")
+    assert np.abs(student.theta - best).max() < 2e-8
+
+
+def test_the_sketch_is_near_the_gauss_newton_matrix():
+    dataset, _ = regression(weakest=1)
+    X = dataset.groups[0][0][:, 0]
+    exact = np.kron(np.eye(5), X.T @ X)
+    sketch = TRAINER.information(Linear(), dataset, "", torch.float64).numpy()[:60, :60]
+    ratios = np.linalg.eigvals(np.linalg.solve(exact, sketch)).real
+    assert 0.05 < ratios.min() < ratios.max() < 4 and ratios.mean() == pytest.approx(1, abs=0.1)
+
+
+def test_weights_without_a_rate_stay():
+    dataset, free = regression()[0], np.arange(65) >= 12
+    descended = TRAINER.descend(Linear(), dataset, Descent(20, 0.05, 1), "", rates=1.0 * free)
+    refined = TRAINER.refine(Linear(), dataset, QuasiNewton(1), "", SECTIONS, 1.0 * free)
+    for found in (descended, refined):
+        assert ((found.theta != 0) == free).all()
+
+
+def test_the_penalty_has_the_gradient_of_its_formula():
+    theta = torch.tensor([3.0, 4, -2, 1], requires_grad=True)
+    (0.25 * theta.square().sum() + 2 * (theta[:2].norm() + theta[2].abs())).backward()
+    pull = Penalty(0.5, 2, np.array([1, 1, 2, 0])).gradient_on(theta.device)
+    assert torch.allclose(pull(theta.detach()), theta.grad, atol=1e-3)
