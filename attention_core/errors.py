@@ -1,5 +1,8 @@
 """The errors that both sides show to people. Any other exception is a bug of ours."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class InputError(ValueError):
     """A flag, file or argument is wrong. The message names the place and the cause."""
@@ -23,6 +26,15 @@ class Refusal(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+
+@contextmanager
+def errors_in(place: object) -> Iterator[None]:
+    """Name `place`, if there is one, before the message of an `InputError`."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}" if place else str(error)) from None
 
 
 def excerpt(value: object, limit: int = 40) -> str:

@@ -6,7 +6,7 @@ are served first come, first served, so a small request never waits for a whole 
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
@@ -82,11 +82,7 @@ def build_app(choose_victim: Callable[..., Awaitable[Victim]], settings: Endpoin
         request: Request, victim: Annotated[Victim, Depends(choose_victim)]
     ) -> Response:
         async with nullcontext() if _has_small_body(request) else large_bodies:
-            sends, accepts = (
-                MEDIA_TYPE in request.headers.get(name, "").lower()
-                for name in ("content-type", "accept")
-            )
-            steps = _answer(victim, await read_body(request), sends, accepts and gives_floats)
+            steps = _answer(victim, await read_body(request), request.headers, gives_floats)
             loop = asyncio.get_running_loop()
             while (reply := await loop.run_in_executor(compute_thread, next, steps)) is None:
                 if await request.is_disconnected():
@@ -97,14 +93,14 @@ def build_app(choose_victim: Callable[..., Awaitable[Victim]], settings: Endpoin
 
 
 def _answer(
-    victim: Victim, body: bytes, binary_request: bool, binary_reply: bool
+    victim: Victim, body: bytes, headers: Mapping[str, str], gives_floats: bool
 ) -> Iterator[Response | None]:
     """Yields None after each short step, and at last the reply."""
-    if binary_request:
+    if MEDIA_TYPE in headers.get("content-type", "").lower():
         queries = parse_binary_request(body, victim.dim)
     else:
         queries = yield from parse_request(body, victim.dim)
-    if binary_reply:
+    if gives_floats and MEDIA_TYPE in headers.get("accept", "").lower():
         answers = yield from victim._floats_in_steps(queries)
         yield Response(pack_answers(answers), media_type=MEDIA_TYPE)
     else:
@@ -113,11 +109,9 @@ def _answer(
 
 
 def _has_small_body(request: Request) -> bool:
-    declared = request.headers.get("content-length")
-    if declared is None:
-        return False
-    _check_body_size(int(declared))
-    return int(declared) <= _SMALL_BODY_BYTES
+    declared = int(request.headers.get("content-length", MAX_BODY_BYTES))
+    _check_body_size(declared)
+    return declared <= _SMALL_BODY_BYTES
 
 
 async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:

@@ -13,7 +13,7 @@ import typer
 
 from attention_core.data.defence_settings import DefenceSettings
 from attention_core.errors import InputError
-from attention_core.io.console import note, printable, run_command, show_version
+from attention_core.io.console import new_app, note, printable, run_command
 from victim_server import options
 from victim_server.classroom.naming import Naming
 
@@ -28,23 +28,7 @@ DEFAULT_DIM = 8
 DEFAULT_HEADS = 4
 DEFAULT_CLASS_QUOTA = 20_000
 
-app = typer.Typer(
-    help="Make, import and serve attention models that keep their weights secret.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-
-
-@app.callback()
-def _before_any_command(
-    version: Annotated[
-        bool,
-        typer.Option("--version", help="Show the version.", callback=show_version, is_eager=True),
-    ] = False,
-) -> None:
-    pass
+app = new_app("Make, import and serve attention models that keep their weights secret.")
 
 
 @app.command()

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtri
 
+from attention_core.data.defence_settings import DEFENCE_NAMES
 from attention_core.data.queries import Queries
 from attention_core.errors import Refusal
 from attention_core.numbers.decimals import EXACT, Floats, Integers, Numbers
@@ -28,7 +29,7 @@ class Defence:
 
     def describe(self) -> dict[str, Any]:
         """The fields of `/v1/info` that declare it: no defence here relies on being secret."""
-        return {}
+        return {name: getattr(self, name) for name in DEFENCE_NAMES if hasattr(self, name)}
 
     def check(self, queries: Queries) -> None:
         """Refuse the sequences for their shape."""
@@ -43,7 +44,7 @@ class Defence:
     def charge(self, count: int) -> None:
         """Record that `count` queries were accepted."""
 
-    def noise(self, queries: Queries, sizes: Integers | None = None) -> Floats | None:
+    def draw(self, queries: Queries, sizes: Integers | None) -> Floats | None:
         """Return what to add to the true outputs. An array answer has `sizes[n]` numbers."""
         return None
 
@@ -54,14 +55,12 @@ class Defence:
 
 @dataclass
 class LengthCap(Defence):
-    limit: int
-
-    def describe(self) -> dict[str, Any]:
-        return {"max_length": self.limit}
+    max_length: int
 
     def check(self, queries: Queries) -> None:
-        for n in np.flatnonzero(queries.lengths > self.limit)[:1]:
-            message = f"sequences[{n}] has {queries.lengths[n]} tokens; the limit is {self.limit}"
+        lengths = queries.lengths
+        for n in np.flatnonzero(lengths > self.max_length)[:1]:
+            message = f"sequences[{n}] has {lengths[n]} tokens; the limit is {self.max_length}"
             raise Refusal("too_long", message)
 
 
@@ -69,62 +68,52 @@ class LengthCap(Defence):
 class NormCap(Defence):
     """Refuses tokens, as sent, whose Euclidean norm is above the limit."""
 
-    limit: float
-
-    def describe(self) -> dict[str, Any]:
-        return {"max_norm": self.limit}
+    max_norm: float
 
     def admit(self, tokens: Numbers) -> Numbers:
         with np.errstate(over="ignore"):
-            ratios = np.linalg.norm(tokens.values / self.limit, axis=1)
-        limit = Decimal(repr(self.limit))
+            ratios = np.linalg.norm(tokens.values / self.max_norm, axis=1)
+        limit = Decimal(repr(self.max_norm))
         # Doubles cannot tell whether (0.6, 0.8) is inside the unit ball; decimals can.
         for row in np.flatnonzero(ratios > 1 - 1e-12):
             squares = (EXACT.multiply(x, x) for x in tokens[row].decimals())
             if reduce(EXACT.add, squares) > EXACT.multiply(limit, limit):
                 norm = math.hypot(*tokens.values[row])
-                message = f"a token has norm {norm:.15g}, above the limit of {self.limit:g}"
+                message = f"a token has norm {norm:.15g}, above the limit of {self.max_norm:g}"
                 raise Refusal("norm_too_large", message)
         return tokens
 
 
 @dataclass
 class InputRounding(Defence):
-    precision: Precision
-
-    def describe(self) -> dict[str, Any]:
-        return {"input_precision": str(self.precision)}
+    input_precision: str
 
     def admit(self, tokens: Numbers) -> Numbers:
-        return self.precision.round_numbers(tokens)
+        return Precision.parse(self.input_precision).round_numbers(tokens)
 
 
 @dataclass
 class FreshNoise(Defence):
     """Gaussian noise, drawn anew for every answer."""
 
-    sd: float
+    noise: float
     rng: np.random.Generator
+    noise_mode = "fresh"
 
-    def describe(self) -> dict[str, Any]:
-        return {"noise": self.sd, "noise_mode": "fresh"}
-
-    def noise(self, queries: Queries, sizes: Integers | None = None) -> Floats:
-        return self.rng.normal(0, self.sd, len(queries) if sizes is None else int(sizes.sum()))
+    def draw(self, queries: Queries, sizes: Integers | None) -> Floats:
+        return self.rng.normal(0, self.noise, len(queries) if sizes is None else int(sizes.sum()))
 
 
 @dataclass
 class FixedNoise(Defence):
     """Gaussian noise that is a keyed hash of the input, so that asking again gains nothing."""
 
-    sd: float
+    noise: float
     key: bytes
-    exact_inputs: bool = True  # whether the model sees more of a token than its doubles
+    exact_inputs: bool  # whether the model sees more of a token than its doubles
+    noise_mode = "fixed"
 
-    def describe(self) -> dict[str, Any]:
-        return {"noise": self.sd, "noise_mode": "fixed"}
-
-    def noise(self, queries: Queries, sizes: Integers | None = None) -> Floats:
+    def draw(self, queries: Queries, sizes: Integers | None) -> Floats:
         # Adding 0.0 turns -0.0 into 0.0.
         rows = [row.tobytes() for row in queries.tokens.values + 0.0]
         if self.exact_inputs and queries.tokens.text is not None:
@@ -140,7 +129,7 @@ class FixedNoise(Defence):
             pairs = zip(hashes, sizes.tolist(), strict=True)
             hashes = [hashlib.shake_128(seed).digest(8 * size) for seed, size in pairs]
         uniform = ((np.frombuffer(b"".join(hashes), dtype="<u8") >> 12) + 0.5) / 2.0**52
-        return np.asarray(self.sd * ndtri(uniform))
+        return np.asarray(self.noise * ndtri(uniform))
 
     def _hash(self, data: bytes, size: int) -> bytes:
         return hashlib.blake2b(data, digest_size=size, key=self.key).digest()
@@ -160,13 +149,10 @@ def _beyond_doubles(token: Numbers) -> bytes:
 class TopK(Defence):
     """Shows the k largest entries of each vector, and 0 for the others."""
 
-    k: int
-
-    def describe(self) -> dict[str, Any]:
-        return {"top_k": self.k}
+    top_k: int
 
     def reveal(self, rows: Floats) -> Floats:
-        return top_k(rows, self.k)
+        return top_k(rows, self.top_k)
 
 
 @dataclass

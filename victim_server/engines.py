@@ -43,9 +43,8 @@ class _FloatEngine:
     def __init__(self, model: AnyModel, precision: Precision, asked: EndpointInfo) -> None:
         self._model, self.precision = model, within_float64(precision)
         self.compute, intake = model.compute or asked.compute, model.intake
-        short, long = (
-            self._sample(intake.length or min(n, intake.max_length or n)) for n in (1, 2)
-        )
+        lengths = (intake.length or min(n, intake.max_length or n) for n in (1, 2))
+        short, long = (model.outputs(Queries.of(np.ones((1, n, model.dim)))) for n in lengths)
         if asked.top_k and short.rows().shape[1] == 1:
             raise InputError("--top-k needs several outputs: for one, use --precision label:T")
         per_token = len(long.numbers) - len(short.numbers)
@@ -68,9 +67,6 @@ class _FloatEngine:
                 rows = defence.reveal(rows)
         return rounded_outputs(outputs.with_values(rows), self.precision)
 
-    def _sample(self, length: int) -> Answers:
-        return self._model.outputs(Queries.of(np.ones((1, length, self._model.dim))))
-
 
 Engine = _ExactEngine | _FloatEngine
 
@@ -82,7 +78,7 @@ def engine_for(model: AnyModel, precision: Precision, asked: EndpointInfo) -> En
 
 
 def _noise(defences: Sequence[Defence], queries: Queries, sizes: Integers | None) -> Floats | None:
-    draws = [defence.noise(queries, sizes) for defence in defences]
+    draws = [defence.draw(queries, sizes) for defence in defences]
     return next((draw for draw in draws if draw is not None), None)
 
 

@@ -3,10 +3,9 @@
 import numpy as np
 
 from attention_core.data.queries import Queries
-from attention_core.errors import Refusal
 from attention_core.models.protocol import AnyModel
 from victim_server.limits import MAX_SEQUENCE_WORK, MAX_WORK, STEP_WORK
-from victim_server.work import Schedule, screening, too_much
+from victim_server.work import Schedule, screening, too_costly, too_much
 
 _SEQUENCE = 20
 _WEIGHT = 0.0005  # per token
@@ -29,11 +28,7 @@ class NetworkWork:
         """Cut a request into steps. Refuse with 413 if a smaller batch would do, else with 422."""
         costs = self._sequence + queries.lengths * (self._token + self._pair * queries.lengths)
         if costs.max() > MAX_SEQUENCE_WORK:
-            raise Refusal(
-                "sequence_too_costly",
-                f"sequences[{costs.argmax()}] needs more than the limit of "
-                f"{MAX_SEQUENCE_WORK:,} units of work; use fewer tokens",
-            )
+            raise too_costly(int(costs.argmax()), "use fewer tokens")
         screened, step = screening(queries, self._screened_digits)
         work = float(screened + costs.sum())
         if work > MAX_WORK:

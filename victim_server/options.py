@@ -1,5 +1,6 @@
 """The flags that several `victim-server` commands share."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,13 +9,11 @@ import typer
 from attention_core.io.console import count
 
 
-def _defence(metavar: str, text: str, **more: Any) -> Any:
-    return typer.Option(metavar=metavar, help=text, rich_help_panel="Defences", **more)
+def _option(panel: str, metavar: str, text: str, **more: Any) -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel=panel, **more)
 
 
-def _model(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text, rich_help_panel="Random model")
-
+_defence, _model = partial(_option, "Defences"), partial(_option, "Random model")
 
 Output = Annotated[
     Path, typer.Option("--output", "-o", help="The model file to write: .json or .safetensors.")

@@ -118,11 +118,7 @@ def _shown(value: Any) -> str:
     """A JSON value in JSON's words."""
     if isinstance(value, dict | list):
         return "{...}" if isinstance(value, dict) else "[...]"
-    return (
-        excerpt(value)
-        if isinstance(value, str | int) and type(value) is not bool
-        else json.dumps(value)
-    )
+    return excerpt(value) if type(value) in (str, int) else json.dumps(value)
 
 
 def _malformed(message: str) -> Refusal:

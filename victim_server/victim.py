@@ -4,7 +4,8 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import chain
+from typing import Any, TypeVar
 
 from attention_core.data.answers import Answers
 from attention_core.data.defence_settings import DefenceSettings
@@ -14,11 +15,13 @@ from attention_core.errors import InputError, Refusal
 from attention_core.models.files import ModelSource, as_model
 from attention_core.models.random import random_stream
 from attention_core.numbers.decimals import Numbers
-from attention_core.numbers.precision import Precision
+from attention_core.numbers.precision import Precision, input_format
 from victim_server import defences, limits
 from victim_server.engines import Engine, engine_for
 from victim_server.steps import Steps, build_in_steps
-from victim_server.work import NearTieWatch, SliceTooSlow, out_of_time
+from victim_server.work import NearTieWatch, SliceTooSlow
+
+T = TypeVar("T")
 
 DEFAULT_PRECISION = "digits:180"
 
@@ -84,48 +87,37 @@ class Victim:
 
     def answer_in_steps(self, queries: Queries) -> Steps[list[Any]]:
         """Answer for the server: within the limit on work, and as text for the wire."""
-        outputs: list[Any] = []
-
-        def write(answers: Answers) -> None:
-            outputs.extend(answers.nested(self._engine.precision.render(answers.numbers)))
-
-        yield from self._in_steps(queries, write)
-        return outputs
+        render = self._engine.precision.render
+        parts = yield from self._in_steps(queries, lambda part: part.nested(render(part.numbers)))
+        return list(chain.from_iterable(parts))
 
     def _floats_in_steps(self, queries: Queries) -> Steps[Answers]:
         """The same for the binary form."""
-        parts: list[Answers] = []
-        yield from self._in_steps(queries, parts.append)
-        return Answers.concatenate(parts)
+        return Answers.concatenate((yield from self._in_steps(queries, Answers.of)))
 
-    def _in_steps(self, queries: Queries, keep: Callable[[Answers], None]) -> Steps[None]:
+    def _in_steps(self, queries: Queries, write: Callable[[Answers], T]) -> Steps[list[T]]:
         self._check(queries)
-        schedule = self._engine.work.schedule(queries)
-        sent = queries.tokens
+        schedule, sent = self._engine.work.schedule(queries), queries.tokens
         seen = yield from build_in_steps(
             lambda rows: self._admit(sent[rows]), len(sent), schedule.tokens_per_step
         )
         queries = replace(queries, tokens=seen)
         self._charge(len(queries))
-        yield from self._evaluate_slices(queries, schedule.slices, keep)
-
-    def _evaluate_slices(
-        self, queries: Queries, slices: list[range], keep: Callable[[Answers], None]
-    ) -> Steps[None]:
-        pending, spent = slices[::-1], 0.0
+        pending, parts, spent = schedule.slices[::-1], [], 0.0
         while True:
             span, start = pending.pop(), time.thread_time()
             watch = NearTieWatch()
             try:
-                keep(self._engine.answers(queries.take(span), self._defences, watch))
+                parts.append(write(self._engine.answers(queries.take(span), self._defences, watch)))
             except SliceTooSlow:
                 size = max(1, watch.settled // 2)
                 pending += [span[i : i + size] for i in range(0, len(span), size)][::-1]
             if not pending:
-                return
+                return parts
             spent += time.thread_time() - start
             if spent > limits.MAX_CPU_SECONDS:
-                raise out_of_time()
+                used = f"the request used over {limits.MAX_CPU_SECONDS:g} seconds of processor time"
+                raise Refusal("out_of_time", f"{used}; send a smaller batch", status=413)
             yield
 
     def _check(self, queries: Queries) -> None:
@@ -156,10 +148,7 @@ def _build_defences(
     if asked.max_norm:
         chosen.append(defences.NormCap(float(asked.max_norm)))
     if asked.input_precision:
-        rounding = Precision.parse(asked.input_precision)
-        if rounding.kind == "label":
-            raise InputError("inputs cannot be rounded to labels: use digits, decimals or a float")
-        chosen.append(defences.InputRounding(rounding))
+        chosen.append(defences.InputRounding(str(input_format(asked.input_precision))))
     rng = random_stream("noise", seed)
     if asked.noise and asked.noise_mode == "fixed":
         key = engine.secret() if seed is None else rng.bytes(32)

@@ -126,12 +126,8 @@ class WorkModel:
         """On its own a sequence may be cheap: the longest number of a request sets the price."""
         alone = queries.take([n])
         if _Bill(alone, self._prices(self._span(alone))).alone[0] > MAX_SEQUENCE_WORK:
-            # The figure itself would tell the number of heads.
-            raise Refusal(
-                "sequence_too_costly",
-                f"sequences[{n}] needs more than the limit of {MAX_SEQUENCE_WORK:,} units of work; "
-                "use fewer distinct tokens, or numbers with fewer digits and closer exponents",
-            )
+            cure = "use fewer distinct tokens, or numbers with fewer digits and closer exponents"
+            raise too_costly(n, cure)
 
     def _span(self, queries: Queries) -> float:
         return max(_digit_span(queries.tokens), self._screened_digits or 0)
@@ -197,14 +193,6 @@ class NearTieWatch:
         self.settled += 1
 
 
-def out_of_time() -> Refusal:
-    message = (
-        f"the request used over {limits.MAX_CPU_SECONDS:g} seconds of processor time; "
-        "send a smaller batch"
-    )
-    return Refusal("out_of_time", message, status=413)
-
-
 class _Bill:
     """The cost of runs of sequences. A run pays for a last token, or a pair, only once."""
 
@@ -259,6 +247,12 @@ def _digit_span(tokens: Numbers) -> float:
 def _long(digits: float) -> float:
     """How the cost of long multiplication grows; 1 at _LONG_DIGITS."""
     return float((digits / _LONG_DIGITS) ** _LONG_GROWTH)
+
+
+def too_costly(n: int, cure: str) -> Refusal:
+    # The figure itself would tell the number of heads.
+    message = f"sequences[{n}] needs more than the limit of {MAX_SEQUENCE_WORK:,} units of work"
+    return Refusal("sequence_too_costly", f"{message}; {cure}")
 
 
 def too_much(queries: Queries) -> Refusal:

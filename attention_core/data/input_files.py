@@ -15,7 +15,7 @@ import numpy as np
 
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError, excerpt
-from attention_core.io.files import PICKLE_SUFFIXES, read_text
+from attention_core.io.files import PICKLE_SUFFIXES, opened_safetensors, read_text
 from attention_core.numbers.decimals import Floats, Numbers
 
 _USUAL_NAMES = ("inputs", "x", "sequences", "input", "data", "x_test", "x_train")
@@ -71,13 +71,9 @@ def _from_numpy(path: Path) -> Any:
 
 def _from_safetensors(path: Path) -> Any:
     import ml_dtypes  # noqa: F401  (teaches numpy bfloat16)
-    from safetensors import SafetensorError, safe_open
 
-    try:
-        with safe_open(path, framework="numpy") as file:
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (SafetensorError, OSError, TypeError) as error:
-        raise InputError(f"cannot read it as safetensors: {error}") from None
+    with opened_safetensors(path) as file:
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
 
 
 def _from_json(text: str) -> Any:
@@ -108,12 +104,10 @@ def _sequences(data: Any) -> list[Floats]:
         found = f"has shape {data.shape}" if hasattr(data, "shape") else f"is {excerpt(data)}"
         raise InputError(f"expected {_FORMS}, but it {found}")
     sequences = [_checked(item, n) for n, item in enumerate([data] if depth == 2 else data)]
-    for n, sequence in enumerate(sequences):
-        if sequence.shape[1] != sequences[0].shape[1]:
-            sizes = (
-                f"{sequence.shape[1]} entries, and those of sequence 0 have {sequences[0].shape[1]}"
-            )
-            raise InputError(f"the tokens of sequence {n} have {sizes}")
+    dims = [sequence.shape[1] for sequence in sequences]
+    for n in np.flatnonzero(np.not_equal(dims, dims[0]))[:1]:
+        sizes = f"{dims[n]} entries, and those of sequence 0 have {dims[0]}"
+        raise InputError(f"the tokens of sequence {n} have {sizes}")
     return sequences
 
 

@@ -10,8 +10,12 @@ import threading
 import traceback
 from collections.abc import Callable
 from decimal import Decimal
+from typing import TYPE_CHECKING, Annotated
 
 from attention_core.errors import InputError, excerpt
+
+if TYPE_CHECKING:
+    import typer
 
 EXIT_NOT_RECOVERED = 1
 EXIT_BAD_INPUT = 2
@@ -56,8 +60,30 @@ def fraction(text: str | float) -> float:
         raise InputError(f"{excerpt(text)} is not a share: write it like 0.02 or 2%") from None
 
 
-def show_version(asked: bool) -> None:
-    """The callback of `--version`."""
+def new_app(summary: str, epilog: str | None = None) -> "typer.Typer":
+    """Make a Typer app that has `-h` and `--version`."""
+    import typer
+
+    def before_any_command(
+        version: Annotated[
+            bool,
+            typer.Option("--version", help="Show the version.", callback=_version, is_eager=True),
+        ] = False,
+    ) -> None:
+        pass
+
+    return typer.Typer(
+        help=summary,
+        epilog=epilog,
+        callback=before_any_command,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+
+
+def _version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
 

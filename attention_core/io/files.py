@@ -3,7 +3,10 @@
 import math
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from charset_normalizer import from_bytes
 
@@ -34,6 +37,17 @@ def read_text(path: Path) -> str:
     if match is None or "\0" in (text := str(match)):
         raise InputError(f"{path} is not a text file")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+@contextmanager
+def opened_safetensors(path: Path) -> Iterator[Any]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, framework="numpy") as file:
+            yield file
+    except (SafetensorError, OSError, TypeError) as error:
+        raise InputError(f"cannot read it as safetensors: {error}") from None
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

@@ -16,7 +16,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictInt
 
-from attention_core.errors import InputError, excerpt
+from attention_core.errors import InputError, errors_in, excerpt
 from attention_core.io.files import read_text
 from attention_core.numbers.links import LINKS
 from attention_core.validation import Number, must_be, plain, validated
@@ -84,10 +84,8 @@ class Architecture:
             raise InputError(f"an architecture is a file or a dict, not {excerpt(source)}")
         inline = str(source).lstrip().startswith("{")
         text = str(source) if inline else _read(Path(source).expanduser())
-        try:
+        with errors_in("the architecture" if inline else source):
             return _checked(_parsed(text))
-        except InputError as error:
-            raise InputError(f"{'the architecture' if inline else source}: {error}") from None
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from attention_core.errors import InputError, excerpt
-from attention_core.io.files import PICKLE_SUFFIXES, read_text, write_atomically
+from attention_core.errors import InputError, errors_in, excerpt
+from attention_core.io.files import PICKLE_SUFFIXES, opened_safetensors, read_text, write_atomically
 from attention_core.models.head_files import whole_number
 from attention_core.models.kinds import checked_model, kind_named
 from attention_core.models.module import ModuleModel
@@ -29,10 +29,8 @@ def load_model(path: str | Path) -> AnyModel:
             "Save the state dict as safetensors and use `victim-server import`"
         )
     text = None if _is_safetensors(path) else read_text(path)
-    try:
+    with errors_in(path):
         return _from_safetensors(path) if text is None else model_from_json(text)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
 
 
 def as_model(source: ModelSource) -> AnyModel:
@@ -103,17 +101,12 @@ def _to_safetensors(model: AnyModel) -> bytes:
 
 
 def _from_safetensors(path: Path) -> AnyModel:
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        with safe_open(path, framework="numpy") as file:
-            header = file.metadata() or {}
-            if "kind" not in header:
-                raise InputError("not a model file; convert it with `victim-server import`")
-            kind = _check_header(header)
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (SafetensorError, OSError, TypeError) as error:
-        raise InputError(f"cannot read it as safetensors: {error}") from None
+    with opened_safetensors(path) as file:
+        header = file.metadata() or {}
+        if "kind" not in header:
+            raise InputError("not a model file; convert it with `victim-server import`")
+        kind = _check_header(header)
+        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     try:
         architecture = json.loads(header.get("architecture", "{}"))
     except (ValueError, RecursionError):

@@ -24,13 +24,8 @@ def bits_for(digits: float) -> int:
 
 @contextmanager
 def working_bits(bits: int) -> Iterator[None]:
-    with _OWNER:
-        previous = ctx.prec
-        ctx.prec = bits
-        try:
-            yield
-        finally:
-            ctx.prec = previous
+    with _OWNER, ctx.workprec(bits):
+        yield
 
 
 def to_balls(numbers: Numbers) -> list[Any]:

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from attention_core.errors import InputError, Refusal, excerpt
+from attention_core.errors import InputError, Refusal, errors_in, excerpt
 from attention_core.numbers.decimals import (
     MAX_EXPONENT,
     MIN_EXPONENT,
@@ -62,10 +62,8 @@ class Precision:
                 "float32, float16, bfloat16 or label:T"
             )
         if match[1] == "label":
-            try:
+            with errors_in("the threshold of label:T is wrong"):
                 return cls("label", check_number(match[2]))
-            except InputError as error:
-                raise InputError(f"the threshold of label:T is wrong: {error}") from None
         least = 1 if match[1] == "digit" else 0
         if not re.fullmatch("[0-9]{1,6}", match[2]) or not least <= int(match[2]) <= MAX_DIGITS:
             raise InputError(
@@ -201,6 +199,12 @@ class Precision:
 
     def _overflow(self) -> Refusal:
         return Refusal("overflow", f"a value is too large for {self}; send smaller tokens")
+
+
+def input_format(source: str) -> Precision:
+    if (precision := Precision.parse(source)).kind == "label":
+        raise InputError("inputs cannot be rounded to labels: use digits, decimals or a float")
+    return precision
 
 
 def _decade(values: Floats) -> Floats:

@@ -12,7 +12,12 @@ import typer
 from typer.core import TyperCommand
 
 from attention_core.errors import InputError
-from attention_core.io.console import EXIT_INTERRUPTED, printable, run_command, show_version
+from attention_core.io.console import (
+    EXIT_INTERRUPTED,
+    new_app,
+    printable,
+    run_command,
+)
 from extractor.cli import options
 from extractor.cli.audit_command import audit
 from extractor.cli.class_commands import grade, handout, submit
@@ -22,13 +27,9 @@ if TYPE_CHECKING:
     from extractor.run.progress import Progress
     from extractor.run.results import Result
 
-app = typer.Typer(
-    help="Extract an attention model from an endpoint that you run or may test.",
+app = new_app(
+    "Extract an attention model from an endpoint that you run or may test.",
     epilog="Exit status: 0 recovered or done, 1 approximate or failed, 2 bad input, 3 incomplete.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
 )
 
 
@@ -44,16 +45,6 @@ class _Discreet(TyperCommand):
                 "a header needs quotes, as in --header 'Name: value'"
             )
         return super().invoke(ctx)
-
-
-@app.callback()
-def _before_any_command(
-    version: Annotated[
-        bool,
-        typer.Option("--version", help="Show the version.", callback=show_version, is_eager=True),
-    ] = False,
-) -> None:
-    pass
 
 
 @app.command(

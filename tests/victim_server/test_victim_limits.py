@@ -151,7 +151,7 @@ class Gate(Defence):
     def __init__(self):
         self.entered, self.opened, self.lengths = threading.Event(), threading.Event(), []
 
-    def noise(self, queries, sizes):
+    def draw(self, queries, sizes):
         self.lengths.append(int(queries.lengths[0]))
         self.entered.set()
         assert self.opened.wait(60)

@@ -23,16 +23,8 @@ class Desk:
     _turn: threading.Lock = field(default_factory=threading.Lock)
 
     def standing(self) -> dict[str, Any]:
-        """All that the student may know of this level."""
         verdicts = [s.passed for s in self.ledger.submissions(self.student, self.level.name)]
-        return {
-            "name": self.level.name,
-            "goal": self.level.goal,
-            **self.level.attacker_is_told,
-            **self.victim.describe().to_json(),
-            "solved": any(verdicts),
-            "tries_left": max(0, self.level.tries - len(verdicts)),
-        }
+        return self.level.standing(self.victim.describe(), verdicts)
 
     def hand_in(self, body: bytes) -> dict[str, Any]:
         """Judge a model file. The same model gets its verdict again for free, as in a retry."""

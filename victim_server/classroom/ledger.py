@@ -10,7 +10,7 @@ import sqlite3
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,25 +20,23 @@ from victim_server.classroom.roster import Enrolment
 FORMAT = 1
 _SCHEMA = f"""
 BEGIN;
-CREATE TABLE students (
+CREATE TABLE IF NOT EXISTS students (
     id TEXT PRIMARY KEY, name TEXT NOT NULL, key TEXT NOT NULL UNIQUE, enrolled INTEGER NOT NULL
 );
-CREATE TABLE charges (
+CREATE TABLE IF NOT EXISTS charges (
     student TEXT NOT NULL REFERENCES students,
     queries INTEGER NOT NULL,
     time TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP
 );
+CREATE TABLE IF NOT EXISTS level_charges (
+    student TEXT NOT NULL REFERENCES students, level TEXT NOT NULL, queries INTEGER NOT NULL,
+    time TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP);
+CREATE TABLE IF NOT EXISTS submissions (
+    student TEXT NOT NULL REFERENCES students, level TEXT NOT NULL, passed INTEGER NOT NULL,
+    model TEXT NOT NULL, time TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP);
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
-_LATER_TABLES = (
-    """CREATE TABLE IF NOT EXISTS level_charges (
-        student TEXT NOT NULL REFERENCES students, level TEXT NOT NULL, queries INTEGER NOT NULL,
-        time TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP)""",
-    """CREATE TABLE IF NOT EXISTS submissions (
-        student TEXT NOT NULL REFERENCES students, level TEXT NOT NULL, passed INTEGER NOT NULL,
-        model TEXT NOT NULL, time TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP)""",
-)
 
 
 @dataclass(frozen=True)
@@ -102,11 +100,7 @@ class Ledger:
         return [Submission(model, bool(passed)) for model, passed in rows]
 
     def add_submission(self, student: str, level: str, submission: Submission) -> None:
-        with self._transaction() as db:
-            db.execute(
-                "INSERT INTO submissions (student, level, passed, model) VALUES (?, ?, ?, ?)",
-                (student, level, submission.passed, submission.model),
-            )
+        self._insert("submissions", student=student, level=level, **asdict(submission))
 
     def enrol(self, roster: Sequence[Enrolment]) -> None:
         """Make this the current roster. Students who are already known keep their keys."""
@@ -120,13 +114,14 @@ class Ledger:
             )
 
     def charge(self, student: str, queries: int, level: str = "") -> None:
+        if level:
+            self._insert("level_charges", student=student, level=level, queries=queries)
+        else:
+            self._insert("charges", student=student, queries=queries)
+
+    def _insert(self, table: str, **row: Any) -> None:
         with self._transaction() as db:
-            if level:
-                columns = "level_charges (student, level, queries)"
-                db.execute(f"INSERT INTO {columns} VALUES (?, ?, ?)", (student, level, queries))
-            else:
-                columns = "charges (student, queries)"
-                db.execute(f"INSERT INTO {columns} VALUES (?, ?)", (student, queries))
+            db.execute(f"INSERT INTO {table} ({', '.join(row)}) VALUES (:{', :'.join(row)})", row)
 
     def _select(self, table: str, columns: str, rest: str, *arguments: str) -> list[Any]:
         with self._transaction() as db:
@@ -139,11 +134,10 @@ class Ledger:
             (version,) = db.execute("PRAGMA user_version").fetchone()
             if create and not db.execute("SELECT 1 FROM sqlite_master").fetchall():
                 db.execute("PRAGMA journal_mode = WAL")
-                db.executescript(_SCHEMA)
             elif version != FORMAT:
                 raise InputError(f"{self._path} has format {version}; this release reads {FORMAT}")
-            for table in _LATER_TABLES * create:
-                db.execute(table)
+            if create:
+                db.executescript(_SCHEMA)
             db.execute("PRAGMA synchronous = NORMAL")
 
     @contextmanager

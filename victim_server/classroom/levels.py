@@ -14,7 +14,8 @@ from pydantic import ConfigDict, Field, field_validator
 from pydantic.dataclasses import dataclass
 
 from attention_core.data.defence_settings import DefenceSettings
-from attention_core.errors import InputError, excerpt
+from attention_core.data.endpoint_info import EndpointInfo
+from attention_core.errors import InputError, errors_in, excerpt
 from attention_core.io.console import count
 from attention_core.io.records import read_record, write_record
 from attention_core.io.toml_files import read_toml
@@ -59,6 +60,11 @@ class Level(DefenceSettings):
             self.dim, self.heads, rank=self.rank, ffn=self.ffn, bias=self.bias, seed=seed
         )
 
+    def standing(self, stated: EndpointInfo, verdicts: Sequence[bool]) -> dict[str, Any]:
+        """All that a student may know of this level, after hand-ins with these verdicts."""
+        rules = {"name": self.name, "goal": self.goal, **self.attacker_is_told, **stated.to_json()}
+        return rules | {"solved": any(verdicts), "tries_left": max(0, self.tries - len(verdicts))}
+
     def check(self) -> None:
         Victim(self.new_model(), **self.flags())
 
@@ -92,10 +98,8 @@ def read_levels(source: str) -> tuple[Level, ...]:
         raise InputError(f"{path} has {len(tables)} levels; the limit is {_MOST_LEVELS}")
     levels: list[Level] = []
     for number, table in enumerate(tables, 1):
-        try:
+        with errors_in(f"{path}, level {number}"):
             levels.append(_checked(shared | _spelled(table), levels))
-        except InputError as error:
-            raise InputError(f"{path}, level {number}: {error}") from None
     return tuple(levels)
 
 

@@ -8,7 +8,7 @@ import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
-from attention_core.errors import InputError, excerpt
+from attention_core.errors import InputError, errors_in, excerpt
 from attention_core.io.files import read_text
 
 # Headings in lower case, without spaces or punctuation. The first of each kind that is found wins.
@@ -50,10 +50,8 @@ def read_roster(path: Path) -> list[Enrolment]:
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
         raise InputError(f"{path} is a workbook: save the roster as CSV")
     text = read_text(path)
-    try:
+    with errors_in(path):
         return _entries(*_table(text))
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
 
 
 def _table(text: str) -> tuple[list[str], list[_Row]]:

@@ -37,16 +37,15 @@ class Classroom:
     left: list[str]  # those whose keys have just stopped working
 
 
+@dataclass(kw_only=True)
 class _LedgerQuota(Quota):
     """A quota that remembers across restarts."""
 
-    def __init__(self, limit: int, used: int, record: Callable[[int], None]) -> None:
-        super().__init__(limit, used)
-        self._record = record
+    record: Callable[[int], None]
 
     def charge(self, count: int) -> None:
         try:
-            self._record(count)
+            self.record(count)
         except InputError as error:
             raise ledger_unavailable(error) from None
         super().charge(count)
@@ -81,7 +80,7 @@ def open_classroom(
             for level in levels:
                 limit = level.quota if level.name or entry.quota is None else entry.quota
                 record = partial(ledger.charge, entry.id, level=level.name)
-                quota = _LedgerQuota(limit, spent.get((entry.id, level.name), 0), record)
+                quota = _LedgerQuota(limit, spent.get((entry.id, level.name), 0), record=record)
                 truth = models[entry.id, level.name]
                 victim = Victim(truth, **level.flags(without=["quota"]), _extra_defences=[quota])
                 desks.append(Desk(entry.id, level, truth, victim, ledger))
@@ -124,11 +123,9 @@ def _models(
                 continue
             models[entry.id, level.name] = model = one_number_model(load_model(path), "a class")
             if _shape(model) != wanted:
-                cure = (
-                    "give the level another name"
-                    if level.name
-                    else "start a new class with another --dir"
-                )
+                cure = "start a new class with another --dir"
+                if level.name:
+                    cure = "give the level another name"
                 raise InputError(
                     f"{path} was made with {_shape(model)}, not {wanted}. "
                     f"Repeat those flags, or {cure}"

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from attention_core.errors import InputError, excerpt
+from attention_core.errors import InputError, errors_in, excerpt
 from attention_core.models.architecture import Architecture
 from attention_core.models.attention import AttentionModel
 from attention_core.models.layer import LayerModel
-from victim_server.importing.blocks import find_block, read_block
+from victim_server.importing.blocks import find_block, score_scale
 from victim_server.importing.checkpoint import Checkpoint
 from victim_server.importing.folding import fold
-from victim_server.importing.layers import read_layer
+from victim_server.importing.layers import read_block, read_layer
 from victim_server.importing.readout import read_readout
 
 _PARTS = ("readout", "attention", "layer")
@@ -55,7 +55,7 @@ def import_block(
         raise InputError("--architecture needs --part attention or --part layer")
     given = None if architecture is None else Architecture.of(architecture)
     checkpoint = Checkpoint.open(str(source))
-    try:
+    with errors_in(source):
         place = find_block(checkpoint, layer)
         if part != "readout":
             whole = part == "layer"
@@ -69,6 +69,5 @@ def import_block(
         used = {name for stem in stems for name in checkpoint.under(stem)} | chosen.tensors
         notes = place.left_out(checkpoint, used, block.dim, whole=False)
         summary = f"Read {place}; the output is {chosen.description}"
-        return Imported(fold(block, chosen), "\n".join([summary, *notes]))
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from None
+        scale = score_scale(checkpoint, place.prefix, block.architecture.head_dim)
+        return Imported(fold(block, scale, chosen), "\n".join([summary, *notes]))

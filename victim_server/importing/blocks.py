@@ -1,28 +1,11 @@
-"""Finding an attention block among a checkpoint's tensors, and reading it into one form."""
+"""Finding an attention block among a checkpoint's tensors, and what lies around it."""
 
 import re
 from dataclasses import dataclass
 
-import numpy as np
-
 from attention_core.errors import InputError, excerpt
-from attention_core.numbers.decimals import Floats
 from victim_server.importing.checkpoint import Checkpoint
 from victim_server.importing.layouts import FAMILIES, Family
-
-
-@dataclass(frozen=True)
-class Block:
-    """Query, key, value and output projections in that order, each as `weight @ x + bias`."""
-
-    weights: Floats  # (4, d, d)
-    biases: Floats  # (4, d)
-    heads: int
-    score_scale: float
-
-    @property
-    def dim(self) -> int:
-        return int(self.biases.shape[1])
 
 
 @dataclass(frozen=True)
@@ -44,11 +27,8 @@ class Place:
         """The tensors that its family explains, in the block and in the layer around it."""
         family, outer = self.family, self.layer_prefix
         stems = [self.prefix + stem for stem in family.attention]
-        stems += [
-            self.prefix + n.removeprefix(family.block)
-            for n in family.norms
-            if n.startswith(family.block)
-        ]
+        inner = (norm for norm in family.norms if norm.startswith(family.block))
+        stems += [self.prefix + norm.removeprefix(family.block) for norm in inner]
         if outer is not None:
             stems += [outer + stem for stem in (*family.norms, *family.up, family.down)]
         names = {name for stem in stems for name in checkpoint.under(stem)}
@@ -63,14 +43,9 @@ class Place:
         if prefix:
             strange = [name for name in others if name.startswith(prefix)]
         elif whole:  # without a prefix, only a head may stand beside the layer
-            heads = [
-                n for n in others if checkpoint.shape(n)[1:] == (dim,) and n.endswith(".weight")
-            ]
-            strange = [
-                n
-                for n in others
-                if n.removesuffix("bias").removesuffix("weight") + "weight" not in heads
-            ]
+            heads = (n for n in others if checkpoint.shape(n)[1:] == (dim,))
+            stems = (name.removesuffix("weight") for name in heads if name.endswith(".weight"))
+            strange = sorted(set(others).difference(*map(checkpoint.under, stems)))
         else:
             parts = tuple(stem.partition(".")[0] + "." for stem in self.family.attention)
             strange = [name for name in others if name.startswith(parts)]
@@ -102,31 +77,6 @@ _UNSUPPORTED = {
     "q_attn.weight": "it is cross-attention",
 }
 _HEAD_COUNTS = ("num_attention_heads", "n_head", "n_heads")
-
-
-def read_block(checkpoint: Checkpoint, place: Place, heads: int | None) -> Block:
-    prefix, layout = place.prefix, place.family
-    if "rotary" in layout.usual:
-        raise InputError(
-            "this block's scores depend on the tokens' positions: use --part attention"
-        )
-    stems = [prefix + stem for stem in layout.attention]
-    dim = max((*checkpoint.shape(stems[-1] + "weight")[:1], 1))
-    sizes = [3 * dim, dim] if len(stems) == 2 else [dim] * 4
-    weights = [
-        checkpoint.tensor(stem + "weight", dim, size).T
-        if layout.transposed
-        else checkpoint.tensor(stem + "weight", size, dim)
-        for stem, size in zip(stems, sizes, strict=True)
-    ]
-    biases = [checkpoint.bias(stem + "bias", size) for stem, size in zip(stems, sizes, strict=True)]
-    heads = head_count(checkpoint, heads, dim)
-    return Block(
-        np.concatenate(weights).reshape(4, dim, dim),
-        np.concatenate(biases).reshape(4, dim),
-        heads,
-        score_scale(checkpoint, prefix, dim // heads),
-    )
 
 
 def find_block(checkpoint: Checkpoint, layer: str | None) -> Place:
@@ -162,9 +112,9 @@ def find_block(checkpoint: Checkpoint, layer: str | None) -> Place:
 
 
 def _check_supported(checkpoint: Checkpoint, prefix: str) -> None:
-    causes = [cause for name, cause in _UNSUPPORTED.items() if prefix + name in checkpoint.names]
-    if causes:
-        raise InputError(f"this block cannot be imported: {causes[0]}")
+    for name, cause in _UNSUPPORTED.items():
+        if prefix + name in checkpoint.names:
+            raise InputError(f"this block cannot be imported: {cause}")
 
 
 def head_count(checkpoint: Checkpoint, given: int | None, dim: int) -> int:

@@ -11,7 +11,7 @@ import ml_dtypes  # noqa: F401  (teaches numpy bfloat16)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from attention_core.errors import InputError, excerpt
+from attention_core.errors import InputError, errors_in, excerpt
 from attention_core.io.files import PICKLE_SUFFIXES, read_text
 from attention_core.numbers.decimals import Floats
 from victim_server.importing.layouts import check_config
@@ -129,10 +129,8 @@ def _modern(name: str) -> str:
 
 def _checked(path: Path, source: str) -> dict[str, Any]:
     config = _read_config(path)
-    try:
+    with errors_in(source):
         check_config(config)
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from None
     return config
 
 

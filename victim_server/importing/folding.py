@@ -13,20 +13,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from attention_core.models.architecture import OUT, QKV
 from attention_core.models.attention import AttentionModel
+from attention_core.models.layer import LayerModel
 from attention_core.numbers.decimals import Floats, Numbers
-from victim_server.importing.blocks import Block
 from victim_server.importing.readout import Readout
 
 _MAX_EXACT_WEIGHTS = 200_000
 _FACTOR_DIGITS = 18
 
 
-def fold(block: Block, readout: Readout) -> AttentionModel:
-    H, d = block.heads, block.dim
-    Wq, Wk, Wv, Wo = block.weights
-    bq, _, bv, bo = block.biases
-    keys = (block.score_scale * Wk).reshape(H, -1, d).transpose(0, 2, 1)
+def fold(block: LayerModel, scale: float, readout: Readout) -> AttentionModel:
+    H, d, tensors = block.heads, block.dim, block.tensors
+    Wq, Wk, Wv, Wo = *np.split(tensors[QKV + "weight"], 3), tensors[OUT + "weight"]
+    bq, _, bv, bo = *np.split(tensors[QKV + "bias"], 3), tensors[OUT + "bias"]
+    keys = (scale * Wk).reshape(H, -1, d).transpose(0, 2, 1)
     scores = _product(keys, np.column_stack([Wq, bq]).reshape(H, -1, d + 1))
     v = ((readout.g @ Wo)[:, None] * Wv).reshape(H, -1, d).sum(axis=1)
     offset = float(readout.g @ (Wo @ bv + bo) + readout.bias)

@@ -1,4 +1,4 @@
-"""`--part attention` and `--part layer`: a block with all its outputs, as the kind `layer`."""
+"""Reading a block, or its whole layer, with all its outputs: as the kind `layer`."""
 
 from typing import Any
 
@@ -63,6 +63,19 @@ def read_layer(
     for name in tensors.keys() & {QKV + "weight", QKV + "bias"}:
         tensors[name][: layer.qkv_rows[0]] *= scale
     return LayerModel(layer, tensors), notes
+
+
+def read_block(checkpoint: Checkpoint, place: Place, heads: int | None) -> LayerModel:
+    """Read the four square projections as they are stored, for folding."""
+    if "rotary" in place.family.usual:
+        raise InputError(
+            "this block's scores depend on the tokens' positions: use --part attention"
+        )
+    stems = _stems(place, whole=False)
+    dim = _rows(checkpoint, place, stems[OUT][0])
+    heads = head_count(checkpoint, heads, dim)
+    block = Architecture(dim, heads, head_dim=dim // heads, kv_heads=heads)
+    return LayerModel(block, _tensors(checkpoint, place, stems, block))
 
 
 def _stems(place: Place, whole: bool) -> dict[str, list[str]]:
