@@ -21,16 +21,12 @@ class Advisor:
     over_tls: bool
 
     def explained(self, fault: faults.Fault, cause: str, *, first: bool) -> Exception:
-        if first and (mistake := self._mistake(fault)) is not None:
-            return InputError(f"{cause}\n{mistake}".strip())
+        if first and isinstance(fault, faults.WrongShape):
+            named_a_flag = "--" in str(fault)  # it names the one that would help, if one would
+            return InputError(cause if named_a_flag else f"{cause}\nCheck {self.where_to_look}.")
+        if first and type(fault) is faults.Rejected and fault.status not in (401, 403, 429):
+            return InputError(f"{cause}\nCheck {self._suspects(fault)}.")
         return Stopped(cause, self._remedy(fault, first))
-
-    def _mistake(self, fault: faults.Fault) -> str | None:
-        if isinstance(fault, faults.WrongShape):  # it names the flag that would help, if one would
-            return "" if "--" in str(fault) else f"Check {self.where_to_look}."
-        if type(fault) is not faults.Rejected or fault.status in (401, 403, 429):
-            return None
-        return f"Check {self._suspects(fault)}."
 
     def _suspects(self, fault: faults.Fault) -> str:
         if fault.status in faults.ABOUT_THE_QUERIES:

@@ -40,4 +40,4 @@ class ClassClient(HttpEndpoint):
             try:
                 return loop.run(session.get(path, message))
             except faults.Fault as fault:
-                raise InputError(self._sentence(fault, path)) from None
+                raise InputError(f"{self._place(path)} {fault}") from None

@@ -1,6 +1,7 @@
 """One attempt at one request: it gives the reply or raises a `Fault`.
 
 It uses httpx's transport and not its client. The transport follows no redirect, reads no proxy
+from dataclasses import dataclass
 from the environment and logs no URL.
 """
 
@@ -9,6 +10,7 @@ import os
 import re
 import ssl
 from collections.abc import Callable
+from dataclasses import dataclass
 from importlib.metadata import version
 
 import httpx
@@ -27,32 +29,28 @@ _CERTIFICATE_ALERTS = re.compile("ALERT_(CERTIFICATE|BAD_CERT|UNKNOWN_CA|HANDSHA
 _CERTIFICATE_WANTED = re.compile(r"(client|ssl) certificate", re.IGNORECASE)
 
 
+@dataclass(repr=False)  # the URL and the headers may hold keys
 class Connection:
     """A pool of connections to the host of `url`."""
 
-    def __init__(
-        self,
-        url: httpx.URL,
-        headers: dict[str, str],
-        tls: ssl.SSLContext,
-        timeout: float,
-        pacer: Pacer,
-        redact: Redactor,
-    ) -> None:
-        self._url = url.copy_with(userinfo=b"")
-        self._headers = {
+    url: httpx.URL
+    headers: dict[str, str]
+    tls: ssl.SSLContext
+    timeout: float
+    pacer: Pacer
+    redact: Redactor
+
+    def __post_init__(self) -> None:
+        self.headers = {
             "user-agent": f"attention-extractor/{version('attention-extractor')}",
             "accept": "application/json",
             "accept-encoding": "identity",
             "content-type": "application/json",
-            **headers,
+            **self.headers,
         }
         # Idle connections are dropped before the 5 seconds after which most servers do it.
         limits = httpx.Limits(max_connections=None, keepalive_expiry=4.0)
-        self._transport = httpx.AsyncHTTPTransport(verify=tls, trust_env=False, limits=limits)
-        self._timeout = timeout
-        self._pacer = pacer
-        self._redact = redact
+        self._transport = httpx.AsyncHTTPTransport(verify=self.tls, trust_env=False, limits=limits)
 
     async def close(self) -> None:
         await self._transport.aclose()
@@ -70,16 +68,16 @@ class Connection:
             if event.endswith("send_request_headers.started"):
                 before_sending()
 
-        query = b"?" + self._url.query if self._url.query else b""
+        query = b"?" + self.url.query if self.url.query else b""
         request = httpx.Request(
             "GET" if message is None else "POST",
-            self._url.copy_with(raw_path=(path or "/").encode() + query),
-            headers=self._headers | dict(message.headers if message else {}),
+            self.url.copy_with(userinfo=b"", raw_path=(path or "/").encode() + query),
+            headers=self.headers | dict(message.headers if message else {}),
             content=message.body if message else None,
             extensions={"trace": trace},
         )
         try:
-            async with asyncio.timeout(self._timeout):
+            async with asyncio.timeout(self.timeout):
                 response = await self._transport.handle_async_request(request)
                 try:
                     if not response.is_success:
@@ -88,7 +86,7 @@ class Connection:
                 finally:
                     await response.aclose()
         except TimeoutError:
-            raise faults.Stalled(f"gave no whole reply within {self._timeout:g} s") from None
+            raise faults.Stalled(f"gave no whole reply within {self.timeout:g} s") from None
         except (httpx.TransportError, OSError) as error:
             raise self._broken(error) from None
         if len(content) > reply_limit:
@@ -99,15 +97,15 @@ class Connection:
         status = response.status_code
         text = f"answered {status} {httpx.codes.get_reason_phrase(status)}".strip()
         if 300 <= status < 400:
-            place = self._redact(response.headers.get("location", "").partition("?")[0])
+            place = self.redact(response.headers.get("location", "").partition("?")[0])
             return faults.Rejected(f"{text} to {place!r}, and redirects are not followed", status)
         pause = retry_after(response.headers) if status in (413, 429) or status >= 500 else None
         if status == 429 and pause is None:
             pause = _PAUSE_IF_UNSTATED
         if pause is not None and pause <= LONGEST_PAUSE:
-            self._pacer.pause(pause)
+            self.pacer.pause(pause)
         try:
-            said = self._redact(complaint(await _read(response, _ERROR_BYTES)))
+            said = self.redact(complaint(await _read(response, _ERROR_BYTES)))
         except (httpx.TransportError, faults.Garbled):  # the status is what counts
             said = ""
         text += f": {said.rstrip('.')}" if said else ""
@@ -134,7 +132,7 @@ class Connection:
                 return faults.NoCertificate(f"seems to want a client certificate ({cause.reason})")
         root = next((c for c in reversed(causes) if isinstance(c, OSError)), error)
         known = isinstance(root, ConnectionError) and root.errno
-        detail = self._redact(os.strerror(known) if known else root) or type(error).__name__
+        detail = self.redact(os.strerror(known) if known else root) or type(error).__name__
         if isinstance(error, httpx.LocalProtocolError | httpx.UnsupportedProtocol):
             return faults.Rejected(f"cannot be asked in this way ({detail})")
         hung_up = isinstance(root, ssl.SSLEOFError | ConnectionResetError)

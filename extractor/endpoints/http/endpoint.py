@@ -13,6 +13,7 @@ from attention_core.io.console import flag
 from extractor.endpoints.http import address, faults
 from extractor.endpoints.http.advice import Advisor
 from extractor.endpoints.http.background import BackgroundLoop
+from extractor.endpoints.http.batch_size import BatchSize
 from extractor.endpoints.http.connection import Connection
 from extractor.endpoints.http.pacing import Pacer
 from extractor.endpoints.http.protocols import ANY_JSON, build_protocol, protocol_name
@@ -23,6 +24,7 @@ from extractor.endpoints.http.session import Session
 from extractor.endpoints.http.tls import tls_context
 from extractor.endpoints.interface import Account, Endpoint, NotTaken
 
+_SENDING = ("timeout", "batch_size", "concurrency", "retries")
 _RANGES = {
     "concurrency": (1, 256),
     "batch_size": (1, 1_000_000),
@@ -122,11 +124,12 @@ class HttpEndpoint(Endpoint):
             try:
                 stated = loop.run(session.get(path))
             except faults.Fault as fault:
+                said = f"{self._place(path)} {fault}"
                 # A server need not have this page. But if it is down, nothing may be concluded.
                 absent = isinstance(fault, faults.Rejected) and fault.status not in (None, 401, 429)
                 if not (absent or isinstance(fault, faults.Garbled)):
-                    raise self._explained(fault, path, first=True) from None
-                self.why_undescribed = self._sentence(fault, path)
+                    raise self._advisor.explained(fault, said, first=True) from None
+                self.why_undescribed = said
         more = {}
         for name, page in self._protocol.more_pages.items():
             with suppress(faults.Fault):
@@ -149,7 +152,8 @@ class HttpEndpoint(Endpoint):
         except faults.Fault as fault:
             first, trying = not session.answered, account.manner.trying
             first |= trying and isinstance(fault, faults.WrongShape)
-            error = self._explained(fault, self._protocol.query_path, first=first)
+            said = f"{self._place(self._protocol.query_path)} {fault}"
+            error = self._advisor.explained(fault, said, first=first)
             hung_up_at_once = first and isinstance(fault, faults.Dropped)
             if trying and fault.may_be_the_queries and not hung_up_at_once:
                 plain = fault.status != 500 and not isinstance(fault, faults.Dropped)
@@ -160,30 +164,20 @@ class HttpEndpoint(Endpoint):
         if self._open is not None:
             (loop, session), self._open = self._open, None
             try:
-                loop.run(session.close())
+                loop.run(session.connection.close())
             finally:
                 loop.close()
 
     def _opened(self) -> tuple[BackgroundLoop, Session]:
         if self._open is None:
-            options, pacer, redact = self._options, self._pacer, self._redact
-            session = Session(
-                Connection(self._url, self._headers, self._tls, options["timeout"], pacer, redact),
-                self._protocol,
-                pacer,
-                redact,
-                concurrency=options["concurrency"],
-                batch_size=options["batch_size"] or self._protocol.usual_batch,
-                retries=options["retries"],
+            timeout, size, concurrency, retries = (self._options[name] for name in _SENDING)
+            connection = Connection(
+                self._url, self._headers, self._tls, timeout, self._pacer, self._redact
             )
+            size = BatchSize(size or self._protocol.usual_batch)
+            session = Session(connection, self._protocol, size, concurrency, retries)
             self._open = BackgroundLoop(), session
         return self._open
-
-    def _explained(self, fault: faults.Fault, path: str, *, first: bool) -> Exception:
-        return self._advisor.explained(fault, self._sentence(fault, path), first=first)
-
-    def _sentence(self, fault: faults.Fault, path: str) -> str:
-        return f"{self._place(path)} {fault}"
 
     def _place(self, path: str) -> str:
         return f"{self._url.scheme}://{self._url.netloc.decode()}{path}"

@@ -25,9 +25,7 @@ from extractor.endpoints.http.batches import Batch, Batches
 from extractor.endpoints.http.complaints import complaint
 from extractor.endpoints.http.connection import Connection
 from extractor.endpoints.http.message import Message
-from extractor.endpoints.http.pacing import Pacer
 from extractor.endpoints.http.protocols.base import FORMS, MAX_REPLY_BYTES, Protocol
-from extractor.endpoints.http.redaction import Redactor
 from extractor.endpoints.interface import Account
 
 T = TypeVar("T")
@@ -49,40 +47,25 @@ class _Crew:
     failures: list[Exception] = field(default_factory=list)
 
 
+@dataclass
 class Session:
     """All of it runs on one event loop."""
 
-    def __init__(
-        self,
-        connection: Connection,
-        protocol: Protocol,
-        pacer: Pacer,
-        redact: Redactor,
-        *,
-        concurrency: int,
-        batch_size: int,
-        retries: int | None,
-    ) -> None:
-        self._connection = connection
-        self._protocol = protocol
-        self._pacer = pacer
-        self._redact = redact
-        self._concurrency = concurrency
-        self._size = BatchSize(batch_size)
-        self._retries = retries
-        self._max_body_bytes: int | None = None
-        self.answered = 0  # good replies so far
-
-    async def close(self) -> None:
-        await self._connection.close()
+    connection: Connection
+    protocol: Protocol
+    size: BatchSize
+    concurrency: int
+    retries: int | None
+    max_body_bytes: int | None = None
+    answered: int = 0  # good replies so far
 
     def obey(self, info: EndpointInfo) -> None:
-        if most := info.max_batch or self._protocol.max_batch:
-            self._size.limit_to(most, stated=True)
-        self._max_body_bytes = info.max_body_bytes
-        self._pacer.rate = info.rate
+        if most := info.max_batch or self.protocol.max_batch:
+            self.size.limit_to(most, stated=True)
+        self.max_body_bytes = info.max_body_bytes
+        self.connection.pacer.rate = info.rate
         if info.rate:  # well below a second's allowance, so that uneven arrival does no harm
-            self._size.limit_to(max(1, int(info.rate / 4)))
+            self.size.limit_to(max(1, int(info.rate / 4)))
 
     async def get(
         self, path: str, message: Message | None = None, *, optional: bool = False
@@ -90,19 +73,19 @@ class Session:
         """Fetch a JSON object, such as metadata. Its header `Accept-Post` is among the fields."""
 
         async def attempt() -> dict[str, Any]:
-            await self._pacer.turn(0)
-            reply = await self._connection.exchange(path, message, _INFO_BYTES)
+            await self.connection.pacer.turn(0)
+            reply = await self.connection.exchange(path, message, _INFO_BYTES)
             return self._parsed(reply, _json_object) | {FORMS: reply.headers.get(FORMS, "")}
 
         return await (attempt() if optional else self._retried(attempt))
 
     async def ask(self, queries: Queries, account: Account) -> None:
-        size, manner = self._size, account.manner
+        size, manner = self.size, account.manner
         most = manner.batch_size or len(queries)
-        kinds = queries.lengths * self._protocol.one_length_per_batch
+        kinds = queries.lengths * self.protocol.one_length_per_batch
         for kind in np.unique(kinds):
             positions = np.flatnonzero(kinds == kind)
-            batches = Batches(queries, positions, self._protocol, self._max_body_bytes)
+            batches = Batches(queries, positions, self.protocol, self.max_body_bytes)
             while batches and (wanted := min(most, size.to_try)) > size.known_good:
                 if await self._send_alone(batches, wanted, account) in range(1, wanted):
                     break  # no larger batch fits in a request
@@ -110,7 +93,7 @@ class Session:
 
     async def _send_alone(self, batches: Batches, max_count: int, account: Account) -> int:
         """Until the first answer, a refusal may be about the form of the request."""
-        batch, protocol = batches.take(max_count), self._protocol
+        batch, protocol = batches.take(max_count), self.protocol
         try:
             return await self._send(batch, batches, account, _Crew())
         except faults.Fault as fault:
@@ -133,16 +116,15 @@ class Session:
         async def work() -> None:
             try:
                 while batches and not crew.failures:
-                    batch = batches.take(min(most, self._size.known_good))
+                    batch = batches.take(min(most, self.size.known_good))
                     await self._send(batch, batches, account, crew)
             except Exception as error:
                 crew.failures.append(error)
                 # Requests in flight are paid for, so their answers are awaited and kept.
-                for worker in set(workers) - crew.sending - {asyncio.current_task()}:
-                    assert worker is not None
+                for worker in set(workers).difference(crew.sending, [asyncio.current_task()]):
                     worker.cancel()
 
-        count = account.manner.in_flight or self._concurrency
+        count = account.manner.in_flight or self.concurrency
         workers = [asyncio.create_task(work()) for _ in range(count)]
         await asyncio.gather(*workers, return_exceptions=True)
         if crew.failures:
@@ -150,10 +132,10 @@ class Session:
 
     async def _send(self, batch: Batch, batches: Batches, account: Account, crew: _Crew) -> int:
         """How many queries were answered. A batch that was too large is put back."""
-        untried, trying = self._size.may_be_too_large(batch), account.manner.trying
+        untried, trying = self.size.may_be_too_large(batch), account.manner.trying
 
         async def attempt() -> Answers:
-            await self._pacer.turn(len(batch))
+            await self.connection.pacer.turn(len(batch))
             crew.sending.add(asyncio.current_task())
             try:
                 return await self._post(batch, account)
@@ -176,17 +158,17 @@ class Session:
             too_large = is_about_size(fault) or isinstance(fault, faults.TooLarge)
             if len(batch) == 1 or not too_large:
                 raise
-            self._size.refused(batch)
+            self.size.refused(batch)
             batches.put_back(batch.positions)
             return 0
         self.answered += 1
-        self._size.answered(batch)
+        self.size.answered(batch)
         account.keep(batch.positions, answers)
         return len(batch)
 
     async def _post(self, batch: Batch, account: Account) -> Answers:
-        protocol, count = self._protocol, len(batch)
-        reply = await self._connection.exchange(
+        protocol, count = self.protocol, len(batch)
+        reply = await self.connection.exchange(
             protocol.query_path,
             batch.message,
             MAX_REPLY_BYTES if account.arrays else protocol.reply_limit(count),
@@ -195,18 +177,19 @@ class Session:
         return self._parsed(reply, lambda reply: protocol.decode(reply, count, account.arrays))
 
     def _parsed(self, reply: Message, parse: Callable[[Message], T]) -> T:
+        redact = self.connection.redact
         try:
             return parse(reply)
         except faults.Garbled as fault:
-            kind, problem = type(fault), self._redact(fault)
+            kind, problem = type(fault), redact(fault)
         except (ValueError, RecursionError):
             kind, problem = faults.Garbled, "not whole JSON"
         if kind is faults.WrongShape and _ERROR_OBJECT.match(reply.body):
-            said = self._redact(complaint(reply.body))
+            said = redact(complaint(reply.body))
             raise faults.Transient(f"answered with an error: {said}", 500, said)
         is_text = b"\0" not in reply.body[:_SHOWN_BYTES] and b"binary_data" not in reply.body
         shown = reply.body[:_SHOWN_BYTES].decode(errors="replace") if is_text else "binary data"
-        raise kind(f"sent an unusable reply ({problem}): {self._redact(shown) or 'an empty body'}")
+        raise kind(f"sent an unusable reply ({problem}): {redact(shown) or 'an empty body'}")
 
     async def _retried(
         self,
@@ -226,7 +209,7 @@ class Session:
                 return True
             patient = answered or isinstance(fault, faults.Throttled)
             usual = RETRIES if patient else RETRIES_AT_FIRST
-            retries = usual if self._retries is None else self._retries
+            retries = usual if self.retries is None else self.retries
             return state.attempt_number - excused > min(retries, retries_for(fault))
 
         retrying = tenacity.AsyncRetrying(

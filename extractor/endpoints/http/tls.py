@@ -23,18 +23,17 @@ def tls_context(
 
 
 def _trusting(url: httpx.URL, ca_bundle: str | None) -> ssl.SSLContext:
+    if ca_bundle is None and url.scheme == "https":  # loading the usual authorities is slow
+        return httpx.create_ssl_context(trust_env=False)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if ca_bundle is not None:
         # Bundles have comments in any language, and `ssl` reads only ASCII.
         text = read_text(Path(ca_bundle)).encode("ascii", "ignore").decode()
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         try:
             context.load_verify_locations(cadata="\n".join(map(str.strip, text.splitlines())))
         except (ssl.SSLError, ValueError):
             raise InputError(f"the CA bundle {ca_bundle} holds no PEM certificates") from None
-        return context
-    if url.scheme == "http":  # never used, and loading the usual authorities is slow
-        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    return httpx.create_ssl_context(trust_env=False)
+    return context
 
 
 def _show(context: ssl.SSLContext, certificate: str, key: str | None) -> None:

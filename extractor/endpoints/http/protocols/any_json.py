@@ -74,9 +74,5 @@ def _all_failed(found: Any) -> bool:
 def _double_if_exact(text: str) -> float | str:
     """A selector may compare doubles. A longer number stays text, and keeps its digits."""
     value = float(text) if len(text) <= _LONGEST_DOUBLE else 0.0
-    is_exact = repr(value) == text or (1e-300 < abs(value) < 1e300 and _equal(repr(value), text))
-    return value if is_exact else text
-
-
-def _equal(a: str, b: str) -> bool:
-    return Decimal(a) == Decimal(b)
+    is_equal = 1e-300 < abs(value) < 1e300 and Decimal(repr(value)) == Decimal(text)
+    return value if is_equal or repr(value) == text else text

@@ -136,9 +136,7 @@ class Protocol(ABC):
 
 
 def _as_text(entry: Any) -> Any:
-    if isinstance(entry, int | float):
-        return repr(int(entry) if isinstance(entry, bool) else entry)
-    return entry
+    return repr(+entry) if isinstance(entry, int | float) else entry  # +True is 1
 
 
 def to_json(request: Any) -> bytes:

@@ -40,9 +40,10 @@ class KServeV1(Protocol):
         return {"instances": [{name: row} for row in rows] if name else rows}
 
     def _rows(self, reply: Any, count: int) -> list[Any]:
-        if isinstance(reply, dict) and isinstance(reply.get("predictions"), dict):
-            reply = {"predictions": self._named(reply["predictions"])}
-        if count == 1 and isinstance(reply, dict) and isinstance(reply.get("predictions"), str):
-            return [reply["predictions"]]  # the axis of a batch of one was squeezed away
+        found = reply.get("predictions") if isinstance(reply, dict) else None
+        if isinstance(found, dict):
+            reply = {"predictions": (found := self._named(found))}
+        if count == 1 and isinstance(found, str):
+            return [found]  # the axis of a batch of one was squeezed away
         rows = list_in(reply, "predictions")
         return [rows] if count == 1 and len(rows) > 1 else rows

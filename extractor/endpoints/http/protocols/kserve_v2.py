@@ -9,6 +9,7 @@ import math
 import re
 from typing import Any
 
+import jmespath
 import ml_dtypes
 import numpy as np
 
@@ -114,7 +115,7 @@ class KServeV2(Protocol):
         outputs = _tensors_in(head)
         for tensor in outputs:
             if "data" not in tensor:
-                size = _size(_parameters(tensor).get("binary_data_size"))
+                size = _size(jmespath.search("parameters.binary_data_size", tensor))
                 tensor["data"], start = reply.body[start : start + size], start + size
         if start != len(reply.body):
             raise Garbled("binary tensors of another size than the reply states")
@@ -148,11 +149,6 @@ def _tensors_in(reply: Any) -> list[dict[str, Any]]:
     if not outputs or not all(isinstance(tensor, dict) for tensor in outputs):
         raise WrongShape("outputs that are not tensors")
     return outputs
-
-
-def _parameters(tensor: dict[str, Any]) -> dict[str, Any]:
-    found = tensor.get("parameters")
-    return found if isinstance(found, dict) else {}
 
 
 def _size(text: Any, of: str = "a binary tensor with no valid size") -> int:

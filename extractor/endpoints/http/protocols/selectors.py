@@ -25,7 +25,7 @@ def outline(data: Any, depth: int = _DEEPEST) -> str:
 def suggestions(data: Any, count: int | None) -> list[str]:
     """List selectors that give `count` answers, or with None a single one, likeliest first."""
     found = [
-        (not _has_fraction(value), not isinstance(value, list), path or "@")
+        ("." not in str(_first_entry(value)), not isinstance(value, list), path or "@")
         for path, value in _numeric_parts(data, "", _DEEPEST)
         if count is None or (isinstance(value, list) and len(value) == count)
     ]
@@ -58,7 +58,3 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) or bool(
         isinstance(value, str) and _NUMBER.fullmatch(value[:100])
     )
-
-
-def _has_fraction(data: Any) -> bool:
-    return "." in str(_first_entry(data))

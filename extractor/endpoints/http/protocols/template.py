@@ -33,9 +33,10 @@ class Template:
         if isinstance(given, str) and given.strip() in (BATCH, SEQUENCE):
             given = json.dumps(given.strip())
         try:
-            data = orjson.loads(
-                given.lstrip("\ufeff") if isinstance(given, str) else _dumped(given)
-            )
+            written = given.lstrip("\ufeff") if isinstance(given, str) else orjson.dumps(given)
+            data = orjson.loads(written)
+        except orjson.JSONEncodeError as error:
+            raise InputError(f"the request template cannot be written as JSON: {error}") from None
         except orjson.JSONDecodeError as error:
             raise InputError(
                 f"--request is not JSON: {error.msg} at character {error.pos + 1}. Names and "
@@ -73,13 +74,6 @@ def _is_secret(path: str, leaf: str | int) -> bool:
         return leaf >= _LONG_NUMBER and bool(_SECRET_NAME.search(path))
     looks_random = _LOOKS_RANDOM.fullmatch(leaf) and not _PUBLIC_NAME.search(path)
     return bool(_SECRET_NAME.search(path) or looks_random)
-
-
-def _dumped(value: Any) -> bytes:
-    try:
-        return orjson.dumps(value)
-    except TypeError as error:
-        raise InputError(f"the request template cannot be written as JSON: {error}") from None
 
 
 def _mapped(data: Any, change: Callable[[str, str | int], Any], path: str = "") -> Any:
