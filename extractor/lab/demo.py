@@ -1,6 +1,7 @@
 """`extractor demo`: real attacks on real servers. What it says of an outcome, it has measured."""
 
 import sys
+from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from itertools import count
@@ -167,9 +168,8 @@ class _Demo:
                 cost = measure_cost(shape, act.defence, self._seed, Supplied(model))
                 if act.defence.besides_precision():
                     say(f"Cost to honest users: {wording.honest_cost(act.defence, cost)}.")
-                for record in (trial, cost):
-                    directory.append(record)
-                    sweep.add(record)
+                directory.keep(trial, sweep)
+                directory.keep(cost, sweep)
             write_exports(sweep, self._out)
         say(f"\nReport: {build_report(self._out)}")
         say(f"The first attack in detail: {build_report(self._out / acts[0].name, truth=truth)}")
@@ -198,12 +198,11 @@ class _Demo:
                 return None
             trial = judged(cell, 0, model, result, earlier=progress.copies)
             copy = _copy_in(result)
-            if trial.outcome == "extracted" and copy:
-                _show_weights(model, copy)
-                with closing(HttpEndpoint(url)) as endpoint:
+            with closing(HttpEndpoint(url)) as endpoint:
+                if trial.outcome == "extracted" and copy:
+                    _show_weights(model, copy)
                     _show_outputs(endpoint, copy)
-            elif trial.outcome == "copied" and copy:
-                with closing(HttpEndpoint(url)) as endpoint:
+                elif trial.outcome == "copied" and copy:
                     _show_misses(endpoint, copy, model)
         say(_conclusion(trial), "bold")
         return trial
@@ -264,10 +263,8 @@ def _show_misses(endpoint: HttpEndpoint, copy: Model, truth: Model) -> None:
     exact, ours = (evaluate(model, queries).values for model in (truth, copy))
     headers = ("true output", "victim is off by", "copy is off by")
     columns = (Column(header, justify="right") for header in headers)
-    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)
-    for row in zip(exact, abs(served.values - exact), abs(ours - exact), strict=True):
-        table.add_row(*(f"{value:.4f}" for value in row))
-    Console(highlight=False).print("", table)
+    rows = zip(exact, abs(served.values - exact), abs(ours - exact), strict=True)
+    print_table(columns, ([f"{value:.4f}" for value in row] for row in rows))
 
 
 def _ask_anew(endpoint: HttpEndpoint, lengths: tuple[int, ...]) -> tuple[Queries, Numbers]:
@@ -279,10 +276,17 @@ def _ask_anew(endpoint: HttpEndpoint, lengths: tuple[int, ...]) -> tuple[Queries
 
 def _side_by_side(headers: tuple[str, str, str], rows: list[tuple[str, Numbers, Numbers]]) -> None:
     numbers = (Column(header, justify="right") for header in (*headers[1:], "difference"))
-    table = Table(Column(headers[0], min_width=9), *numbers, box=box.SIMPLE_HEAD, show_edge=False)
+    cells: list[list[Text | str]] = []
     for name, first, second in rows:
         (a,), (b,), (gap,) = (x.reshape(1).decimals() for x in (first, second, first - second))
-        table.add_row(Text(name), f"{a:.15f}", f"{b:.15f}", short(abs(gap)))
+        cells.append([Text(name), f"{a:.15f}", f"{b:.15f}", short(abs(gap))])
+    print_table([Column(headers[0], min_width=9), *numbers], cells)
+
+
+def print_table(columns: Iterable[Column | str], rows: Iterable[Sequence[Text | str]]) -> None:
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)
+    for row in rows:
+        table.add_row(*row)
     Console(highlight=False).print("", table)
 
 

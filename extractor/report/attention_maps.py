@@ -8,9 +8,7 @@ from matplotlib.figure import Figure
 from attention_core.models.protocol import AnyModel
 from attention_core.numbers.decimals import Floats
 from attention_core.truth.activations import sequences_for_activations
-from extractor.report.page import Plot
-
-_MOST_HEADS = 12
+from extractor.report.page import Plot, head_grid, heads_left_out
 
 
 def attention_plot(
@@ -34,9 +32,7 @@ def attention_plot(
     if order:
         maps["copied"] = maps["copied"][list(order)]
         caption += " Heads are matched, and the difference has its own scale."
-    heads = max(map(len, maps.values()))
-    if heads > _MOST_HEADS:
-        caption += f" Only the first {_MOST_HEADS} of {heads} heads are shown."
+    caption += heads_left_out(maps)
     return Plot("attention", "The attention maps", caption, maps_figure(maps, matched=bool(order)))
 
 
@@ -46,20 +42,13 @@ def maps_figure(maps: dict[str, Floats], *, matched: bool) -> Figure:
     if matched:
         maps = maps | {"difference": np.abs(np.subtract(*maps.values()))}
         limits["difference"] = float(maps["difference"].max()) or 1.0
-    columns = min(max(map(len, maps.values())), _MOST_HEADS)
-    figure = Figure((9, 0.4 + len(maps) * (0.15 + min(1.7, 7.2 / columns))), layout="compressed")
-    grid = figure.subplots(len(maps), columns, squeeze=False)
+    figure, grid = head_grid(maps, widest=1.7)
     for line, (name, panels) in zip(grid, maps.items(), strict=True):
         for axes, panel in zip(line, panels, strict=False):
             colours = "Oranges" if name == "difference" else "Blues"
             image = axes.imshow(panel, cmap=colours, vmin=0, vmax=limits[name])
             axes.set(xticks=[], yticks=[])
             axes.spines[:].set_visible(True)
-        for axes in line[len(panels) :]:
-            axes.set_visible(False)
-        line[0].set_ylabel(name)
         bar = figure.colorbar(image, ax=list(line), aspect=12, pad=0.03)
         bar.set_ticks([0, limits[name]], labels=["0", f"{limits[name]:.2g}"], fontsize=8)
-    for h, axes in enumerate(grid[0]):
-        axes.set_title(f"head {h + 1}", loc="center", fontweight="normal", fontsize=9)
     return figure

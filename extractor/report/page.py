@@ -3,13 +3,13 @@
 import base64
 import io
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence, Sized
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import matplotlib
+import matplotlib.style
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
@@ -30,6 +30,7 @@ BLUE, RED, GREEN, ORANGE, PURPLE, SKY = (
 )
 GREY = "#66707a"
 
+_MOST_HEADS = 12
 _OUR_FILES = re.compile(
     r"(curves|precision|tradeoff|digits|weights|attention|poles|residuals|verification)"
     r"(-\d+)?\.(png|svg)"
@@ -62,13 +63,9 @@ class Plot:
     figure: Figure
 
 
-@contextmanager
-def plot_style() -> Iterator[None]:
+def plot_style() -> AbstractContextManager[None]:
     """Draw and save inside this, whatever the user's own matplotlib settings are."""
-    with matplotlib.rc_context():
-        matplotlib.rcdefaults()
-        matplotlib.rcParams.update(_STYLE)
-        yield
+    return matplotlib.style.context(_STYLE, after_reset=True)
 
 
 def count_ticks(axis: Axis, *, wide: bool) -> None:
@@ -76,6 +73,26 @@ def count_ticks(axis: Axis, *, wide: bool) -> None:
     axis.set_major_locator(LogLocator(subs=(1,) if wide else (1, 2, 5)))
     axis.set_major_formatter(FuncFormatter(lambda n, _: f"{n:,.0f}"))
     axis.set_minor_formatter(NullFormatter())
+
+
+def head_grid(rows: Mapping[str, Sized], widest: float, aspect: float = 1) -> tuple[Figure, Any]:
+    """Lay out named rows with a panel for each head, at most `widest` inches wide."""
+    columns = min(max(map(len, rows.values())), _MOST_HEADS)
+    height = 0.15 + aspect * min(widest, 7.2 / columns)
+    figure = Figure((9, 0.4 + len(rows) * height), layout="compressed")
+    grid = figure.subplots(len(rows), columns, squeeze=False)
+    for line, (name, panels) in zip(grid, rows.items(), strict=True):
+        line[0].set_ylabel(name)
+        for axes in line[len(panels) :]:
+            axes.set_visible(False)
+    for h, axes in enumerate(grid[0]):
+        axes.set_title(f"head {h + 1}", loc="center", fontweight="normal", fontsize=9)
+    return figure, grid
+
+
+def heads_left_out(rows: Mapping[str, Sized]) -> str:
+    heads = max(map(len, rows.values()))
+    return f" Only the first {_MOST_HEADS} of {heads} heads are shown." * (heads > _MOST_HEADS)
 
 
 def write_page(template: str, out: Path, plots: Sequence[Plot], **content: Any) -> Path:

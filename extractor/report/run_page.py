@@ -1,6 +1,6 @@
 """The report on one run. It reads run.json, result.json and model.json, and never the victim."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,6 @@ from attacks.causes import WRONG_ASSUMPTIONS
 from attention_core.errors import InputError
 from attention_core.models.files import as_model, load_model
 from attention_core.models.heads import Model
-from attention_core.models.protocol import AnyModel
 from attention_core.numbers.decimals import Floats
 from attention_core.truth.closeness import WEIGHT_BAR
 from attention_core.truth.comparison import compare
@@ -19,7 +18,7 @@ from attention_core.truth.scoring import score
 from extractor.judge.query_bounds import query_bounds
 from extractor.report import run_plots
 from extractor.report.attention_maps import attention_plot
-from extractor.report.page import Plot, plot_style, write_page
+from extractor.report.page import plot_style, write_page
 from extractor.run.directory import RunDirectory
 from extractor.run.results import Result
 
@@ -41,22 +40,23 @@ def write_run_page(directory: Path, out: Path, truth_file: Path | None) -> Path:
     if truth and truth.dim != record.info.dim:
         raise InputError(f"{truth_file} has d = {truth.dim}, but the run has d = {record.info.dim}")
     comparison = compare(truth, copy) if truth and copy else None
-    contradicted = False
+    contradicted, recovered = False, result is not None and result.status == "recovered"
     units = _units(result, record.info.dim or 0) if result else None
-    if truth and copy and result and result.status == "recovered":
+    if truth and copy and result and recovered:
         found = score(truth, copy, result.precision or "float64", units)
         contradicted = not found.passes() and truth.heads is not None  # or else no weights compare
     diagnostics = result.diagnostics if result else {}
     wrong_assumptions = result is not None and result.cause_code in WRONG_ASSUMPTIONS
     subject = truth if comparison else None if wrong_assumptions or record.settings.rank else copy
     with plot_style():
+        order = comparison.order if comparison else None
         plots = [
-            _model_plot(copy, truth, comparison.order if comparison else None, units),
+            run_plots.weights_plot(copy, truth, order)
+            if isinstance(copy, Model | None) and isinstance(truth, Model | None)
+            else attention_plot(copy, truth, order, units),
             run_plots.poles_plot(diagnostics),
             run_plots.residuals_plot(diagnostics),
-            run_plots.verification_plot(
-                diagnostics, passed=bool(result and result.status == "recovered")
-            ),
+            run_plots.verification_plot(diagnostics, passed=recovered),
         ]
         return write_page(
             "run.html",
@@ -77,14 +77,6 @@ def write_run_page(directory: Path, out: Path, truth_file: Path | None) -> Path:
             of_network=bool(record.settings.architecture),
             threshold=WEIGHT_BAR,
         )
-
-
-def _model_plot(
-    copy: AnyModel | None, truth: AnyModel | None, order: Sequence[int] | None, units: Floats | None
-) -> Plot | None:
-    if isinstance(copy, Model | None) and isinstance(truth, Model | None):
-        return run_plots.weights_plot(copy, truth, order)
-    return attention_plot(copy, truth, order, units)
 
 
 def stages_of(rounds: Mapping[str, int]) -> list[Stage]:

@@ -16,9 +16,8 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from attention_core.models.heads import Model
 from attention_core.numbers.decimals import Floats, Numbers
 from attention_core.numbers.figures import short
-from extractor.report.page import BLUE, GREY, RED, Plot
+from extractor.report.page import BLUE, GREY, RED, Plot, head_grid, heads_left_out
 
-_MOST_HEADS = 12
 _POWER_OF_TEN = FuncFormatter(lambda power, _: f"1e{power:.0f}" if power else "1")
 
 
@@ -42,26 +41,15 @@ def weights_plot(
         shown["difference"], gap = _difference(rows["true"], rows["recovered"][list(order)])
         scales["difference"] = (1.0, short(gap))
         caption += f" Heads are matched. The difference has its own scale, up to {short(gap)}."
-    heads = max(map(len, shown.values()))
-    if heads > _MOST_HEADS:
-        caption += f" Only the first {_MOST_HEADS} of {heads} heads are shown."
-    columns = min(heads, _MOST_HEADS)
-    side = min(1.5, 7.2 / columns)
-    figure = Figure((9, 0.4 + len(shown) * (0.15 + 1.25 * side)), layout="compressed")
-    grid = figure.subplots(len(shown), columns, squeeze=False)
+    figure, grid = head_grid(shown, widest=1.5, aspect=1.25)
     for line, (name, panels) in zip(grid, shown.items(), strict=True):
         limit, label = scales[name]
         colours = ScalarMappable(Normalize(-limit, limit), "RdBu_r")
-        for h, axes in enumerate(line):
-            axes.set_visible(h < len(panels))
-            if h < len(panels):
-                _heat_map(axes, panels[h], colours, labelled=h == 0)
-        line[0].set_ylabel(name)
+        for axes, panel in zip(line, panels, strict=False):
+            _heat_map(axes, panel, colours, labelled=axes is line[0])
         bar = figure.colorbar(colours, ax=list(line), aspect=12, pad=0.03)
         bar.set_ticks([-limit, 0, limit], labels=[f"-{label}", "0", label], fontsize=8)
-    for h, axes in enumerate(grid[0]):
-        axes.set_title(f"head {h + 1}", loc="center", fontweight="normal", fontsize=9)
-    return Plot("weights", "The weights", caption, figure)
+    return Plot("weights", "The weights", caption + heads_left_out(shown), figure)
 
 
 def _panels(model: Model, with_v: bool, with_b: bool) -> Numbers:
@@ -148,13 +136,8 @@ def verification_plot(diagnostics: Mapping[str, Any], *, passed: bool = True) ->
     lengths, misses, allowed = (_logs(record.get(key)) for key in ("lengths", "misses", "allowed"))
     if not (len(lengths) == len(misses) == len(allowed) and np.isfinite([misses, allowed]).any()):
         return None
-    order = np.argsort(lengths, kind="stable")
-    lengths, misses, allowed, x = (
-        lengths[order],
-        misses[order],
-        allowed[order],
-        np.arange(len(order)),
-    )
+    order, x = np.argsort(lengths, kind="stable"), np.arange(len(lengths))
+    lengths, misses, allowed = np.array([lengths, misses, allowed])[:, order]
     figure = Figure((9, 3))
     axes = figure.subplots()
     outside = misses > allowed

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from attention_core.errors import InputError
+from attention_core.errors import InputError, errors_in
 from victim_server.classroom.ledger import Member
 from victim_server.classroom.roster import student_id
 
@@ -49,10 +49,8 @@ class Inbox:
         if source.is_dir():
             self.items = list(self._walk(source))
         elif source.is_file() and zipfile.is_zipfile(source):
-            try:
+            with errors_in(source):
                 self.items = list(self._unzip(source, PurePosixPath(), 1))
-            except InputError as error:
-                raise InputError(f"{source}: {error}") from None
         else:
             raise InputError(f"{source} is not a folder of submissions, nor a zip of them")
 
@@ -85,11 +83,8 @@ class Inbox:
             yield Item(name, path, _TOO_LARGE if path.stat().st_size > MAX_FILE_BYTES else None)
 
     def _unzip(self, path: Path, under: PurePosixPath, depth: int) -> Iterator[Item]:
-        most_bytes, most = (
-            (_MAX_INNER_BYTES, _MAX_INNER_ENTRIES)
-            if under.parts
-            else (_MAX_UNPACKED_BYTES, _MAX_ENTRIES)
-        )
+        most_bytes = _MAX_INNER_BYTES if under.parts else _MAX_UNPACKED_BYTES
+        most = _MAX_INNER_ENTRIES if under.parts else _MAX_ENTRIES
         try:
             archive = zipfile.ZipFile(path)
         except _DAMAGE as error:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from attention_core.errors import InputError, Refusal
 from attention_core.models.files import load_model, model_from_json
 from attention_core.models.heads import Model
+from attention_core.models.protocol import AnyModel
 from attention_core.numbers.figures import short
 from attention_core.truth.scoring import score
 from extractor.lab.grading.inbox import Item
@@ -39,9 +40,7 @@ def mark_files(level: Level, truth: Model, items: Sequence[Item], tolerance: flo
         return ambiguous(items) if items else Mark("missing")
     name, path = str(items[0].name), items[0].path
     try:
-        return _judged(
-            level, truth, comparable(load_model(items[0].readable()), truth), tolerance, name
-        )
+        return _judged(level, truth, load_model(items[0].readable()), tolerance, name)
     except Exception as error:  # whatever one file does, the others still get their marks
         cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
         return Mark("unreadable", file=name, note=cause.replace(str(path), name) if path else cause)
@@ -56,13 +55,13 @@ def mark_hand_ins(
     number = max(range(len(given)), key=lambda n: (given[n].passed, n))
     name = f"hand-in {number + 1}"
     try:
-        copy = comparable(model_from_json(given[number].model), truth)
-        return _judged(level, truth, copy, tolerance, name)
+        return _judged(level, truth, model_from_json(given[number].model), tolerance, name)
     except (InputError, Refusal, ArithmeticError) as error:
         return Mark("fail", file=name, note=str(error))
 
 
-def _judged(level: Level, truth: Model, copy: Model, tolerance: float, file: str) -> Mark:
+def _judged(level: Level, truth: Model, given: AnyModel, tolerance: float, file: str) -> Mark:
+    copy = comparable(given, truth)
     if copy.dim != truth.dim:
         return Mark("fail", file=file, note=f"its dimension is {copy.dim}, not {truth.dim}")
     found = score(truth, copy, level.precision)

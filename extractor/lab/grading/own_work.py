@@ -14,7 +14,7 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 
@@ -22,6 +22,7 @@ import psutil
 
 from attention_core.errors import InputError
 from attention_core.io.files import read_text
+from attention_core.io.processes import ONE_THREAD
 from extractor.lab.grading.inbox import MAX_FILE_BYTES, Item
 from extractor.lab.grading.marks import Mark, ambiguous, mark_files
 from victim_server.app import create_app
@@ -30,7 +31,6 @@ from victim_server.serving import serve_in_thread
 from victim_server.victim import Victim
 
 _KEPT_VARIABLES = ("PATH", "SYSTEMROOT", "LANG", "PYTHONPATH")  # others may hold keys
-_ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"), "1")
 _DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef)
 _POLL_SECONDS = 0.05
 _LONGEST_NOTE = 300
@@ -72,9 +72,7 @@ def mark_code(
     status = "pass" if 2 * passes > len(marks) else "fail"
     shown = next(mark for mark in marks if (mark.status == "pass") == (status == "pass"))
     note = f"{passes} of {len(marks)} fresh models" + (f"; {shown.note}" if shown.note else "")
-    return Mark(status, shown.error, shown.relative_error, shown.output_error, name, note), max(
-        spent
-    )
+    return replace(shown, status=status, file=name, note=note), max(spent)
 
 
 def _source(item: Item) -> str:
@@ -114,23 +112,19 @@ def _trial(
         folder = Path(place)
         for name, text in files.items():
             (folder / name).write_text(text, "utf-8")
-        fault = _run(
-            folder,
-            {"url": url, "told": level.attacker_is_told, "megabytes": limits.megabytes},
-            limits,
-        )
+        fault = _run(folder, url, level, limits)
         spent, copy = level.quota - (victim.describe().quota_remaining or 0), folder / "copy.json"
         if fault or not _is_plain_file(copy):
             return Mark("fail", note=fault or _last_words(folder / "fault.txt")), spent
-        return mark_files(
-            level, truth, [Item(PurePosixPath("the copy.json"), copy)], tolerance
-        ), spent
+        handed_in = Item(PurePosixPath("the copy.json"), copy)
+        return mark_files(level, truth, [handed_in], tolerance), spent
 
 
-def _run(folder: Path, task: dict[str, object], limits: Limits) -> str | None:
+def _run(folder: Path, url: str, level: Level, limits: Limits) -> str | None:
     """The limit that it broke, if any."""
     environment = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
-    environment |= _ONE_THREAD | dict.fromkeys(("HOME", "TMPDIR"), str(folder))
+    environment |= ONE_THREAD | dict.fromkeys(("HOME", "TMPDIR"), str(folder))
+    task = {"url": url, "told": level.attacker_is_told, "megabytes": limits.megabytes}
     process = psutil.Popen(
         [sys.executable, "-P", "-m", "extractor.lab.grading.student_process", json.dumps(task)],
         cwd=folder,

@@ -2,7 +2,6 @@
 
 import math
 import re
-import sys
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
@@ -13,7 +12,7 @@ from tempfile import TemporaryDirectory
 from joblib import Parallel, delayed
 
 from attention_core.errors import InputError
-from attention_core.io.console import printable
+from attention_core.io.console import note, printable
 from attention_core.io.files import read_text
 from attention_core.io.tables import write_csv
 from attention_core.models.files import load_model
@@ -75,9 +74,8 @@ def grade(
             _say(f"{label:{width}}  {mark.status:10}  {detail}".rstrip())
     write_csv(output, (*_COLUMNS, *["level"] * has_levels), rows)
     for item in files.get(None, []):
-        _say(
-            f"warning: {item.name} matches no student's id or name and was not graded", warning=True
-        )
+        name = str(item.name).replace("\n", " ")
+        note(f"warning: {name} matches no student's id or name and was not graded")
     _say(f"Wrote {output}: " + ", ".join(f"{n} {status}" for status, n in counts.most_common()))
 
 
@@ -102,12 +100,8 @@ def _for_level(items: Sequence[Item], level: Level, levels: Sequence[Level]) -> 
         named = [level for level in levels if f"-{level.name}-" in words and level.name]
         return max(named, key=lambda level: len(level.name), default=levels[0])
 
-    has_several = len(levels) > 1
-    return [
-        i
-        for i in items
-        if owner(i) == level and not (has_several and i.suffix in (".py", ".ipynb"))
-    ]
+    code = (".py", ".ipynb") if len(levels) > 1 else ()
+    return [item for item in items if owner(item) == level and item.suffix not in code]
 
 
 def _check_output(output: Path) -> None:
@@ -120,5 +114,5 @@ def _check_output(output: Path) -> None:
             raise InputError(f"{output} exists and does not hold grades: choose another -o")
 
 
-def _say(line: str, warning: bool = False) -> None:
-    print(printable(line.replace("\n", " ")), file=sys.stderr if warning else sys.stdout)
+def _say(line: str) -> None:
+    print(printable(line.replace("\n", " ")))

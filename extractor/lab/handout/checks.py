@@ -174,10 +174,8 @@ def _predict(function: Function) -> None:
 
 def _fit(function: Function) -> None:
     for seed in _SEEDS:
-        victim, X = (
-            practice(3, 2, "float32", seed=seed),
-            np.random.default_rng(seed).normal(size=(200, 3, 3)),
-        )
+        victim = practice(3, 2, "float32", seed=seed)
+        X = np.random.default_rng(seed).normal(size=(200, 3, 3))
         y = victim.ask(X)
         W, v = _pair(function(X, y, 2), "W and v")
         W, v = _array("W", W, (2, 3, 3)), _array("v", v, (2, 3))

@@ -47,10 +47,7 @@ class _OwnMachine:
         return HandIn(verdicts[-1], self._standing(level)["tries_left"])
 
     def _standing(self, level: Level) -> dict[str, Any]:
-        verdicts, stated = self._verdicts[level.name], self.endpoint(level.name).describe()
-        rules = {"name": level.name, "goal": level.goal, **level.attacker_is_told}
-        left = max(0, level.tries - len(verdicts))
-        return rules | stated.to_json() | {"solved": any(verdicts), "tries_left": left}
+        return level.standing(self.endpoint(level.name).describe(), self._verdicts[level.name])
 
 
 class _Server:

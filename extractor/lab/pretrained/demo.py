@@ -9,9 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from rich import box
 from rich.console import Console
-from rich.table import Column, Table
+from rich.table import Column
 from rich.text import Text
 
 from attention_core.io.console import printable
@@ -21,7 +20,7 @@ from attention_core.numbers.decimals import rms
 from attention_core.truth.comparison import compare
 from attention_core.truth.outputs import as_share, spread_of
 from extractor.api import attack
-from extractor.lab.demo import new_folder, say
+from extractor.lab.demo import new_folder, print_table, say
 from extractor.lab.pretrained.encoder import MINILM, Encoder
 from extractor.lab.pretrained.page import Hit, Showing, write_pretrained_page
 from extractor.lab.pretrained.passages import PASSAGES, SENTENCE
@@ -124,18 +123,15 @@ def _has_input() -> bool:
 
 
 def _show(showing: Showing) -> None:
-    head, console = showing.telling_heads[0], Console(highlight=False)
+    head, maps = showing.telling_heads[0], []
     say(f'\n"{showing.sentence}"', "bold")
-    maps = Table(f"head {head + 1}", "true", "stolen", box=box.SIMPLE_HEAD, show_edge=False)
-    width = 2 if 4 * len(showing.pieces) + 25 <= console.width else 1
+    width = 2 if 4 * len(showing.pieces) + 25 <= Console().width else 1
     for piece, *rows in zip(showing.pieces, showing.true[head], showing.stolen[head], strict=True):
         levels = (np.rint(np.sqrt(row) * (len(_SHADES) - 1)).astype(int) for row in rows)
         shaded = (Text("".join(_SHADES[n] * width for n in row), "blue") for row in levels)
-        maps.add_row(Text(printable(piece)), *shaded)
-    console.print("", maps)
+        maps.append([Text(printable(piece)), *shaded])
+    print_table([f"head {head + 1}", "true", "stolen"], maps)
     columns = (Column(name, ratio=1) for name in ("the real model finds", "with the stolen block"))
-    hits = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)
-    for pair in zip(showing.true_hits, showing.stolen_hits, strict=True):
-        hits.add_row(*(f"{hit.likeness:.4f} {hit.passage}" for hit in pair))
-    console.print("", hits, "")
-    say(showing.summary, "bold")
+    pairs = zip(showing.true_hits, showing.stolen_hits, strict=True)
+    print_table(columns, ([f"{hit.likeness:.4f} {hit.passage}" for hit in pair] for pair in pairs))
+    say(f"\n{showing.summary}", "bold")

@@ -6,7 +6,7 @@ is written, so a kill costs at most the trials in flight. Of two lines for a tri
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -19,15 +19,8 @@ from extractor.lab.sweep.journal import Journal
 from extractor.lab.sweep.records import Cell, Grid, HonestCost, Shape, Trial
 
 FORMAT = 1
-_NOT_OURS = (
-    "run.json",
-    "trials.jsonl",
-    "trials.csv",
-    "cells.csv",
-    "defences.csv",
-    "curves.csv",
-    "results.json",
-)
+_TABLES = ("trials", "cells", "defences", "curves")
+_NOT_OURS = ("run.json", "trials.jsonl", *(f"{name}.csv" for name in _TABLES), "results.json")
 _LINE: TypeAdapter[Trial | HonestCost] = TypeAdapter(Trial | HonestCost)
 
 
@@ -63,27 +56,25 @@ class SweepDirectory:
     def held(self, grid: Grid) -> Iterator[Sweep]:
         """Lock the directory and start, resume or extend `grid` in it."""
         with locked(self.path, "a sweep"):
-            yield self._adopt(grid)
-
-    def append(self, record: Trial | HonestCost) -> None:
-        self._log.append(record)
-
-    def _adopt(self, grid: Grid) -> Sweep:
-        sweep = Sweep(grid)
-        if self._grid_file.exists():
-            sweep = self.read()
-            change = _conflict(sweep.grid, grid)
-            if change and (sweep.trials or sweep.costs):
+            sweep = Sweep(grid)
+            if self._grid_file.exists():
+                sweep = self.read()
+                if (change := _conflict(sweep.grid, grid)) and (sweep.trials or sweep.costs):
+                    raise InputError(
+                        f"{self.path} holds another sweep: {change}. A stored sweep can only gain "
+                        "models or cells; give another --out for this one"
+                    )
+                self._log.drop_unfinished_line()
+            elif found := [name for name in _NOT_OURS if (self.path / name).exists()]:
                 raise InputError(
-                    f"{self.path} holds another sweep: {change}. A stored sweep can only gain "
-                    "models or cells; give another --out for this one"
+                    f"{self.path} has {found[0]} but no sweep.json: give another --out"
                 )
-            sweep.grid = grid
-            self._log.drop_unfinished_line()
-        elif found := [name for name in _NOT_OURS if (self.path / name).exists()]:
-            raise InputError(f"{self.path} has {found[0]} but no sweep.json: give another --out")
-        write_record(self._grid_file, asdict(grid), FORMAT)
-        return sweep
+            write_record(self._grid_file, asdict(grid), FORMAT)
+            yield replace(sweep, grid=grid)
+
+    def keep(self, record: Trial | HonestCost, sweep: Sweep) -> None:
+        self._log.append(record)
+        sweep.add(record)
 
 
 def _conflict(stored: Grid, asked: Grid) -> str | None:

@@ -12,7 +12,7 @@ from attention_core.io.tables import write_csv
 from extractor.lab.sweep import wording
 from extractor.lab.sweep.directory import FORMAT, Sweep
 from extractor.lab.sweep.findings import Finding, Tally, find, tally_cells
-from extractor.lab.sweep.records import Shape, Trial
+from extractor.lab.sweep.records import Cell, Shape, Trial
 
 Row = dict[str, Any]
 
@@ -27,7 +27,7 @@ def write_exports(sweep: Sweep, directory: Path) -> None:
         "trials": [_trial_row(trial) for tally in tallies for trial in tally.trials],
     }
     tables["curves"] = [
-        _place(trial) | {"index": trial.index, "queries": queries, "fidelity_error": error}
+        _place(trial.cell) | {"index": trial.index, "queries": queries, "fidelity_error": error}
         for tally in tallies
         for trial in tally.trials
         for queries, error in trial.curve
@@ -67,9 +67,7 @@ def _finding_row(finding: Finding) -> Row:
 
 def _cell_row(tally: Tally) -> Row:
     return {
-        **_subject(tally.cell.shape, tally.cell.defence),
-        "method": tally.cell.method,
-        "budget": tally.cell.budget,
+        **_place(tally.cell),
         **_statistics(tally if tally.judged else None),
         "claimed": tally.claims,
         "false_claims": tally.false_claims,
@@ -105,9 +103,8 @@ def _function(copier: Tally | None, extractor: Tally | None) -> Row:
 
 def _trial_row(trial: Trial) -> Row:
     measured = {name: value for name, value in vars(trial).items() if name not in ("cell", "curve")}
-    return _place(trial) | measured
+    return _place(trial.cell) | measured
 
 
-def _place(trial: Trial) -> Row:
-    cell = trial.cell
+def _place(cell: Cell) -> Row:
     return {**_subject(cell.shape, cell.defence), "method": cell.method, "budget": cell.budget}

@@ -5,17 +5,20 @@ weak methods all prove nothing.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import median, median_low
-from typing import Literal
+from typing import Literal, TypeVar
 
 from attacks.methods import adapts
 from attention_core.data.defence_settings import DefenceSettings
 from extractor.judge.fidelity import wilson_interval
 from extractor.lab.sweep.directory import Sweep
 from extractor.lab.sweep.records import Cell, Entry, HonestCost, Shape, Trial
+
+T = TypeVar("T")
+Key = TypeVar("Key")
 
 RELIABLE = 0.9
 _GAVE_UP = 0.9  # of its budget: an attack that spent less stopped by itself
@@ -73,6 +76,10 @@ class Tally:
         return sum(trial.stolen for trial in self.judged)
 
     @property
+    def copy_rate(self) -> float:
+        return self.copies / len(self.judged)
+
+    @property
     def queries(self) -> int | None:
         """This is the attack's median spending, in its successes or, without any, in all trials."""
         return _median(trial.spent for trial in self._counted)
@@ -126,10 +133,6 @@ class Tally:
         return _median_or_infinite(t.error for t in self.judged)
 
     @property
-    def output_error(self) -> float:
-        return _median_or_infinite(t.output_error for t in self.judged)
-
-    @property
     def method(self) -> str:
         """The method's name, with what `auto` chose."""
         used = sorted({t.method_used for t in self.judged if t.method_used} - {self.cell.method})
@@ -173,9 +176,8 @@ class Finding:
     @cached_property
     def extractor(self) -> Tally | None:
         """The cheapest attack that reliably got the weights; else the most successful."""
-        worked = [tally for tally in self.tallies if tally.successes]
         return min(
-            worked,
+            (tally for tally in self.tallies if tally.successes),
             key=lambda t: (-min(t.rate, RELIABLE), t.queries_to_weights, -t.rate),
             default=None,
         )
@@ -183,14 +185,9 @@ class Finding:
     @cached_property
     def copier(self) -> Tally | None:
         """This is the cheapest attack that reliably got the function; else the most successful."""
-        worked = [tally for tally in self.tallies if tally.copies]
         return min(
-            worked,
-            key=lambda t: (
-                -min(t.copies / len(t.judged), RELIABLE),
-                t.queries_to_copy,
-                -t.cell.budget,
-            ),
+            (tally for tally in self.tallies if tally.copies),
+            key=lambda t: (-min(t.copy_rate, RELIABLE), t.queries_to_copy, -t.cell.budget),
             default=None,
         )
 
@@ -237,15 +234,19 @@ def tally_cells(sweep: Sweep) -> list[Tally]:
 
 def find(sweep: Sweep) -> list[Finding]:
     """Make one finding per shape and defence, in the grid's order within each shape."""
-    groups: dict[Shape, dict[DefenceSettings, list[Tally]]] = {}
-    for tally in tally_cells(sweep):
-        if not tally.entry.study:
-            groups.setdefault(tally.cell.shape, {}).setdefault(tally.cell.defence, []).append(tally)
+    judging = (tally for tally in tally_cells(sweep) if not tally.entry.study)
     return [
         Finding(shape, defence, tuple(tallies), sweep.costs.get((shape, defence)))
-        for shape, defences in groups.items()
-        for defence, tallies in defences.items()
+        for shape, of_shape in grouped(judging, lambda t: t.cell.shape)
+        for defence, tallies in grouped(of_shape, lambda t: t.cell.defence)
     ]
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Key]) -> list[tuple[Key, list[T]]]:
+    groups: dict[Key, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.items())
 
 
 def _median_or_infinite(figures: Iterable[float | None]) -> float:

@@ -1,20 +1,19 @@
 """The report on a sweep."""
 
-from itertools import groupby
 from pathlib import Path
 
 from attention_core.truth.closeness import WEIGHT_BAR, fidelity_bar
 from extractor.lab.sweep import plots, wording
 from extractor.lab.sweep.curve_plots import curve_plot
 from extractor.lab.sweep.directory import SweepDirectory
-from extractor.lab.sweep.findings import RELIABLE, find, tally_cells
+from extractor.lab.sweep.findings import RELIABLE, find, grouped, tally_cells
 from extractor.report.page import plot_style, write_page
 
 
 def write_sweep_page(directory: Path, out: Path) -> Path:
     sweep = SweepDirectory(directory).read()
     findings, tallies = find(sweep), tally_cells(sweep)
-    by_shape = [(shape, list(group)) for shape, group in groupby(findings, lambda f: f.shape)]
+    by_shape = grouped(findings, lambda finding: finding.shape)
     with plot_style():
         curves = (
             curve_plot(group, plots.numbered("curves", number), sweep.grid.fidelity)

@@ -1,9 +1,9 @@
 """The plots of a sweep. They name defences by their settings, never by a user's own text."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import cycle
-from typing import Any, TypeVar
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -13,10 +13,8 @@ from matplotlib.ticker import MaxNLocator, NullFormatter
 from attacks.methods import AUTO, METHODS
 from attention_core.numbers.precision import Precision
 from attention_core.truth.closeness import WEIGHT_BAR
-from extractor.lab.sweep.findings import RELIABLE, Finding, Tally
+from extractor.lab.sweep.findings import RELIABLE, Finding, Tally, grouped
 from extractor.report.page import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY, Plot, count_ticks
-
-T = TypeVar("T")
 
 _LINES = ((SKY, "^"), (BLUE, "s"), (PURPLE, "v"), (RED, "o"), (GREY, "X"), (GREEN, "P"))
 _METHOD_STYLES = {AUTO: (ORANGE, "D"), **dict(zip(METHODS, cycle(_LINES)))}
@@ -34,12 +32,11 @@ _LEAST_LOSS = 1e-9
 def precision_plots(findings: Sequence[Finding]) -> Iterator[Plot]:
     """Draw one plot per family of defences that differ only in precision."""
     ran = [finding for finding in findings if finding.methods]
-    families = _grouped(ran, lambda f: (f.shape, f.defence.besides_precision()))
-    several = [family for family in families if len(family) > 1] or families[:1]
-    several.sort(key=lambda family: bool(family[0].defence.besides_precision()))
-    for number, family in enumerate(several[:MOST_PLOTS]):
-        rest = family[0].defence.besides_precision()
-        subject = f"{family[0].shape}; {rest or 'no other defence'}"
+    families = grouped(ran, lambda f: (f.shape, f.defence.besides_precision()))
+    several = [(key, family) for key, family in families if len(family) > 1] or families[:1]
+    several.sort(key=lambda group: bool(group[1][0].defence.besides_precision()))
+    for number, ((shape, rest), family) in enumerate(several[:MOST_PLOTS]):
+        subject = f"{shape}; {rest or 'no other defence'}"
         yield Plot(
             numbered("precision", number),
             "Success and error against precision" + (f", with {rest}" if rest else ""),
@@ -128,7 +125,7 @@ def _tick(precision: str) -> str:
 
 def tradeoff_plots(findings: Sequence[Finding]) -> Iterator[Plot]:
     shown = [f for f in findings if f.attack and f.cost and f.cost.error is not None]
-    for number, group in enumerate(_grouped(shown, lambda f: f.shape)[:MOST_PLOTS]):
+    for number, (_, group) in enumerate(grouped(shown, lambda f: f.shape)[:MOST_PLOTS]):
         yield Plot(
             numbered("tradeoff", number),
             "The attacker's cost against the honest user's loss",
@@ -188,8 +185,8 @@ def digits_plots(tallies: Sequence[Tally]) -> Iterator[Plot]:
         and not tally.cell.defence.precision.startswith("decimals")
         and all(trial.status != "incomplete" for trial in tally.judged)
     ]
-    groups = _grouped(usable, lambda t: (t.cell.shape.dim, t.cell.shape.rank, t.cell.shape.ffn))
-    varied = [group for group in groups if len({t.cell.shape.heads for t in group}) > 1]
+    groups = grouped(usable, lambda t: (t.cell.shape.dim, t.cell.shape.rank, t.cell.shape.ffn))
+    varied = [group for _, group in groups if len({t.cell.shape.heads for t in group}) > 1]
     for number, group in enumerate(varied[:MOST_PLOTS]):
         yield Plot(
             numbered("digits", number),
@@ -235,13 +232,6 @@ def _digits_figure(tallies: list[Tally]) -> Figure:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     figure.colorbar(squares, label="weights recovered", format="%.0f%%")
     return figure
-
-
-def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    groups: dict[Hashable, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return list(groups.values())
 
 
 def numbered(name: str, number: int) -> str:

@@ -3,7 +3,6 @@
 import shlex
 import sys
 from collections.abc import Sequence
-from itertools import groupby
 from pathlib import Path
 
 from rich import box
@@ -16,7 +15,7 @@ from attention_core.io.files import read_text
 from extractor.errors import Stopped
 from extractor.lab.sweep import wording
 from extractor.lab.sweep.directory import Sweep
-from extractor.lab.sweep.findings import Finding, find, tally_cells
+from extractor.lab.sweep.findings import Finding, find, grouped, tally_cells
 from extractor.lab.sweep.records import Grid
 from extractor.lab.sweep.running import run_sweep
 from extractor.lab.sweep.trials import Supplied
@@ -50,8 +49,7 @@ def _print_findings(sweep: Sweep) -> None:
     # In a pipe nothing is wrapped, so that each defence stays on one line.
     console = Console(width=None if sys.stdout.isatty() else 10_000, soft_wrap=False)
     findings = find(sweep)
-    for shape, group in groupby(findings, lambda finding: finding.shape):
-        of_shape = list(group)
+    for shape, of_shape in grouped(findings, lambda finding: finding.shape):
         console.print(_text(f"\n{sweep.grid.model_name or 'Random models'}: {shape}", "bold"))
         console.print(_table(of_shape))
         for paragraph in wording.answer(of_shape):

@@ -25,8 +25,7 @@ def run_sweep(grid: Grid, own: Supplied, out: Path, workers: Workers, progress: 
         try:
             with closing(workers.run([*_missing_costs(sweep), *trials], own)) as records:
                 for record in records:
-                    directory.append(record)
-                    sweep.add(record)
+                    directory.keep(record, sweep)
                     done += isinstance(record, Trial)
                     progress.update("trials", done, total)
         finally:

@@ -14,7 +14,7 @@ import numpy as np
 
 from attention_core.data.defence_settings import DEFENCE_NAMES, DefenceSettings
 from attention_core.data.queries import Queries
-from attention_core.errors import InputError
+from attention_core.errors import InputError, errors_in
 from attention_core.io.console import flag
 from attention_core.models.files import as_model
 from attention_core.models.heads import Model
@@ -74,10 +74,8 @@ def read_grid(path: Path | None, flags: Mapping[str, Any]) -> tuple[Grid, Suppli
         checked_table(table, (*_DEFAULT_STUDY, "models"), _within(path, "[paper_digits]"))
         for table in top.pop("paper_digits", [])
     ]
-    try:
+    with errors_in(path):
         return _grid(top, tables, studies, given)
-    except InputError as error:
-        raise InputError(f"{path}: {error}" if path else str(error)) from None
 
 
 def describe_model(model: AnyModel, rank: int | None = None) -> tuple[Shape, str]:
@@ -121,10 +119,10 @@ def _grid(
     elif not tables and shared.keys() & DEFENCE_NAMES:
         tables = [{}]
 
-    grid, shape = Grid(_single(shared, "seed", 0), (), _single(shared, "title")), None
+    seed, title = _single(shared, "seed", 0), _single(shared, "title")
+    name = shape = digest = None
     if file and model:
-        shape, digest = describe_model(model, _single(shared, "rank"))
-        grid = replace(grid, model_name=file.name, model_digest=digest)
+        name, (shape, digest) = file.name, describe_model(model, _single(shared, "rank"))
         if studies:
             raise InputError("[paper_digits] needs random models: drop it or the model file")
 
@@ -138,15 +136,14 @@ def _grid(
         total += entry.models
         if total > MAX_TRIALS:
             raise InputError(f"the grid has more than {MAX_TRIALS:,} trials")
-    inputs, fidelity = None, _single(shared, "fidelity")
+    inputs, inputs_digest, fidelity = None, None, _single(shared, "fidelity")
     if "inputs" in shared:
         inputs = own_inputs(_single(shared, "inputs"))
         for dim in {cell.shape.dim for cell in entries}:
             check_dimension(inputs, dim)
-        grid = replace(grid, inputs=fingerprint(inputs))
-    return replace(grid, entries=tuple(entries.values()), fidelity=fidelity), Supplied(
-        model, inputs, fidelity
-    )
+        inputs_digest = fingerprint(inputs)
+    grid = Grid(seed, tuple(entries.values()), title, name, digest, inputs_digest, fidelity)
+    return grid, Supplied(model, inputs, fidelity)
 
 
 def _default_defences(model: AnyModel | None) -> Sequence[Mapping[str, Any]]:

@@ -9,11 +9,11 @@ from typing import Any
 
 from attacks.methods import check_name
 from attention_core.data.endpoint_info import EndpointInfo
-from attention_core.errors import InputError, excerpt
+from attention_core.errors import InputError, errors_in, excerpt
 from attention_core.io.console import fraction
 from attention_core.io.toml_files import read_toml
 from attention_core.numbers.decimals import check_number
-from attention_core.numbers.precision import Precision
+from attention_core.numbers.precision import Precision, input_format
 from extractor.run.settings import check_fidelity
 
 _ALIASES = {
@@ -47,14 +47,12 @@ def checked_table(
     checked: dict[str, list[Any]] = {}
     for written, value in table.items():
         key = _spelled(written)
-        try:
+        with errors_in(place(written)):
             if key not in allowed:
                 raise InputError(_unknown(key, allowed))
             if key in checked:
                 raise InputError("it is given twice")
             checked[key] = _values(key, value)
-        except InputError as error:
-            raise InputError(f"{place(written)}: {error}") from None
     return checked
 
 
@@ -149,12 +147,6 @@ def _precision(item: Any) -> str:
     return str(Precision.parse(item))
 
 
-def _input_precision(item: Any) -> str:
-    if Precision.parse(item).kind == "label":
-        raise InputError("inputs cannot be rounded to labels: use digits, decimals or a float")
-    return _precision(item)
-
-
 def _fidelity(item: Any) -> float:
     check_fidelity(bar := fraction(str(item)))
     return bar
@@ -190,7 +182,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "heads": _whole(1, 128),
     "digits": _whole(1, 2000),
     "precision": _precision,
-    "input_precision": _input_precision,
+    "input_precision": lambda item: str(input_format(item)),
     "compute": lambda item: _one_of("float32", "float64")(_precision(item)),
     "noise_mode": _one_of("fresh", "fixed"),
     "bias": lambda item: _one_of("true", "false", "yes", "no")(item) in ("true", "yes"),

@@ -123,14 +123,12 @@ def _theft(finding: Finding, copier: Tally) -> str:
             f"with a median of {queries:,} queries{delay(finding, queries)}."
         )
 
-    copied, weights = how(copier, copier.copies, copier.queries_to_copy), finding.extractor
+    of_function = copier.copies, copier.queries_to_copy
+    copied, weights = how(copier, *of_function), finding.extractor
     if weights:
-        text = f"Extracted {how(weights, weights.successes, weights.queries_to_weights)}"
-        sooner = (copier.queries_to_copy, copier.copies) != (
-            weights.queries_to_weights,
-            weights.successes,
-        )
-        return text + f" The function alone was copied {copied}" * sooner
+        of_weights = weights.successes, weights.queries_to_weights
+        text = f"Extracted {how(weights, *of_weights)}"
+        return text + f" The function alone was copied {copied}" * (of_function != of_weights)
     text = f"The function was copied {copied} {_against_the_service(copier)}"
     if finding.weights_limit is not None:
         text += f" The weights were not recovered within {finding.weights_limit:,} queries."
@@ -158,9 +156,7 @@ def answer(findings: Sequence[Finding]) -> list[str]:
             f"defences: its weights through {len(fell)}, and a working copy of its function "
             f"through {len(copied)} more."
         )
-    if partly := sum(
-        f.copier.copies < RELIABLE * len(f.copier.judged) for f in findings if f.copier
-    ):
+    if partly := sum(f.copier.copy_rate < RELIABLE for f in findings if f.copier):
         opening += f" For {partly} of those, only some trials succeeded."
     if unknown:
         opening += f" For {unknown}, the sweep is inconclusive."

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from itertools import islice
 from typing import Any, Self, TypeVar
 from urllib.parse import urlsplit
@@ -32,17 +32,17 @@ class Workers:
             raise InputError("--workers counts local processes: drop it or --scheduler")
         self._count = count or cpu_count()
         self._scheduler = None if scheduler is None else _checked(scheduler, allow_remote)
-        self._pools: ExitStack | None = None
+        self._in_block = False
         self._pool: Any = None
 
     def __enter__(self) -> Self:
-        self._pools = ExitStack()
+        self._in_block = True
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._pools:
-            self._pools.close()
-        self._pools = self._pool = None
+        pool, self._pool, self._in_block = self._pool, None, False
+        if pool:
+            pool.shutdown(kill_workers=True)
 
     def run(self, jobs: Sequence[Job[T]], own: Supplied) -> Generator[T, None, None]:
         """Yield results as they finish. Closing this ends the work; a fault raises `Stopped`."""
@@ -51,15 +51,9 @@ class Workers:
         elif min(self._count, len(jobs)) <= 1 and not self._pool:
             yield from (job(own) for job in jobs)
         else:
-            with nullcontext() if self._pools else self:
-                yield from _in_processes(jobs, own, self._started(len(jobs)), self._count)
-
-    def _started(self, jobs: int) -> Any:
-        assert self._pools is not None
-        if self._pool is None:
-            self._pool = started_pool(min(self._count, jobs))
-            self._pools.callback(self._pool.shutdown, kill_workers=True)
-        return self._pool
+            with nullcontext() if self._in_block else self:
+                self._pool = self._pool or started_pool(min(self._count, len(jobs)))
+                yield from _in_processes(jobs, own, self._pool, self._count)
 
 
 def _in_processes(
