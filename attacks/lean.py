@@ -8,7 +8,7 @@ Stored runs depend on the order of the queries: [q_1], then m = 1..2H for each p
 column, then m = 1..H for the rest of `_pairs`.
 """
 
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,8 +25,8 @@ from attacks.algebra.reconstruction import (
     one_token_outputs,
     weights_from,
 )
-from attacks.causes import CauseCode
-from attacks.conversation import AttackFailure, Conversation, Recovery, Reply, Round, Target
+from attacks.conversation import Conversation, Recovery, Reply, Round, Target
+from attacks.limits import beyond_limits
 from attention_core.data.queries import Queries
 from attention_core.numbers.arithmetic import to_balls, working_bits
 from attention_core.numbers.decimals import Numbers
@@ -58,29 +58,14 @@ def _plan(target: Target) -> Round:
     tokens = Numbers.from_scaled(np.vstack([Q, U[u] + Q[q]]), bases.exponent - places)
     rounding = target.input_precision
     if rounding and not (rounding.round_numbers(tokens) - tokens).is_zero():
-        raise AttackFailure(
-            "plan",
-            f"inputs rounded to {rounding} lose this method's tiny steps",
-            "--method auto",
-            CauseCode.ENDPOINT_LIMITS,
-        )
+        cause = f"inputs rounded to {rounding} lose this method's tiny steps"
+        raise beyond_limits(cause, "--method auto")
     counts = np.where(q == 0, 2 * H, H)
     pair = np.repeat(np.arange(len(u)), counts)
     m = np.arange(len(pair)) - np.repeat(np.cumsum(counts) - counts, counts) + 1
     first, last = np.append(0, len(Q) + pair), np.append(0, q[pair])
     queries = Queries.two_token(tokens, first, last, np.append(0, np.ones_like(m)), np.append(1, m))
     return Round("pairs", queries, bases.to_notes() | {"places": places}, final=True)
-
-
-@dataclass(frozen=True)
-class _Unperturbed:
-    """Measurements in the unperturbed bases."""
-
-    scores: dict[Entry, Balls]
-    biases: list[Balls]
-    values: list[Balls]
-    offset: Any
-    poles: list[Balls]
 
 
 def _recover(target: Target, reply: Reply) -> Recovery:
@@ -91,10 +76,9 @@ def _recover(target: Target, reply: Reply) -> Recovery:
     corner = {(i, j) for i, j in pairs if j in (0, target.dim) or max(i, j) < _JITTERED_CORNER}
     rng = target.random("jitter")
     try:
-        again = [
-            _solve(target, H, bases, e, accuracy.jittered(y, error, rng), corner) for _ in range(3)
-        ]
-        found = _solve(target, H, bases, e, y, set(pairs))
+        jittered = (accuracy.jittered(y, error, rng) for _ in range(3))
+        again = [_solve(target, H, bases, e, answers, corner)[0] for answers in jittered]
+        found, roots = _solve(target, H, bases, e, y, set(pairs))
     except Undecodable as problem:
         raise accuracy.explain(problem, target, _first_column(target, y), error) from None
     score_error = max(distance(s, found.scores[n]) for x in again for n, s in x.scores.items())
@@ -103,17 +87,10 @@ def _recover(target: Target, reply: Reply) -> Recovery:
     )
     if not target.bias and abs(found.offset).mid() > _BEYOND_ROUNDING * value_error:
         raise accuracy.unexplained_offset()
-    measured = Measurements(
-        bases,
-        target.rank or target.dim,
-        found.scores,
-        dict.fromkeys(found.scores, score_error),
-        found.values,
-        value_error,
-        found.offset if target.bias else arb(0),
-        found.biases or None,
-    )
-    return weights_from(measured, target, {"poles": [list(map(float, r)) for r in found.poles]})
+    errors = dict.fromkeys(found.scores, score_error)
+    offset = found.offset if target.bias else arb(0)
+    measured = replace(found, score_errors=errors, value_error=value_error, offset=offset)
+    return weights_from(measured, target, {"poles": [list(map(float, r)) for r in roots[:64]]})
 
 
 def _first_column(target: Target, y: Balls) -> list[Balls]:
@@ -123,7 +100,8 @@ def _first_column(target: Target, y: Balls) -> list[Balls]:
 
 def _solve(
     target: Target, H: int, bases: Bases, e: Any, y: Balls, wanted: set[Entry]
-) -> _Unperturbed:
+) -> tuple[Measurements, list[Balls]]:
+    """Measurements in the unperturbed bases, as yet without their errors; and the poles."""
     d, H0, pairs = target.dim, target.heads, _pairs(target)
     R = _first_column(target, y)
     r = {(i, 0): roots for i, roots in enumerate(poles(R, H))}
@@ -148,7 +126,8 @@ def _solve(
     for i in (i for i in range(d) if (i, d) in s):
         with_bias, s[i, 0] = s[i, 0], s.pop((i, d))
         biases.append([a - b for a, b in zip(with_bias, s[i, 0], strict=True)])
-    return _Unperturbed(s, biases, values, y[0] - linear[0], list(r.values())[:64])
+    found = Measurements(bases, target.rank or d, s, {}, values, arb(0), y[0] - linear[0], biases)
+    return found, list(r.values())
 
 
 def _slopes(moved: Balls, base: Balls, e: Any) -> Balls:

@@ -18,6 +18,7 @@ from flint import arb, arb_mat
 
 from attacks.causes import CauseCode
 from attacks.conversation import Asking, AttackFailure, Recovery, Reply, Round, Target
+from attacks.limits import beyond_limits
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError
 from attention_core.models.attention import AttentionModel
@@ -51,9 +52,7 @@ def check_use(method: str, target: Target) -> None:
         raise InputError("--weight-bound must be between 1e-12 and 1e12")
     if target.max_length == 1:
         cause = "one-token sequences, all that the endpoint allows, do not depend on W"
-        raise AttackFailure(
-            "plan", cause, "an endpoint that takes two tokens", CauseCode.ENDPOINT_LIMITS
-        )
+        raise beyond_limits(cause, "an endpoint that takes two tokens")
 
 
 def likely_roundoff(target: Target) -> float:
@@ -62,6 +61,12 @@ def likely_roundoff(target: Target) -> float:
     wide = precision if precision.kind == "float" and precision.digits > 7 else None
     compute = target.compute or wide
     return float(10.0**-compute.digits) if compute else 0.0
+
+
+def likely_largest(draws: Floats) -> Decimal:
+    """From draws of the weights' errors, a figure that the largest seldom exceeds."""
+    largest = np.abs(draws.reshape(len(draws), -1)).max(axis=1)
+    return Decimal(float(np.quantile(largest, _LIKELY)))
 
 
 @dataclass(frozen=True)
@@ -98,11 +103,6 @@ class Accuracy:
         if self.target.combined:
             sizes = 10 * (sizes + magnitude)
         return np.asarray(sizes * 10.0 ** (1 - _DIGITS_IN_RANGE) / 12**0.5)
-
-    def likely_largest(self, draws: Floats) -> Decimal:
-        """From draws of the weights' errors, a figure that the largest seldom exceeds."""
-        largest = np.abs(draws.reshape(len(draws), -1)).max(axis=1)
-        return Decimal(float(np.quantile(largest, _LIKELY))) * self.unit
 
     @property
     def _shift(self) -> int:
@@ -150,24 +150,13 @@ def ask_values(target: Target, size: float) -> Asking[Values]:
             "--method fit, which sends larger tokens",
             CauseCode.TOO_COARSE,
         )
-    return Values(v, deviations, accuracy.likely_largest(drawn))
-
-
-def error_draws(W: Floats, v: Floats) -> list[dict[str, Floats]]:
-    """For `Recovery`, from draws of one head's errors. These are plain, not in `Accuracy.unit`."""
-    count = min(_HANDED_ON, max(1, _HANDED_ON_NUMBERS // W[0].size))
-    return [{"W": W[n][None].copy(), "v": v[n][None].copy()} for n in range(count)]
+    return Values(v, deviations, likely_largest(drawn) * accuracy.unit)
 
 
 def sendable(target: Target, tokens: Floats, smallest: float) -> Numbers:
     """Short decimals that resolve vectors of size `smallest`, and that the endpoint takes as is."""
     if not smallest > _LEAST_TOKEN:
-        raise AttackFailure(
-            "plan",
-            "the cap on token norm leaves no room",
-            "a larger --max-norm",
-            CauseCode.ENDPOINT_LIMITS,
-        )
+        raise beyond_limits("the cap on token norm leaves no room", "a larger --max-norm")
     exponent = int(np.floor(np.log10(smallest))) - _TOKEN_DIGITS
     whole = np.frompyfunc(int, 1, 1)(np.rint(tokens / 10.0**exponent))
     short = Numbers.from_scaled(np.asarray(whole), exponent)
@@ -176,9 +165,7 @@ def sendable(target: Target, tokens: Floats, smallest: float) -> Numbers:
 
 def too_coarse() -> AttackFailure:
     cause = "the endpoint rounds its inputs too coarsely for these probes"
-    return AttackFailure(
-        "plan", cause, "a larger --probe-scale, or --method fit", CauseCode.ENDPOINT_LIMITS
-    )
+    return beyond_limits(cause, "a larger --probe-scale, or --method fit")
 
 
 def probes(queries: Queries) -> tuple[Floats, Floats]:
@@ -248,3 +235,21 @@ def read_scores(target: Target, values: Values, reply: Reply) -> Scores:
     draws -= value_draws @ z.T
     scores = [(w / (1 - w)).log().mid() for w in weights]
     return Scores(scores, spread / slopes, draws / (gaps * slopes), value_draws, remarks)
+
+
+def recovery(
+    target: Target, values: Values, scores: Scores, W: Numbers, error: Decimal, moved: Floats
+) -> Recovery:
+    """`error` is that of W, and `moved` holds draws of it: plain ones, not in `Accuracy.unit`."""
+    accuracy = Accuracy(target)
+    v_moved = float(accuracy.unit) * scores.value_draws
+    count = min(_HANDED_ON, max(1, _HANDED_ON_NUMBERS // moved[0].size))
+    return Recovery(
+        AttentionModel(W, values.v.reshape(1, -1)),
+        error=max(error, values.error),
+        score_error=error,
+        value_error=values.error,
+        roundoff=accuracy.roundoff,
+        remarks=scores.remarks,
+        error_draws=[{"W": moved[[n]], "v": v_moved[[n]]} for n in range(count)],
+    )

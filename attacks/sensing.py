@@ -5,7 +5,7 @@ nuclear norm that agrees with them is W. The least-squares finish is ours: it ta
 solver's few digits to those of a double, estimates the error, and exposes a rank that is too small.
 """
 
-from decimal import Decimal
+from dataclasses import replace
 from types import ModuleType
 from warnings import catch_warnings
 
@@ -17,13 +17,11 @@ from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, Conversation, Recovery, Reply, Round, Target
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError
-from attention_core.models.attention import AttentionModel
 from attention_core.numbers.arithmetic import working_bits
-from attention_core.numbers.decimals import Floats, rms
+from attention_core.numbers.decimals import Floats, Numbers, rms
 
 _MOST_COEFFICIENTS = 20_000_000  # of the convex program, which takes 100 bytes or so for each
 _WORST_MISFIT = 2.5  # rms, in standard deviations of the scores
-_LIKELY = 0.9  # the quantile of the error's draws that is reported
 _SCORE_ROUNDOFF = 2e-15  # of the scores' size: about ten roundings of a double
 _LEAST_ERROR = 1e-100  # scores are divided by their errors, and the squares must not overflow
 _LEAST_ALONG = 0.5  # |u . v| over |v|, for a standard normal u
@@ -104,21 +102,12 @@ def _recover(target: Target, values: one_head.Values, reply: Reply, r: int) -> R
     misfit = rms((s - _scores(W, u, q)) / deviations)
     moved = _tangent_steps(W, weighted, q, draws / deviations, r)
     moved *= max(1, misfit)
-    score_error = Decimal(float(np.quantile(np.abs(moved).max(axis=(1, 2)), _LIKELY)))
-    return Recovery(
-        AttentionModel(W[None], values.v.reshape(1, -1)),
-        error=max(score_error, values.error),
-        score_error=score_error,
-        value_error=values.error,
-        roundoff=accuracy.roundoff,
+    error, singular_values = one_head.likely_largest(moved), np.linalg.svd(convex, compute_uv=False)
+    return replace(
+        one_head.recovery(target, values, scores, Numbers.of(W[None]), error, moved),
         scale=_norms(target),
         doubt=None if misfit <= _WORST_MISFIT else _no_such_matrix(f"of rank {r}"),
-        remarks=scores.remarks,
-        diagnostics={
-            "singular_values": np.linalg.svd(convex, compute_uv=False)[: 2 * r + 2].tolist(),
-            "misfit": misfit,
-        },
-        error_draws=one_head.error_draws(moved, unit * scores.value_draws),
+        diagnostics={"singular_values": singular_values[: 2 * r + 2].tolist(), "misfit": misfit},
     )
 
 

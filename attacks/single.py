@@ -4,6 +4,7 @@ d one-token queries give v. Then query j d + i is [q_j + u_i, q_j], where q_j li
 so the scores of d such queries are a linear system for column j of W.
 """
 
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
@@ -11,9 +12,9 @@ import numpy as np
 from flint import arb, arb_mat
 
 from attacks import one_head
+from attacks.algebra.reconstruction import inverse
 from attacks.conversation import Conversation, Recovery, Reply, Round, Target
 from attention_core.data.queries import Queries
-from attention_core.models.attention import AttentionModel
 from attention_core.numbers.arithmetic import from_balls, working_bits
 
 _COARSE_DIGITS = 10  # with fewer, scores are kept small even if no bound is given; empirical
@@ -66,34 +67,25 @@ def _recover(target: Target, values: one_head.Values, reply: Reply) -> Recovery:
     scores = one_head.read_scores(target, values, reply)
     integers, places = queries.tokens.scaled_integers()
     columns: list[Any] = []
-    previous = inverse = None
+    previous = U_inverse = None
     for j, (first, last) in enumerate(queries.indices.reshape(d, d, 2).transpose(0, 2, 1)):
         # The u_i differ from column to column only if the endpoint rounds its inputs.
         U = (integers[first] - integers[last]).tolist()
         if previous != U:
-            identity = arb_mat(np.eye(d, dtype=int).tolist())
-            previous, inverse = U, arb_mat(U).solve(identity, algorithm="approx")
-        column = inverse * arb_mat(d, 1, scores.balls[j * d : (j + 1) * d])
+            previous, U_inverse = U, inverse(arb_mat(U))
+        column = U_inverse * arb_mat(d, 1, scores.balls[j * d : (j + 1) * d])
         columns += (column * (arb(10) ** (2 * places) / int(integers[last[0], j]))).entries()
     W = from_balls(columns, accuracy.digits).reshape(1, d, d).transpose(0, 2, 1)
 
     u, q = one_head.probes(queries)
     systems = (u * q.sum(axis=1, keepdims=True)).reshape(d, d, d)
-    moved = np.linalg.solve(systems, scores.draws.T.reshape(d, d, -1))
+    moved = np.linalg.solve(systems, scores.draws.T.reshape(d, d, -1)).transpose(2, 1, 0)
     last_digit = Decimal(float(np.abs(W.values).max())).scaleb(1 - accuracy.digits)
-    score_error = accuracy.likely_largest(moved.transpose(2, 0, 1)) + last_digit
+    error = one_head.likely_largest(moved) * accuracy.unit + last_digit
     unused = ("`single` measures all of W, so --rank was not used.",) if target.rank else ()
-    unit = float(accuracy.unit)
-    return Recovery(
-        AttentionModel(W, values.v.reshape(1, d)),
-        error=max(score_error, values.error),
-        score_error=score_error,
-        value_error=values.error,
-        roundoff=accuracy.roundoff,
+    return replace(
+        one_head.recovery(target, values, scores, W, error, float(accuracy.unit) * moved),
         scale=_norms(target),
         remarks=(*scores.remarks, *unused),
         diagnostics={"largest_score": max(abs(float(s)) for s in scores.balls)},
-        error_draws=one_head.error_draws(
-            unit * moved.transpose(2, 1, 0), unit * scores.value_draws
-        ),
     )

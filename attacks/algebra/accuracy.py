@@ -13,6 +13,7 @@ from flint import arb
 from attacks.algebra.poles import Balls, Undecodable, count_heads
 from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, Target
+from attacks.limits import beyond_limits
 from attacks.methods import digits_for_paper
 from attention_core.numbers.arithmetic import bits_for
 from attention_core.numbers.decimals import Numbers
@@ -82,13 +83,9 @@ def explain(
 def check_length(target: Target) -> None:
     longest = 2 * target.heads + 1
     if target.max_length is not None and target.max_length < longest:
-        raise AttackFailure(
-            "plan",
-            f"this method needs sequences of {longest} tokens, and the endpoint allows "
-            f"{target.max_length}",
-            "--method fit, which needs only 2",
-            CauseCode.ENDPOINT_LIMITS,
-        )
+        needs = f"this method needs sequences of {longest} tokens"
+        cause = f"{needs}, and the endpoint allows {target.max_length}"
+        raise beyond_limits(cause, "--method fit, which needs only 2")
 
 
 def unexplained_offset() -> AttackFailure:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from flint import arb, arb_mat
 
-from attacks.causes import CauseCode
-from attacks.conversation import AttackFailure, Target
+from attacks.conversation import Target
+from attacks.limits import beyond_limits
 from attention_core.numbers.decimals import Integers
 
 _GRID_DIGITS = 5  # after the first digit of |q|
@@ -41,12 +41,7 @@ class Bases:
             # A zero entry would hide a head whose v is sparse.
             steps = np.where(np.abs(exact) < 1, np.sign(exact), np.rint(exact))
             if np.abs(steps - exact).max() > _WORST_ROUNDING * np.linalg.norm(exact[0]) / d**0.5:
-                raise AttackFailure(
-                    "plan",
-                    "the endpoint rounds its inputs too coarsely",
-                    "--method fit",
-                    CauseCode.ENDPOINT_LIMITS,
-                )
+                raise beyond_limits("the endpoint rounds its inputs too coarsely", "--method fit")
             bases.append(steps.astype(np.int64) * unit)
         return cls(bases[0], bases[1], exponent)
 

@@ -11,6 +11,7 @@ Call these inside `working_bits`. Balls serve as long floats: only their midpoin
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -89,13 +90,11 @@ def _moments(samples: Sequence[Balls], n: int) -> list[Balls]:
 
 def _solve(matrix: Balls, right: Balls) -> Balls:
     n = len(right)
-    try:
+    with suppress(ZeroDivisionError):
         solution = arb_mat(n, n, matrix).solve(arb_mat(n, 1, right), algorithm="approx").entries()
-    except ZeroDivisionError:
-        raise Undecodable("a linear system is singular") from None
-    if not all(x.is_finite() for x in solution):
-        raise Undecodable("a linear system is singular")
-    return list(solution)
+        if all(x.is_finite() for x in solution):
+            return list(solution)
+    raise Undecodable("a linear system is singular")
 
 
 def _denominator(mu: Balls, H: int) -> Balls:

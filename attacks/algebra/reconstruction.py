@@ -51,18 +51,11 @@ def weights_from(measured: Measurements, target: Target, diagnostics: dict[str, 
     """Solve for the weights, and see how far the measurements' errors move them."""
     d, H = target.dim, len(measured.values[0])
     rng = target.random("reconstruction")
-    U_inverse, Q_inverse = (
-        B.solve(_identity(d), algorithm="approx") for B in measured.bases.matrices()
-    )
-    to_columns = Q_inverse.transpose()
-    shifts = {
-        entry: error * sign
-        for (entry, error), sign in zip(
-            measured.score_errors.items(),
-            rng.choice([-1, 1], len(measured.scores)) * rng.uniform(*_SHIFT, len(measured.scores)),
-            strict=True,
-        )
-    }
+    U_inverse, Q_inverse = map(inverse, measured.bases.matrices())
+    to_columns, count = Q_inverse.transpose(), len(measured.scores)
+    signs = rng.choice([-1, 1], count) * rng.uniform(*_SHIFT, count)
+    errors = measured.score_errors
+    shifts = {entry: errors[entry] * sign for entry, sign in zip(errors, signs, strict=True)}
     W: Balls = []
     score_error = arb(0)
     for h in range(H):
@@ -118,8 +111,8 @@ def one_token_outputs(bases: Bases, values: list[Balls]) -> Balls:
     return list((Q * U.solve(totals, algorithm="approx")).entries())
 
 
-def _identity(d: int) -> Any:
-    return arb_mat(np.eye(d, dtype=int).tolist())
+def inverse(matrix: Any) -> Any:
+    return matrix.solve(arb_mat(np.eye(matrix.nrows(), dtype=int).tolist()), algorithm="approx")
 
 
 def _completed(S: dict[Entry, Any], d: int, r: int) -> Any:

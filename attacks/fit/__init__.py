@@ -15,8 +15,8 @@ from attacks.fit.calibration import calibrate, guessed_calibration, worth_calibr
 from attacks.fit.large.fitting import fit_in_blocks
 from attacks.fit.large.tiling import saves_queries
 from attacks.fit.whole import fit_whole
+from attacks.limits import check_limits
 from attacks.relay import relay
-from attacks.solvers.probes import check_limits
 
 # One joint fit gets most from each answer, but its cost is cubic in the number of unknowns.
 _MOST_JOINT_UNKNOWNS = 1200

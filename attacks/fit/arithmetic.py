@@ -29,14 +29,14 @@ def may_be_roundoff(solution: Solution) -> bool:
     return not solution.found.wider and solution.found.misfit < _MOST_MISSED
 
 
-def missed_roundoff(target: Target, calibration: Calibration) -> Asking[float]:
-    """Measure on more lines, and return what the answers' error is beyond the floor."""
+def missed_roundoff(target: Target, calibration: Calibration) -> Asking[tuple[float, int]]:
+    """Measure on more lines: the answers' error beyond the floor, and the queries spent."""
     floor = calibration.floor
     step = COARSE_STEP if floor.total > _SIXTEEN_BITS * calibration.signal else FINE_STEP
     again = yield from roughness(
         target, calibration.scale, "calibrate/again", step, _MORE_LINES, optional=True
     )
-    return float(np.sqrt(max(0.0, again.excess**2 - floor.excess**2)))
+    return float(np.sqrt(max(0.0, again.excess**2 - floor.excess**2))), again.queries
 
 
 def weighted_by_roundoff(samples: Samples, solution: Solution) -> Samples:
@@ -48,8 +48,9 @@ def weighted_by_roundoff(samples: Samples, solution: Solution) -> Samples:
     return replace(samples, sd=samples.sd * np.sqrt(shares))
 
 
-def weight_format(target: Target, calibration: Calibration, solution: Solution) -> Precision | None:
+def weight_format(solution: Solution) -> Precision | None:
     """The 16-bit format that the endpoint computes in, if it seems to."""
+    target, calibration = solution.target, solution.calibration
     if not solution.found.converged:
         return None
     if target.compute:

@@ -2,7 +2,8 @@
 
 from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, Target
-from attacks.solvers.search import Found
+from attacks.solvers.head_problem import HeadProblem, Unknowns
+from attacks.solvers.search import Found, fewest
 from attacks.solvers.uncertainty import Estimate
 from attention_core.truth.closeness import WEIGHT_BAR
 
@@ -14,12 +15,12 @@ def not_converged(
     target: Target, found: Found, where: str = "", missed: float = 1.0
 ) -> AttackFailure:
     """`missed` is the best model's residual, as a share of the signal."""
-    if found.heads_needed:
+    if found.wider:
         return AttackFailure(
             "fit",
-            f"{found.heads_needed} heads explain the answers, and no model of {target.heads} was "
+            f"{len(found.wider)} heads explain the answers, and no model of {target.heads} was "
             "found that does",
-            f"--heads {found.heads_needed}, or another --seed if the count is certain",
+            f"--heads {len(found.wider)}, or another --seed if the count is certain",
             CauseCode.MORE_HEADS,
         )
     if missed < _ALL_BUT:
@@ -65,34 +66,31 @@ def offset_shows(offset: float, sd: float) -> AttackFailure | None:
 
 
 def no_signal() -> AttackFailure:
-    return AttackFailure(
-        "estimate",
-        "these answers cannot pin the weights down: nearly all of them round to the same value",
-        "more precise answers, or an endpoint with a looser norm cap",
-        CauseCode.NO_SIGNAL,
-    )
+    advice = "more precise answers, or an endpoint with a looser norm cap"
+    return _unpinned("nearly all of them round to the same value", advice, CauseCode.NO_SIGNAL)
 
 
-def spare_heads(heads: int, enough: int) -> AttackFailure:
-    return AttackFailure(
-        "estimate",
-        f"these answers cannot pin the weights down: {enough} "
-        f"{'head fits' if enough == 1 else 'heads fit'} them as well as {heads}",
-        f"--max-heads {heads}, unless two heads are nearly equal or one is very faint",
-        CauseCode.FEWER_HEADS,
-    )
+def spare_heads(problem: HeadProblem, heads: Unknowns) -> AttackFailure | None:
+    """For precise samples, which a spare head cannot hide in."""
+    H, enough = len(heads), len(fewest(problem, heads))
+    why = f"{enough} {'head fits' if enough == 1 else 'heads fit'} them as well as {H}"
+    advice = f"--max-heads {H}, unless two heads are nearly equal or one is very faint"
+    return _unpinned(why, advice, CauseCode.FEWER_HEADS) if enough < H else None
 
 
 def not_pinned(estimate: Estimate, *, more_would_help: bool = True) -> AttackFailure:
-    return AttackFailure(
-        "estimate",
-        "these answers cannot pin the weights down: the model fits them, but its estimated error "
-        f"is {estimate.error:.2g} ({estimate.relative:.2g} relative)",
-        "a larger --max-queries, or more precise answers"
-        if more_would_help
-        else "more precise answers, since more of these would not help",
-        CauseCode.UNDETERMINED if more_would_help else CauseCode.AMBIGUOUS,
-    )
+    error = f"{estimate.error:.2g} ({estimate.relative:.2g} relative)"
+    why = f"the model fits them, but its estimated error is {error}"
+    if more_would_help:
+        advice = "a larger --max-queries, or more precise answers"
+        return _unpinned(why, advice, CauseCode.UNDETERMINED)
+    advice = "more precise answers, since more of these would not help"
+    return _unpinned(why, advice, CauseCode.AMBIGUOUS)
+
+
+def _unpinned(why: str, advice: str, code: CauseCode) -> AttackFailure:
+    cause = f"these answers cannot pin the weights down: {why}"
+    return AttackFailure("estimate", cause, advice, code)
 
 
 def remarks(target: Target, estimate: Estimate, heads: int) -> list[str]:

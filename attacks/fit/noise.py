@@ -23,6 +23,7 @@ class Roughness:
     excess: float  # the standard deviation of the error beyond the stated rounding
     rounding: float
     size: float  # of the answers
+    queries: int  # that it took
 
 
 @dataclass(frozen=True)
@@ -77,4 +78,4 @@ def roughness(
     measured = rms(residuals) * (_POINTS / (_POINTS - 4)) ** 0.5
     rounding = max(rms(reply.rounding), EPSILON * rms(y))
     excess = (measured**2 - rounding**2) ** 0.5 if measured > _BY_CHANCE * rounding else 0.0
-    return Roughness(excess, rounding, rms(y))
+    return Roughness(excess, rounding, rms(y), len(reply.queries))

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from attacks.conversation import Asking, Reply, Round, T, Target
+from attacks.conversation import Asking, Reply, Round, Target
 from attacks.fit import rounding_steps
 from attacks.fit.calibration import Calibration
-from attacks.fit.choosing import AUDIBLE, DESIGN, LONG_PROBES, Chooser
+from attacks.fit.choosing import AUDIBLE, DESIGN, LONG_PROBES, choose, lengthens
 from attacks.fit.noise import inputs_are_fine
-from attacks.relay import relay
+from attacks.fit.solving import Solution
 from attacks.solvers import bisection
 from attacks.solvers.probes import Probes, Samples, Scale, directions, draw_probes
 
@@ -23,7 +23,7 @@ class Sampler:
     """Every round is named `samples/N`; its notes say how to read it."""
 
     def __init__(self, target: Target, calibration: Calibration) -> None:
-        self._target = target
+        self.target = target
         self.calibration = calibration
         self._rounds = 0
         self.spent = 0
@@ -37,49 +37,38 @@ class Sampler:
             x, q = samples.probes.x, samples.probes.q
             u_norms, q_norms = np.linalg.norm([x - q, q], axis=2)
             kept.append(samples[(u_norms < _SIMILAR * scale.u) & (q_norms < _SIMILAR * scale.q)])
-        return kept if self._target.version > 1 else []
+        return kept if self.target.version > 1 else []
 
     def independent(self, samples: Samples) -> Samples:
         """A probe that recurs tells something new only if its noise is drawn anew."""
         floor = self.calibration.floor
         if self.calibration.noise_is_fresh and floor.noise > floor.rounding:
             return samples
-        return samples.distinct(odd=not self._target.bias)
-
-    def counted(self, asking: Asking[T]) -> Asking[T]:
-        """For rounds that give no samples."""
-
-        def count(reply: Reply) -> Reply:
-            self.spent += len(reply.queries)
-            return reply
-
-        return (yield from relay(asking, lambda asked: asked, count))
+        return samples.distinct(odd=not self.target.bias)
 
     def random(self, count: int, scale: Scale) -> Asking[Samples]:
-        probes = draw_probes(self._target, scale, count, self._next_stream())
+        probes = draw_probes(self.target, scale, count, self._next_stream())
         return (yield from self._ask(probes, {"repeats": 1}))
 
-    def chosen(self, total: int, chooser: Chooser) -> Asking[Samples]:
+    def chosen(self, total: int, solution: Solution) -> Asking[Samples]:
         """About `total` queries. Repeats are averaged, if that lowers their error."""
         rng = self._next_stream()
-        repeats = -(-total // (_MOST_CHOSEN * chooser.solution.heads.size + 100))
+        repeats = -(-total // (_MOST_CHOSEN * solution.heads.size + 100))
         count = -(-total // repeats)
-        probes = self._choose(count, repeats, chooser, rng)[np.repeat(np.arange(count), repeats)]
+        probes = self._choose(count, repeats, solution, rng)[np.repeat(np.arange(count), repeats)]
         averages = self._can_average
-        if repeats > 1 and (inputs_are_fine(self._target) or not averages):
+        if repeats > 1 and (inputs_are_fine(self.target) or not averages):
             # Noise that is fixed per input is new for an input that differs in the last digits.
             change = _NUDGE * probes.x if averages else _JIGGLE * (probes.x - probes.q)
-            probes = probes.at(
-                self._target.admissible(probes.x - change * rng.random(change.shape))
-            )
+            probes = probes.at(self.target.admissible(probes.x - change * rng.random(change.shape)))
         return (yield from self._ask(probes, {"repeats": repeats if averages else 1}))
 
-    def bisected(self, count: int, chooser: Chooser, steps: int) -> Asking[Samples]:
+    def bisected(self, count: int, solution: Solution, steps: int) -> Asking[Samples]:
         rng = self._next_stream()
-        starts = self._choose(count, 4**steps // 16, chooser, rng)
+        starts = self._choose(count, 4**steps // 16, solution, rng)
         length = rounding_steps.line_length(self.calibration)
-        ends = starts.x + length * directions(count, self._target.dim, rng)
-        lines = bisection.line_ends(starts, self._target.admissible(ends))
+        ends = starts.x + length * directions(count, self.target.dim, rng)
+        lines = bisection.line_ends(starts, self.target.admissible(ends))
         return (yield from self._ask(lines, {"steps": steps}))
 
     @property
@@ -87,15 +76,15 @@ class Sampler:
         """Whether noise dominates, and a slightly moved repeat draws it anew."""
         floor = self.calibration.floor
         audible = floor.noise > max(2 * floor.rounding, AUDIBLE * self.calibration.signal)
-        return audible and (inputs_are_fine(self._target) or self.calibration.noise_is_fresh)
+        return audible and (inputs_are_fine(self.target) or self.calibration.noise_is_fresh)
 
-    def _choose(self, count: int, worth: int, chooser: Chooser, rng: np.random.Generator) -> Probes:
-        self.tactics.add(LONG_PROBES if chooser.lengthens else DESIGN)
-        return chooser.choose(count, worth, rng)
+    def _choose(self, count: int, worth: int, fit: Solution, rng: np.random.Generator) -> Probes:
+        self.tactics.add(LONG_PROBES if lengthens(fit) else DESIGN)
+        return choose(fit, count, worth, rng)
 
     def _next_stream(self) -> np.random.Generator:
         self._rounds += 1
-        return self._target.random(f"samples/{self._rounds}")
+        return self.target.random(f"samples/{self._rounds}")
 
     def _ask(self, probes: Probes, notes: dict[str, int]) -> Asking[Samples]:
         name = f"samples/{self._rounds}"
@@ -103,24 +92,19 @@ class Sampler:
         self.spent += len(reply.queries)
         samples = self._averaged(reply, reply.notes.get("repeats", 1))
         if "steps" in reply.notes:
-            steps = reply.notes["steps"]
-            crossings = yield from bisection.bisect(
-                self._target, f"bisect/{self._rounds}", reply, steps
-            )
+            steps, name = reply.notes["steps"], f"bisect/{self._rounds}"
+            crossings = yield from bisection.bisect(self.target, name, reply, steps)
             if len(crossings.probes):
                 self.spent += steps * len(crossings.probes)
                 self.tactics.add(rounding_steps.TACTIC)
                 excess = self.calibration.floor.excess
-                return bisection.rounding_boundaries(self._target, crossings, excess)
+                return bisection.rounding_boundaries(self.target, crossings, excess)
         return samples
 
     def _averaged(self, reply: Reply, repeats: int) -> Samples:
         if repeats > 1:
             self.tactics.add("averaging repeats")
-        starts = np.arange(0, len(reply.queries), repeats)
-        counts = np.diff(starts, append=len(reply.queries))
-        y = np.add.reduceat(reply.answers.values, starts) / counts
-        probes, scale = Probes.from_queries(reply.queries.take(starts)), self.calibration.scale
+        probes, scale = Probes.from_queries(reply.queries), self.calibration.scale
         sizes = np.linalg.norm([probes.x, probes.q], axis=2).max(axis=0) / max(scale.u, scale.q)
-        sd = self.calibration.floor.sd(reply.rounding[starts], sizes) / np.sqrt(counts)
-        return Samples(probes, y, sd)
+        sd = self.calibration.floor.sd(reply.rounding, sizes)
+        return Samples(probes, reply.answers.values, sd).averaged(repeats)

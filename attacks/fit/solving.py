@@ -38,6 +38,8 @@ _CLEARLY_BETTER = 10  # in units of cost: about three standard deviations
 
 @dataclass(frozen=True)
 class Solution:
+    target: Target
+    calibration: Calibration
     joint: Joint
     problem: SoftmaxSum
     found: Found
@@ -64,16 +66,11 @@ class Solution:
 
 
 def solve(
-    target: Target,
-    calibration: Calibration,
-    joint: Joint,
-    samples: Samples,
-    before: Solution | None,
+    target: Target, calibration: Calibration, samples: Samples, before: Solution | None
 ) -> Solution:
-    rng = target.random(f"solve/{len(samples)}")
-    prior = (
-        before.problem.prior if before and not before.doubt else _first_prior(target, calibration)
-    )
+    joint = Joint(target.dim, calibration.scale, calibration.signal, target.bias, target.bias)
+    rng, first_prior = target.random(f"solve/{len(samples)}"), _first_prior(target, calibration)
+    prior = before.problem.prior if before and not before.doubt else first_prior
     problem, found = replace(joint.problem(samples), prior=prior), None
     if len(samples) < replace(target, rank=None).unknowns:
         problem = problem.with_sd(np.maximum(problem.sd, _INTERPOLATION_ERROR))
@@ -84,7 +81,7 @@ def solve(
     if found.converged:
         # Answers that are nearly all noise would shrink the prior, and the error with it, to 0.
         drowned = calibration.floor.total > _DROWNED * calibration.signal
-        least = np.array(_first_prior(target, calibration)) * drowned / _PRIOR_CHANGE
+        least = np.array(first_prior) * drowned / _PRIOR_CHANGE
         for _ in range(_PRIOR_UPDATES):
             problem = _with_learnt_prior(problem, found.heads, least)
             found = _polished(problem, found.heads)
@@ -98,24 +95,20 @@ def solve(
         best = replace(best, wider=best.heads)
     elif found.wider:  # its further head is undetermined, so may only patch a poor search
         doubt = failures.not_converged(target, replace(found, wider=None), missed=missed)
-    return _challenged(target, Solution(joint, problem, best, estimate, factor, doubt), rng)
+    solution = Solution(target, calibration, joint, problem, best, estimate, factor, doubt)
+    return _challenged(solution, rng)
 
 
-def rival_distance(target: Target, solution: Solution) -> tuple[float, float]:
+def rival_distance(solution: Solution) -> tuple[float, float]:
     """How far a second fit, from a new start, lies from this one: in the scores, and the values.
 
     The covariance sees only the solution's own valley. Faint heads leave others as deep.
     """
-    problem, weights = solution.problem, solution.joint.weights
-    rival = _search(
-        replace(target, heads=len(solution.heads), heads_known=True),
-        problem,
-        None,
-        target.random("rival"),
-    )
+    target = replace(solution.target, heads=len(solution.heads), heads_known=True)
+    rival = _search(target, solution.problem, None, target.random("rival"))
     if not rival.converged:
         return 0.0, 0.0
-    ours, theirs = weights(solution.heads), weights(rival.heads)
+    ours, theirs = map(solution.joint.weights, (solution.heads, rival.heads))
     scores = np.abs(ours.scores[:, None] - theirs.scores).max(axis=(2, 3))
     values = np.abs(ours.v[:, None] - theirs.v).max(axis=2)
     matched = linear_sum_assignment(
@@ -160,25 +153,18 @@ def _search(
     order = rng.permutation(len(problem))
     # The most precise samples, though not those that are so only for being near zero.
     best = order[np.argsort(np.maximum(problem.sd, np.median(problem.sd))[order], kind="stable")]
-    found = search(
-        problem.rows(best[:most]),
-        target.heads,
-        target.heads_known,
-        rng,
-        start,
-        lambda done, total: target.progress("searching", done, total),
-    )
+    found = search(problem.rows(best[:most]), target, rng, start)
     if len(problem) <= most:
         return found
     return replace(_polished(problem, found.heads, 12), wider=found.wider)
 
 
-def _challenged(target: Target, solution: Solution, rng: np.random.Generator) -> Solution:
+def _challenged(solution: Solution, rng: np.random.Generator) -> Solution:
     """Before the weights are claimed under noise, see whether one more head fits clearly better.
 
     If it does, it either takes the place of a head that was wrong, or shows that one is missing.
     """
-    problem = solution.problem
+    target, problem = solution.target, solution.problem
     for _ in range(target.heads + 1):
         estimate, heads = solution.estimate, solution.heads
         if solution.doubt or estimate.relative < PRECISE or estimate.shortfall() > 1:

@@ -33,12 +33,11 @@ from attacks.conversation import (
 )
 from attacks.fit import arithmetic, clipping, failures, rounding_steps
 from attacks.fit.calibration import Calibration, measured_errors
-from attacks.fit.choosing import Chooser
+from attacks.fit.choosing import lengthens
 from attacks.fit.sampling import Sampler
 from attacks.fit.solving import Solution, rival_distance, solve
-from attacks.solvers.joint import Joint
-from attacks.solvers.probes import Samples, Scale
-from attacks.solvers.search import fewest, is_scarce
+from attacks.solvers.probes import Samples
+from attacks.solvers.search import is_scarce
 from attacks.solvers.uncertainty import residual_sample
 from attention_core.models.attention import AttentionModel
 from attention_core.truth.closeness import WEIGHT_BAR, shortfall
@@ -50,10 +49,8 @@ _NOISY = 0.03  # the answers' error, as a share of the signal
 _SPARE_SAMPLES = 16  # so that even a tiny model is overdetermined
 _GENTLE = 0.45  # of calibration's scores, in the first round
 _CONFIRMING_SAMPLES = 0.15  # per unknown: they fix the few directions that are worst determined
-_GROWTH_AFTER_SETBACKS = {
-    1: (1.5, 1.5),
-    2: (0.12, 0.12, 0.12, 0.2, 0.5, 1.0, 2.0),
-}  # by version: of the samples so far
+# By version, as shares of the samples so far.
+_GROWTH_AFTER_SETBACKS = {1: (1.5, 1.5), 2: (0.12, 0.12, 0.12, 0.2, 0.5, 1.0, 2.0)}
 _LEAST_GROWTH = 0.25
 _MOST_GROWTH = 1.0  # while the design rests on a rough fit,
 _MOST_LATE_GROWTH, _GOOD_FIT = 3.0, 0.05  # and once its relative error is this small
@@ -73,64 +70,49 @@ def fit_whole(
     target: Target, calibration: Calibration, heard: Sequence[Reply], clip: tuple[float, float]
 ) -> Conversation:
     """`heard` holds the replies that went into calibration, and `clip` the answers' limits."""
-    joint = Joint(target.dim, calibration.scale, calibration.signal, target.bias, target.bias)
     sampler = Sampler(target, calibration)
-    samples = yield from _first_samples(target, calibration, sampler, heard)
+    samples = yield from _first_samples(sampler, heard)
     if not samples.y.any():
-        if calibration.floor.total > _NIL * joint.scale.u:
+        if calibration.floor.total > _NIL * calibration.scale.u:
             raise failures.no_signal()
         d = target.dim
         return Recovery(AttentionModel(np.zeros((0, d, d)), np.zeros((0, d))), 0.0)
-    fit = _WholeFit(target, joint, sampler, samples, clip)
+    fit = _WholeFit(sampler, samples, clip)
     with suppress(NoMoreQueries):
         for _ in range(_MOST_ROUNDS):
             if target.budget is None and sampler.spent >= OPEN_ENDED_LIMIT:
                 break
             if not (yield from fit.next_round()):
                 break
-    return replace(_conclude(target, sampler, fit.samples, fit.solution), clip=fit.clip)
+    return replace(_conclude(sampler, fit.samples, fit.solution), clip=fit.clip)
 
 
 class _WholeFit:
     """The samples so far, and the solution for them."""
 
-    def __init__(
-        self,
-        target: Target,
-        joint: Joint,
-        sampler: Sampler,
-        samples: Samples,
-        clip: tuple[float, float],
-    ) -> None:
-        self._target, self._joint, self._sampler = target, joint, sampler
-        self._growths = list(_GROWTH_AFTER_SETBACKS[min(2, target.version)])
-        self._confirmed = self._remeasured = target.version == 1  # which did neither
+    def __init__(self, sampler: Sampler, samples: Samples, clip: tuple[float, float]) -> None:
+        self._target, self._sampler = sampler.target, sampler
+        self._growths = list(_GROWTH_AFTER_SETBACKS[min(2, self._target.version)])
+        self._confirmed = self._remeasured = self._target.version == 1  # which did neither
         self.samples, self.clip = samples, clip
         self.solution = self._solved(None)
 
     def next_round(self) -> Asking[bool]:
         """Ask whatever helps most, and solve again. False if nothing would."""
-        target, sampler, solution = self._target, self._sampler, self.solution
-        chooser = Chooser(target, sampler.calibration, solution)
+        sampler, solution = self._sampler, self.solution
         scarce = is_scarce(solution.problem, len(solution.heads))
-        if (
-            solution.doubt
-            and not (scarce or self._remeasured)
-            and arithmetic.may_be_roundoff(solution)
-        ):
-            return (yield from self._remeasure())
-        if solution.doubt and self._growths and not solution.found.heads_needed:
+        may_remeasure = not (scarce or self._remeasured)
+        if solution.doubt and may_remeasure and arithmetic.may_be_roundoff(solution):
+            yield from self._remeasure()
+            return True
+        if solution.doubt and self._growths and not solution.found.wider:
             count = int(self._growths.pop(0) * len(self.samples)) + _SPARE_SAMPLES // 2
-            more = (
-                yield from sampler.chosen(count, chooser)
-                if scarce
-                else sampler.random(count, self._joint.scale)
-            )
+            scale = sampler.calibration.scale
+            asking = sampler.chosen(count, solution) if scarce else sampler.random(count, scale)
+            more = yield from asking
             self._confirmed |= scarce
-        elif not solution.doubt and (
-            not self._confirmed or _worth_more(target, sampler.calibration, solution)
-        ):
-            more = yield from _chosen(chooser, sampler, self._confirmed)
+        elif not solution.doubt and (not self._confirmed or _worth_more(solution)):
+            more = yield from _chosen(solution, sampler, self._confirmed)
             self._confirmed = True
         else:
             return False
@@ -140,33 +122,30 @@ class _WholeFit:
         self.solution = self._solved(solution)
         return True
 
-    def _remeasure(self) -> Asking[bool]:
+    def _remeasure(self) -> Asking[None]:
         self._remeasured, calibration = True, self._sampler.calibration
-        more = yield from self._sampler.counted(
-            arithmetic.missed_roundoff(self._target, calibration)
-        )
+        more, queries = yield from arithmetic.missed_roundoff(self._target, calibration)
+        self._sampler.spent += queries
         if more:
-            floor = replace(
-                calibration.floor, roundoff=float(np.hypot(calibration.floor.roundoff, more))
-            )
-            self._sampler.calibration = replace(calibration, floor=floor)
+            roundoff = float(np.hypot(calibration.floor.roundoff, more))
+            calibration = replace(calibration, floor=replace(calibration.floor, roundoff=roundoff))
+            self._sampler.calibration = calibration
             self.samples = replace(self.samples, sd=np.hypot(self.samples.sd, more))
-            self.solution = self._solved(self.solution)
-        return True
+            self.solution = self._solved(replace(self.solution, calibration=calibration))
 
     def _solved(self, before: Solution | None) -> Solution:
-        target, calibration, y = self._target, self._sampler.calibration, self.samples.y
+        target, y = self._target, self.samples.y
         self.clip = clipping.limits_of(y, target, self.clip)
         self.samples = self.samples[(self.clip[0] < y) & (y < self.clip[1])]
         if not len(self.samples):
             raise failures.no_signal()
         samples = self.samples
-        if before and arithmetic.weight_format(target, calibration, before):
+        if before and arithmetic.weight_format(before):
             samples = arithmetic.weighted_by_roundoff(samples, before)
-        solution = solve(target, calibration, self._joint, samples, before)
-        weights = self._joint.weights(solution.heads)
+        solution = solve(target, self._sampler.calibration, samples, before)
+        weights = solution.joint.weights(solution.heads)
         target.checkpoint(weights.to_model())
-        rounding = arithmetic.weight_format(target, calibration, solution)
+        rounding = arithmetic.weight_format(solution)
         if rounding is None:
             return solution
         estimate = arithmetic.with_rounded_weights(
@@ -175,41 +154,33 @@ class _WholeFit:
         return replace(solution, estimate=estimate)
 
 
-def _first_samples(
-    target: Target, calibration: Calibration, sampler: Sampler, heard: Sequence[Reply]
-) -> Asking[Samples]:
-    parts, scale = sampler.reused(heard), calibration.scale
+def _first_samples(sampler: Sampler, heard: Sequence[Reply]) -> Asking[Samples]:
+    target, calibration, parts = sampler.target, sampler.calibration, sampler.reused(heard)
     noisy = calibration.floor.total > _NOISY * calibration.signal
-    if not noisy:  # shortening q keeps the signal, but would leave the scores to the biases
-        scale = (
-            Scale(scale.u * _GENTLE, scale.q) if target.bias else Scale(scale.u, scale.q * _GENTLE)
-        )
+    scale = calibration.scale.scores_times(1.0 if noisy else _GENTLE, target)
     per_unknown = _FIRST_NOISY_SAMPLES if noisy else _FIRST_SAMPLES
     wanted = int(per_unknown * replace(target, rank=None).unknowns) + _SPARE_SAMPLES
     count = max(wanted // 2, wanted - sum(map(len, parts)))
-    parts.append((yield from sampler.random(count, scale.within(target))))
+    parts.append((yield from sampler.random(count, scale)))
     return sampler.independent(reduce(Samples.__add__, parts))
 
 
-def _worth_more(target: Target, calibration: Calibration, solution: Solution) -> bool:
-    samples, unknowns = len(solution.problem), solution.heads.size
-    if (
-        solution.precise
-        and samples > _PLENTY * unknowns
-        and solution.estimate.shortfall() > _HOPELESS
-    ):
+def _worth_more(solution: Solution) -> bool:
+    target, samples, unknowns = solution.target, len(solution.problem), solution.heads.size
+    plenty = solution.precise and samples > _PLENTY * unknowns
+    if plenty and solution.estimate.shortfall() > _HOPELESS:
         return False
     if solution.estimate.irreducible > _ROOM * WEIGHT_BAR:
         return False
     # Long probes outgrow noise, and with it any offset that the user did not declare.
     unseen = not target.bias and failures.OFFSET_EVIDENCE * solution.offset()[1] > WEIGHT_BAR
     watching = unseen and target.version > 1 and samples < min(_WATCH, _WATCH_EACH * unknowns)
-    return watching or _shortfall(target, calibration, solution) > 1
+    return watching or _shortfall(solution) > 1
 
 
-def _shortfall(target: Target, calibration: Calibration, solution: Solution) -> float:
+def _shortfall(solution: Solution) -> float:
     """Large weights are judged relative to their size, but made as exact as others if cheap."""
-    estimate = solution.estimate
+    target, calibration, estimate = solution.target, solution.calibration, solution.estimate
     absolute = shortfall(estimate.error, estimate.margin)
     bisectable = rounding_steps.steps_for(absolute, target, calibration) > np.log2(absolute + 1) + 2
     cheap = bisectable or absolute**2 * len(solution.problem) < _CHEAP * solution.heads.size
@@ -218,17 +189,16 @@ def _shortfall(target: Target, calibration: Calibration, solution: Solution) -> 
     )
 
 
-def _chosen(chooser: Chooser, sampler: Sampler, confirmed: bool) -> Asking[Samples]:
+def _chosen(solution: Solution, sampler: Sampler, confirmed: bool) -> Asking[Samples]:
     """The error falls with the square root of the count, but by half with each bisection step."""
-    target, calibration, solution = chooser.target, chooser.calibration, chooser.solution
+    target, calibration = solution.target, solution.calibration
     unknowns, spent = solution.heads.size, sampler.spent
-    short = _shortfall(target, calibration, solution)
+    short = _shortfall(solution)
     left = max(1, (OPEN_ENDED_LIMIT if target.budget is None else target.budget) - spent)
     if short <= 1:
-        wanted = (
-            spent // 2 if confirmed else int(_CONFIRMING_SAMPLES * unknowns) + _SPARE_SAMPLES // 2
-        )
-        return (yield from sampler.chosen(min(wanted, left), chooser))
+        confirming = int(_CONFIRMING_SAMPLES * unknowns) + _SPARE_SAMPLES // 2
+        wanted = spent // 2 if confirmed else confirming
+        return (yield from sampler.chosen(min(wanted, left), solution))
     precise = np.quantile(solution.problem.sd, 0.1) * calibration.signal
     gain = min(short, _MOST_GAIN) * calibration.floor.total / precise
     steps = rounding_steps.steps_for(gain, target, calibration)
@@ -237,31 +207,30 @@ def _chosen(chooser: Chooser, sampler: Sampler, confirmed: bool) -> Asking[Sampl
     if steps and confirmed and short**2 * spent > 4 * lines * (steps + 2):
         lines = min(lines, left // (steps + 2))
         if lines >= unknowns / 4:
-            return (yield from sampler.bisected(lines, chooser, steps))
-    good = solution.estimate.relative < _GOOD_FIT and not chooser.lengthens
+            return (yield from sampler.bisected(lines, solution, steps))
+    good = solution.estimate.relative < _GOOD_FIT and not lengthens(solution)
     growth = np.clip(short**2 - 1, _LEAST_GROWTH, _MOST_LATE_GROWTH if good else _MOST_GROWTH)
     wanted = int(spent * (growth if confirmed else _LEAST_GROWTH * 2))
     if wanted + spent * _LEAST_GROWTH > left:  # leave no scrap of a round
         wanted = left
-    return (yield from sampler.chosen(max(_SPARE_SAMPLES // 2, wanted), chooser))
+    return (yield from sampler.chosen(max(_SPARE_SAMPLES // 2, wanted), solution))
 
 
-def _conclude(target: Target, sampler: Sampler, samples: Samples, solution: Solution) -> Recovery:
+def _conclude(sampler: Sampler, samples: Samples, solution: Solution) -> Recovery:
     heads, estimate, calibration = solution.heads, solution.estimate, sampler.calibration
-    weights = solution.joint.weights(heads)
+    target, weights = solution.target, solution.joint.weights(heads)
     if not solution.doubt and solution.precise and estimate.shortfall() > 1:
-        scores, values = rival_distance(target, solution)
-        estimate = estimate.widened(weights, 2 * scores, 2 * values)
-        solution = replace(
-            solution, estimate=replace(estimate, irreducible=solution.estimate.irreducible)
-        )
+        scores, values = rival_distance(solution)
+        widened = estimate.widened(weights, 2 * scores, 2 * values)
+        estimate = replace(widened, irreducible=estimate.irreducible)
+        solution = replace(solution, estimate=estimate)
     remarks = failures.remarks(target, estimate, len(heads))
     if target.rank:
         remarks.append("The model is small, so it was fitted without relying on --rank.")
     return estimate.recovery(
         weights,
         calibration.scale,
-        doubt=solution.doubt or _doubt(target, calibration, solution),
+        doubt=solution.doubt or _doubt(solution),
         remarks=tuple(remarks),
         diagnostics={
             "residuals": residual_sample(solution.problem, heads),
@@ -275,17 +244,13 @@ def _conclude(target: Target, sampler: Sampler, samples: Samples, solution: Solu
     )
 
 
-def _doubt(target: Target, calibration: Calibration, solution: Solution) -> AttackFailure | None:
+def _doubt(solution: Solution) -> AttackFailure | None:
     """What stands against a model that explains the answers."""
     problem, heads = solution.problem, solution.heads
-    if not target.bias and (shows := failures.offset_shows(*solution.offset())):
+    if not solution.target.bias and (shows := failures.offset_shows(*solution.offset())):
         return shows
     if solution.estimate.shortfall() <= 1:
         return None
-    if solution.precise and len(problem) > heads.size:
-        enough = len(fewest(problem, heads))
-        if enough < len(heads):
-            return failures.spare_heads(len(heads), enough)
-    return failures.not_pinned(
-        solution.estimate, more_would_help=_worth_more(target, calibration, solution)
-    )
+    overdetermined = solution.precise and len(problem) > heads.size
+    spare = failures.spare_heads(problem, heads) if overdetermined else None
+    return spare or failures.not_pinned(solution.estimate, more_would_help=_worth_more(solution))

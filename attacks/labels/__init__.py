@@ -28,16 +28,10 @@ from attacks.conversation import (
 )
 from attacks.labels.calibration import calibrate
 from attacks.labels.solver import BoundaryFit, solve, true_weights
+from attacks.limits import check_limits
 from attacks.solvers import bisection
 from attacks.solvers.joint import Joint
-from attacks.solvers.probes import (
-    Probes,
-    Samples,
-    Scale,
-    check_limits,
-    draw_probes,
-    draw_tokens,
-)
+from attacks.solvers.probes import Probes, Samples, Scale, draw_probes, draw_tokens
 from attacks.solvers.search import AT_THE_FLOOR
 from attacks.solvers.uncertainty import Estimate, estimate_error, residual_sample
 from attention_core.errors import InputError
@@ -62,26 +56,20 @@ def attack(target: Target) -> Conversation:
     lines, recovery = _Lines(target), None
     # Labels say little about the scores' size, so a search that fails is repeated at other sizes.
     for factor in _RESCALINGS:
-        rescaled = (
-            Scale(scale.u * factor, scale.q) if target.bias else Scale(scale.u, scale.q * factor)
-        )
+        rescaled = scale.scores_times(factor, target)
         try:
-            converged, recovery = yield from _extract(
-                target, rescaled.within(target), lines, unknowns
-            )
+            recovery = yield from _extract(target, rescaled, lines, unknowns)
         except NoMoreQueries:
             if recovery is None:
                 raise
             break
-        if converged:
+        if recovery.diagnostics["misfit"] <= AT_THE_FLOOR:
             break
     assert recovery is not None
     return recovery
 
 
-def _extract(
-    target: Target, scale: Scale, lines: "_Lines", unknowns: int
-) -> Asking[tuple[bool, Recovery]]:
+def _extract(target: Target, scale: Scale, lines: "_Lines", unknowns: int) -> Conversation:
     """Gather boundary points at one scale, until the fit is good enough or clearly stuck."""
     joint = Joint(
         target.dim, scale, 1.0, target.bias, target.bias or target.precision.threshold != 0
@@ -112,15 +100,14 @@ def _extract(
         enough = estimate.shortfall(target.tolerance) <= 1 or lines.at_own_limit
         if fit.misfit > AT_THE_FLOOR or hopeless or enough:
             break
+        steps = min(_STEPS + _MORE_STEPS * number, most_steps)
         try:
-            more = yield from lines.cross(
-                scale, len(boundary), min(_STEPS + _MORE_STEPS * number, most_steps)
-            )
+            more = yield from lines.cross(scale, len(boundary), steps)
         except NoMoreQueries:
             break
         labelled, boundary = labelled + more[0], boundary + more[1]
     assert fit is not None
-    return fit.misfit <= AT_THE_FLOOR, _conclude(target, joint, fit, estimate)
+    return _conclude(target, joint, fit, estimate)
 
 
 class _Lines:
@@ -129,9 +116,8 @@ class _Lines:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._rounds = 0
-        self._left = (
-            OPEN_ENDED_LIMIT if target.budget is None else target.budget
-        ) - _CALIBRATION_QUERIES
+        limit = OPEN_ENDED_LIMIT if target.budget is None else target.budget
+        self._left = limit - _CALIBRATION_QUERIES
 
     @property
     def at_own_limit(self) -> bool:
@@ -143,9 +129,8 @@ class _Lines:
         target, name = self._target, f"lines/{self._rounds}"
         rng = target.random(name)
         # About half of the lines cross the boundary.
-        starts = draw_probes(
-            target, scale, max(8, min(2 * points, self._left // (2 + steps // 2))), rng
-        )
+        count = max(8, min(2 * points, self._left // (2 + steps // 2)))
+        starts = draw_probes(target, scale, count, rng)
         ends = bisection.line_ends(starts, draw_tokens(target, scale, starts.q, rng))
         reply = yield Round(name, ends.to_queries(), {"steps": steps}, optional=True)
         steps, y = reply.notes["steps"], reply.answers.values

@@ -83,7 +83,7 @@ class _Solver:
     def __init__(self, target: Target, joint: Joint, labelled: Samples, boundary: Samples) -> None:
         some = slice(0, max(_FEWEST_LABELS, len(boundary) // 2))
         self._target, self._joint, self._boundary = target, joint, boundary
-        self._labels = Samples(labelled.probes[some], labelled.y[some], labelled.sd[some])
+        self._labels = labelled[some]
         self._on_labels = joint.problem(self._labels)
         self.both = joint.problem(self._labels + boundary)
 

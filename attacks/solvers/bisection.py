@@ -63,22 +63,23 @@ def halve(
     name: str,
     steps: int,
     below: Floats,
-    middles: Callable[[], Queries],
-    narrow: Callable[[Queries, Integers], None],
-) -> Asking[int]:
-    """Take the steps, until the queries run out, and return how many queries they took.
+    brackets: tuple[Floats, Floats, Integers],
+    queries_at: Callable[[Floats], Queries],
+    tokens_of: Callable[[Queries], Floats],
+) -> Asking[None]:
+    """Take the steps, until the queries run out. The answers rise above `below` on each line.
 
-    `narrow` is told the middles as they were asked, and which of them answered above `below`.
+    `brackets` holds the moving tokens' low and high ends, which close in, and the line of each.
     """
-    spent = 0
+    low, high, lines = brackets
     for step in range(steps if len(below) else 0):
         try:
-            reply = yield Round(f"{name}/{step + 1}", middles(), optional=True)
+            reply = yield Round(f"{name}/{step + 1}", queries_at((low + high) / 2), optional=True)
         except NoMoreQueries:
             break
-        spent += len(reply.queries)
-        narrow(reply.queries, np.flatnonzero(reply.answers.values > below[: len(reply.queries)]))
-    return spent
+        middle = tokens_of(reply.queries)
+        rose = (reply.answers.values > below[: len(reply.queries)])[lines[: len(middle)]]
+        high[: len(middle)][rose], low[: len(middle)][~rose] = middle[rose], middle[~rose]
 
 
 def bisect(target: Target, name: str, ends: Reply, steps: int) -> Asking[Crossings]:
@@ -87,16 +88,14 @@ def bisect(target: Target, name: str, ends: Reply, steps: int) -> Asking[Crossin
     probes = Probes.from_queries(ends.queries)
     lines, low, high = probes[lower], probes.x[lower], probes.x[upper]
     length = np.linalg.norm(high - low, axis=1)
-
-    def middles() -> Queries:
-        return lines.at(target.admissible((low + high) / 2)).to_queries()
-
-    def narrow(asked: Queries, above: Integers) -> None:
-        middle = Probes.from_queries(asked).x
-        others = np.setdiff1d(np.arange(len(asked)), above)
-        high[above], low[others] = middle[above], middle[others]
-
-    yield from halve(name, steps, y[lower], middles, narrow)
+    yield from halve(
+        name,
+        steps,
+        y[lower],
+        (low, high, np.arange(len(lines))),
+        lambda x: lines.at(target.admissible(x)).to_queries(),
+        lambda asked: Probes.from_queries(asked).x,
+    )
     width = np.linalg.norm(high - low, axis=1) / np.maximum(length, _TINY)
     return Crossings(lines.at((low + high) / 2), lower // 2, y[lower], y[upper] - y[lower], width)
 

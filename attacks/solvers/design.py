@@ -101,7 +101,7 @@ class Designer:
         # Only directions matter here, so float32 will do once the scale is taken out.
         S, C = ((M / (np.abs(M).max() + 1e-300)).astype(np.float32) for M in (S, self.concern))
         worth = S @ C @ S
-        tokens, q, L = pool.others, pool.q, pool.all_log_odds
+        tokens, q, L = pool.others, pool.q, pool.log_odds
         for step in _STEPS:
             problem = self.joint.features(tokens, q, L)
             along = (problem.jacobian(self.heads, np.float32) @ worth).astype(np.float64)
@@ -109,7 +109,9 @@ class Designer:
             tokens, q = region.confine(_moved(tokens, by_tokens, step), _moved(q, by_q, step))
             L = L + _COUNT_STEP * step * _direction(by_L)
             L = L.clip(-np.log(region.length), np.log(region.length))
-        return Probes.of_tokens(tokens, q, *_counts(L, region.length))
+        k, m = _counts(L, region.length)
+        third = (tokens[:, 1], k[:, 1]) if pool.third else None
+        return Probes(tokens[:, 0], q, k[:, 0], m, third)
 
 
 def _greedy(shared: Floats, worth: Floats, count: int) -> tuple[list[int], Floats]:

@@ -40,6 +40,10 @@ class Unknowns:
     def flat(self) -> Floats:
         return np.concatenate([self.a.ravel(), self.v.ravel(), self.t])
 
+    def filled(self, a: float, v: float) -> Floats:
+        """Flat, with one number for all of a, one for all of v, and 0 for t."""
+        return np.repeat([a, v, 0.0], [self.a.size, self.v.size, self.t.size])
+
     def moved(self, step: Floats) -> "Unknowns":
         change = self.shaped_like(step)
         return Unknowns(self.a + change.a, self.v + change.v, self.t + change.t)
@@ -55,6 +59,7 @@ class HeadProblem(ABC):
 
     y: Floats
     sd: Floats
+    E: Floats  # every form of the problem ends in + E t, for the offset and the like
     # The expected size of an entry of a, and of v. It pulls the fit towards 0 like one more sample
     # per unknown, which matters only where the real samples say little: a ridge penalty.
     prior: tuple[float, float] | None = field(default=None, kw_only=True)
@@ -72,12 +77,8 @@ class HeadProblem(ABC):
     def predict(self, heads: Unknowns) -> Floats: ...
 
     @abstractmethod
-    def jacobian(self, heads: Unknowns, dtype: Any = np.float64) -> Floats:
-        """Of the prediction in units of `sd`, in the order a, v, t."""
-
-    @abstractmethod
-    def linear_part(self, heads: Unknowns) -> Floats:
-        """The columns of the Jacobian for v and t, in which the prediction is linear."""
+    def derivatives(self, heads: Unknowns) -> tuple[Floats, Floats, Floats]:
+        """Of each prediction: in a, as the two factors of an outer product, and in v."""
 
     @abstractmethod
     def pulled_back(self, heads: Unknowns, residuals: Floats) -> Floats:
@@ -90,18 +91,24 @@ class HeadProblem(ABC):
         arrays = {name: part for name, part in vars(self).items() if isinstance(part, np.ndarray)}
         return replace(self, **{name: part[chosen] for name, part in arrays.items()})
 
-    @property
-    def other_terms(self) -> Floats:
-        """E: every form of the problem ends in + E t, for the offset and the like."""
-        terms: Floats = vars(self)["E"]
-        return terms
-
-    def with_terms(self, more: Floats) -> Self:
-        wider: dict[str, Any] = {"E": np.hstack([self.other_terms, more])}
-        return replace(self, **wider)
-
     def with_sd(self, sd: Floats) -> Self:
         return replace(self, sd=sd)
+
+    def jacobian(self, heads: Unknowns, dtype: Any = np.float64) -> Floats:
+        """Of the prediction in units of `sd`, in the order a, v, t."""
+        (left, right, by_values), n, split = self.derivatives(heads), len(self), heads.a.size
+        J = np.empty((n, heads.size), dtype)
+        slopes = (left.reshape(n, -1) / self.sd[:, None]).astype(dtype)
+        J[:, :split] = np.einsum("ni,nj->nij", slopes, right.astype(dtype)).reshape(n, -1)
+        J[:, split:] = self._linear_columns(by_values)
+        return J
+
+    def linear_part(self, heads: Unknowns) -> Floats:
+        """The columns of the Jacobian for v and t, in which the prediction is linear."""
+        return self._linear_columns(self.derivatives(heads)[2])
+
+    def _linear_columns(self, by_values: Floats) -> Floats:
+        return np.asarray(np.hstack([by_values.reshape(len(self), -1), self.E]) / self.sd[:, None])
 
     def residuals(self, heads: Unknowns) -> Floats:
         """In units of `sd`."""
@@ -109,8 +116,7 @@ class HeadProblem(ABC):
 
     def ridge(self, heads: Unknowns) -> Floats:
         """Per unknown, one over its prior variance."""
-        a, v = np.array(self.prior or (np.inf, np.inf)) ** -2.0
-        return np.repeat([a, v, 0.0], [heads.a.size, heads.v.size, heads.t.size])
+        return heads.filled(*np.array(self.prior or (np.inf, np.inf)) ** -2.0)
 
     def cost(self, heads: Unknowns) -> float:
         residuals = self.residuals(heads)

@@ -70,7 +70,7 @@ class Joint:
         return replace(problem, y=samples.y / self.signal, sd=samples.sd / self.signal)
 
     def unanswered(self, probes: Probes) -> SoftmaxSum:
-        return self.features(probes.others, probes.q, probes.all_log_odds)
+        return self.features(probes.others, probes.q, probes.log_odds)
 
     def features(self, others: Floats, q: Floats, log_odds: Floats) -> SoftmaxSum:
         """For any sequences, given as their last tokens q and the `others`, (n, K, d)."""

@@ -77,10 +77,6 @@ def damped_solver(information: Floats, damping: float) -> Callable[[Floats], Flo
     return lambda right: np.asarray(cho_solve(factor, right, check_finite=False))
 
 
-def damped_solve(information: Floats, right: Floats, damping: float) -> Floats:
-    return damped_solver(information, damping)(right)
-
-
 def error_factor(information: Floats) -> Floats:
     """A matrix L with L L^T = information^-1. Directions without information come out huge."""
     if not np.isfinite(information).all():

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse.linalg import LinearOperator, cg
 
-from attacks.solvers.least_squares import Pace, State, damped_solve, descend
+from attacks.solvers.least_squares import Pace, State, damped_solver, descend
 from attention_core.numbers.decimals import Floats
 
 _DENSE_UNKNOWNS = 200  # up to here, factoring the normal equations beats iterating
@@ -78,7 +78,7 @@ def solve(
 
     if size <= _DENSE_UNKNOWNS:
         jacobian = np.hstack([block.dense() for block in blocks])
-        return split(damped_solve(jacobian.T @ jacobian, transposed(residual), ridge))
+        return split(damped_solver(jacobian.T @ jacobian, ridge)(transposed(residual)))
     inverses = [block.rough_inverse(ridge) for block in blocks]
 
     def normal(flat: Floats) -> Floats:
@@ -120,14 +120,9 @@ def fitted(
     if thorough:
         # Damping of the noise's variance holds back only what the outputs leave wide open.
         damping, gain = max(float(residual.var()) / len(residual), LEAST_DAMPING), 1 / len(residual)
-        pace = Pace(damping, damping, gain, retry_damping=_RETRY_DAMPING, harmless_loss=gain)
+        least, harmless = damping, gain
     else:
         damping = float(np.clip(residual.std(), LEAST_DAMPING, _MOST_FIRST_DAMPING))
-        pace = Pace(
-            damping,
-            LEAST_DAMPING,
-            _SLOW_GAIN,
-            retry_damping=_RETRY_DAMPING,
-            harmless_loss=_HARMLESS_LOSS,
-        )
+        least, gain, harmless = LEAST_DAMPING, _SLOW_GAIN, _HARMLESS_LOSS
+    pace = Pace(damping, least, gain, retry_damping=_RETRY_DAMPING, harmless_loss=harmless)
     return descend(cost_of, linearised, state, steps, pace)

@@ -12,10 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from attacks.causes import CauseCode
-from attacks.conversation import AttackFailure, Target
+from attacks.conversation import Target
 from attention_core.data.queries import Queries
-from attention_core.numbers.decimals import Floats, Integers, Numbers
+from attention_core.numbers.decimals import Floats, Integers, Numbers, unit_rows
 
 SPREAD = 1.7  # the standard deviation of scores at which heads are easiest to tell apart
 
@@ -52,6 +51,11 @@ class Scale:
         """Without biases this keeps every score, and multiplies the signal by `factor`."""
         return Scale(self.u * factor, self.q / factor)
 
+    def scores_times(self, factor: float, target: Target) -> "Scale":
+        """Changing q keeps the signal, but would leave the scores to the biases."""
+        u, q = (self.u * factor, self.q) if target.bias else (self.u, self.q * factor)
+        return Scale(u, q).within(target)
+
 
 @dataclass(frozen=True)
 class Probes:
@@ -61,18 +65,8 @@ class Probes:
     m: Integers
     third: tuple[Floats, Integers] | None = None  # the tokens, and their copies, which may be 0
 
-    @classmethod
-    def of_tokens(cls, others: Floats, q: Floats, copies: Integers, m: Integers) -> "Probes":
-        """From the one or two tokens before q, as (n, K, d)."""
-        third = (others[:, 1], copies[:, 1]) if others.shape[1] > 1 else None
-        return cls(others[:, 0], q, copies[:, 0], m, third)
-
     def __len__(self) -> int:
         return len(self.x)
-
-    @property
-    def log_odds(self) -> Floats:
-        return np.asarray(np.log(self.k / self.m))
 
     @property
     def others(self) -> Floats:
@@ -80,7 +74,7 @@ class Probes:
         return np.stack([self.x, self.third[0]], axis=1) if self.third else self.x[:, None]
 
     @property
-    def all_log_odds(self) -> Floats:
+    def log_odds(self) -> Floats:
         """Of each of `others` against q, as (n, K)."""
         copies = np.column_stack([self.k, self.third[1]] if self.third else [self.k])
         with np.errstate(divide="ignore"):
@@ -153,6 +147,13 @@ class Samples:
     def __getitem__(self, chosen: Any) -> "Samples":
         return Samples(self.probes[chosen], self.y[chosen], self.sd[chosen])
 
+    def averaged(self, repeats: int) -> "Samples":
+        """The mean of each run of so many, under its first probe. The last run may be shorter."""
+        starts = np.arange(0, len(self), repeats)
+        counts = np.diff(starts, append=len(self))
+        y = np.add.reduceat(self.y, starts) / counts
+        return Samples(self.probes[starts], y, self.sd[starts] / np.sqrt(counts))
+
     def distinct(self, *, odd: bool) -> "Samples":
         """Without repeats, whose rounding is the same error again. If f is `odd`, -X repeats X."""
         tokens = np.hstack([self.probes.others.reshape(len(self), -1), self.probes.q])
@@ -160,25 +161,8 @@ class Samples:
             leading = tokens[np.arange(len(self)), (tokens != 0).argmax(axis=1)]
             tokens = tokens * np.where(leading < 0, -1, 1)[:, None]
         differs = (self.probes.others != self.probes.q[:, None]).any(axis=2)
-        odds = np.where(differs, self.probes.all_log_odds, 0)
+        odds = np.where(differs, self.probes.log_odds, 0)
         return self[np.sort(np.unique(np.column_stack([tokens, odds]) + 0.0, True, axis=0)[1])]
-
-
-def check_limits(target: Target) -> None:
-    if (target.max_norm or 1.0) < 1e-30:
-        raise AttackFailure(
-            "plan",
-            "tokens this small leave no trace of W in a double",
-            "a looser norm cap",
-            CauseCode.ENDPOINT_LIMITS,
-        )
-    if target.max_length == 1:
-        raise AttackFailure(
-            "plan",
-            "the endpoint takes one token at a time, and such answers do not depend on W",
-            "an endpoint that allows at least 2 tokens",
-            CauseCode.ENDPOINT_LIMITS,
-        )
 
 
 def draw_copies(target: Target, count: int, rng: np.random.Generator) -> tuple[Integers, Integers]:
@@ -188,8 +172,7 @@ def draw_copies(target: Target, count: int, rng: np.random.Generator) -> tuple[I
 
 
 def directions(count: int, dim: int, rng: np.random.Generator) -> Floats:
-    drawn = rng.normal(size=(count, dim))
-    return np.asarray(drawn / np.linalg.norm(drawn, axis=1, keepdims=True))
+    return unit_rows(rng.normal(size=(count, dim)))
 
 
 def presses_on_cap(target: Target, scale: Scale) -> bool:

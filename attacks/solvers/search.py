@@ -12,14 +12,14 @@ The number of attempts is fixed. If only a model with more heads reaches that ac
 says so. Iteration counts and dampings are empirical, and generous: a descent ends when it slows.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
 
+from attacks.conversation import Target
 from attacks.solvers.head_problem import HeadProblem, Unknowns
-from attacks.solvers.least_squares import damped_solve
+from attacks.solvers.least_squares import damped_solver
 from attention_core.numbers.decimals import rms
 
 AT_THE_FLOOR = 2.5  # a misfit up to this is noise: the floor itself is only an estimate
@@ -46,37 +46,28 @@ class Found:
     wider: Unknowns | None = None  # more heads, which did reach the floor
 
     @property
-    def heads_needed(self) -> int | None:
-        return len(self.wider) if self.wider else None
-
-    @property
     def converged(self) -> bool:
         return self.misfit <= AT_THE_FLOOR
 
 
 def search(
-    problem: HeadProblem,
-    count: int,
-    known: bool,
-    rng: np.random.Generator,
-    start: Unknowns | None = None,
-    report: Callable[[int, int], None] = lambda done, total: None,
+    problem: HeadProblem, target: Target, rng: np.random.Generator, start: Unknowns | None = None
 ) -> Found:
-    """Fit `count` heads or, unless that count is `known`, as few as the samples need."""
+    """Fit the target's heads or, if their count is only a bound, as few as the samples need."""
     linear = problem.mirror_term()
     if linear is None:
-        return _search(problem, count, known, rng, start, report)
+        return _search(problem, target, rng, start)
     # On two tokens, negating a head changes only a linear term. Allow any such term, then
     # choose the signs that cancel it.
-    relaxed = problem.with_terms(linear)
+    relaxed = replace(problem, E=np.hstack([problem.E, linear]))
     start = start and replace(start, t=np.append(start.t, np.zeros(linear.shape[1])))
-    found = _search(relaxed, count, known, rng, start, report)
+    found = _search(relaxed, target, rng, start)
     heads = _with_signs(problem, found.heads)
     return Found(heads, problem.misfit(heads), found.wider and _with_signs(problem, found.wider))
 
 
 def _with_signs(problem: HeadProblem, relaxed: Unknowns) -> Unknowns:
-    a, v, t, own = relaxed.a, relaxed.v, relaxed.t, problem.other_terms.shape[1]
+    a, v, t, own = relaxed.a, relaxed.v, relaxed.t, problem.E.shape[1]
     if len(v) <= _MOST_SIGNS_TO_TRY:
         choices = np.array(list(product((0, 1), repeat=len(v))))
         flipped = choices[np.linalg.norm(choices @ v + t[own:], axis=1).argmin()]
@@ -95,18 +86,14 @@ def is_scarce(problem: HeadProblem, count: int) -> bool:
 
 
 def _search(
-    problem: HeadProblem,
-    count: int,
-    known: bool,
-    rng: np.random.Generator,
-    start: Unknowns | None,
-    report: Callable[[int, int], None],
+    problem: HeadProblem, target: Target, rng: np.random.Generator, start: Unknowns | None
 ) -> Found:
+    count, known = target.heads, target.heads_known
     best: Unknowns | None = None
     scarce = is_scarce(problem, count)
     attempts = 1 if scarce else _ATTEMPTS
     for attempt in range(attempts):
-        report(attempt, attempts)
+        target.progress("searching", attempt, attempts)
         base = start if attempt == 0 else None if attempt % _FRESH_EVERY == 0 else best
         missed = rms(problem.y - problem.predict(base)) if base and not scarce else 1.0
         level = min(_FIRST_LEVEL, missed / _BELOW_THE_MISS)
@@ -114,15 +101,10 @@ def _search(
         spare = (1 if scarce else 2) + count // 6
         wide = grown(problem, base, spare if base else count + spare, rng, min(missed, 1.0))
         if problem.prior:
-            wide = _annealed(
-                problem,
-                wide,
-                min(_FIRST_ANNEALING_LEVEL / (_ANNEALING_RATIO if base else 1), missed),
-                level,
-            )
-        heads = wide = _ease_down(
-            eased, wide, 15 if scarce else 50, level, damping=1e-2 if base or problem.prior else 1.0
-        )
+            first = _FIRST_ANNEALING_LEVEL / (_ANNEALING_RATIO if base else 1)
+            wide = _annealed(problem, wide, min(first, missed), level)
+        damping = 1e-2 if base or problem.prior else 1.0
+        heads = wide = _ease_down(eased, wide, 15 if scarce else 50, level, damping)
         while len(heads) > count:
             heads = _ease_down(eased, without_weakest(eased, heads), 6, level)
         heads = _ease_down(eased, heads, 30, level)
@@ -157,7 +139,7 @@ def grown(
     a = rng.normal(0, _NEW_SCORES, (count, problem.widths[0]))
     v = rng.normal(0, _NEW_VALUES * size, (count, problem.widths[1]))
     if base is None:
-        return Unknowns(a, v, np.linalg.pinv(problem.other_terms) @ problem.y)
+        return Unknowns(a, v, np.linalg.pinv(problem.E) @ problem.y)
     return Unknowns(np.vstack([base.a, a]), np.vstack([base.v, v]), base.t)
 
 
@@ -171,7 +153,7 @@ def without_weakest(problem: HeadProblem, heads: Unknowns) -> Unknowns:
     options = []
     for h in range(len(heads)):
         kept = np.delete(np.arange(len(gram)), np.s_[h * width : (h + 1) * width])
-        solution = damped_solve(gram[np.ix_(kept, kept)], right[kept], damping)
+        solution = damped_solver(gram[np.ix_(kept, kept)], damping)(right[kept])
         v, t = np.split(solution, [(len(heads) - 1) * width])
         options.append(replace(heads, a=np.delete(heads.a, h, 0), v=v.reshape(-1, width), t=t))
     return min(options, key=problem.cost)
@@ -214,21 +196,14 @@ def _annealed(problem: HeadProblem, heads: Unknowns, level: float, last: float) 
     """
     while level > max(last, np.median(problem.sd)):
         eased = problem.with_sd(np.maximum(problem.sd, level))
-        heads, level = (
-            eased.fitted(heads, 12, rough=level > _FLOAT32_LEVEL, damping=1e-2),
-            level / _ANNEALING_RATIO,
-        )
+        heads = eased.fitted(heads, 12, rough=level > _FLOAT32_LEVEL, damping=1e-2)
+        level /= _ANNEALING_RATIO
     return heads
 
 
 def _ease_down(
     eased: HeadProblem, heads: Unknowns, iterations: int, level: float, damping: float = 1e-3
 ) -> Unknowns:
-    noise_shows = level < eased.sd.max()
-    return eased.fitted(
-        heads,
-        iterations,
-        rough=level > _FLOAT32_LEVEL,
-        enough=0.0 if noise_shows else 1.0,
-        damping=damping,
-    )
+    enough = 0.0 if level < eased.sd.max() else 1.0  # where noise shows, descend all the way
+    rough = level > _FLOAT32_LEVEL
+    return eased.fitted(heads, iterations, rough=rough, enough=enough, damping=damping)

@@ -10,7 +10,6 @@ A head's a, laid out flat, is its W and b. With one u this is the sum of `sigmoi
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -25,7 +24,6 @@ class Attended:
     keys: Floats  # a_h Q: a token's score is its product with this
     alpha: Floats
     excess: Floats  # of each token's value over the head's mean value
-    means: Floats  # of the values, which is the head's share of the output
     by_scores: Floats  # the output's derivative in a_h is this, times Q
     by_values: Floats  # and this is its derivative in v_h
 
@@ -36,7 +34,6 @@ class SoftmaxSum(HeadProblem):
     Q: Floats
     L: Floats  # (n, K); -inf for a token that is absent
     B: Floats
-    E: Floats
 
     @property
     def widths(self) -> tuple[int, int]:
@@ -54,21 +51,13 @@ class SoftmaxSum(HeadProblem):
 
     def attended(self, heads: Unknowns) -> Attended:
         keys, alpha, values = self._weights_and_values(heads)
-        means = np.einsum("nhk,nhk->nh", alpha, values)
-        excess = values - means[:, :, None]
+        excess = values - np.einsum("nhk,nhk->nh", alpha, values)[:, :, None]
         by_values = self._root * (alpha @ self.U) + self.B[:, None]
-        return Attended(keys, alpha, excess, means, (alpha * excess) @ self.U, by_values)
+        return Attended(keys, alpha, excess, (alpha * excess) @ self.U, by_values)
 
-    def jacobian(self, heads: Unknowns, dtype: Any = np.float64) -> Floats:
-        seen, n, split = self.attended(heads), len(self), heads.a.size
-        J = np.empty((n, heads.size), dtype)
-        slopes = (seen.by_scores.reshape(n, -1) / self.sd[:, None]).astype(dtype)
-        J[:, :split] = np.einsum("ni,nj->nij", slopes, self.Q.astype(dtype)).reshape(n, -1)
-        J[:, split:] = self._linear_columns(seen)
-        return J
-
-    def linear_part(self, heads: Unknowns) -> Floats:
-        return self._linear_columns(self.attended(heads))
+    def derivatives(self, heads: Unknowns) -> tuple[Floats, Floats, Floats]:
+        seen = self.attended(heads)
+        return seen.by_scores, self.Q, seen.by_values
 
     def pulled_back(self, heads: Unknowns, residuals: Floats) -> Floats:
         seen, r = self.attended(heads), residuals / self.sd
@@ -114,7 +103,3 @@ class SoftmaxSum(HeadProblem):
         alpha = odds / (np.einsum("nhk->nh", odds) + np.exp(-top))[:, :, None]
         values = (self.U.reshape(-1, d) @ heads.v.T).reshape(n, K, -1).transpose(0, 2, 1)
         return keys, alpha, self._root * values
-
-    def _linear_columns(self, seen: Attended) -> Floats:
-        columns = np.hstack([seen.by_values.reshape(len(self), -1), self.E])
-        return np.asarray(columns / self.sd[:, None])

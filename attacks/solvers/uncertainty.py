@@ -87,7 +87,6 @@ class Estimate:
         return min(1e12, max(unpinned, self.error / (tolerance or np.inf)))
 
     def recovery(self, weights: Weights, scale: Scale, **more: Any) -> Recovery:
-        more.setdefault("error_draws", [draw.by_name() for draw in self.draws])
         return Recovery(
             weights.to_model(),
             self.error,
@@ -96,6 +95,7 @@ class Estimate:
             relative_error=self.relative,
             margin=self.margin,
             scale=(max(scale.u, scale.q), scale.q),
+            error_draws=[draw.by_name() for draw in self.draws],
             **more,
         )
 

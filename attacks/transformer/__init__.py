@@ -16,8 +16,8 @@ from dataclasses import replace
 
 from attacks.causes import CauseCode
 from attacks.conversation import Asking, Attack, Conversation, NoMoreQueries, Target
+from attacks.relay import relay
 from attacks.transformer.budget import Budget, head_share
-from attacks.transformer.checks import check_odd_part
 from attacks.transformer.feed_forward import recover_feed_forward
 from attacks.transformer.heads import HeadStage
 from attacks.transformer.odd_part import attack_odd_part
@@ -33,9 +33,8 @@ def attack_transformer(target: Target, head_attack: Attack) -> Conversation:
     if heads.recovery.doubt and target.version == 1:
         raise heads.recovery.doubt
     budget = Budget(target.budget, share.spent)
-    if not heads.rough:
-        budget.spent += yield from check_odd_part(heads)
-    return (yield from recover_feed_forward(heads, budget))
+    asking = recover_feed_forward(heads, budget)
+    return (yield from relay(asking, lambda asked: asked, budget.count))
 
 
 def _find_heads(target: Target, head_attack: Attack, share: Budget) -> Asking[HeadStage]:

@@ -6,7 +6,7 @@ known as precisely as the last bracket is narrow. A poor copy only makes the lin
 the values come from the answers alone.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from attacks.transformer.budget import Budget
 from attacks.transformer.fitting import LayerFit
 from attacks.transformer.problem import Evidence
 from attention_core.data.queries import Queries
-from attention_core.numbers.decimals import Floats, Integers, Numbers, rms
+from attention_core.numbers.decimals import Floats, Numbers, rms
 
 _RISE = 1.2  # rounding steps along a line: over one, with room for the copy's error
 _FEWEST_STEPS = 3  # they cost 5 queries with the ends, and are worth 4^3 / _RISE^2 = 44 plain ones
@@ -33,16 +33,13 @@ _AIMS = 4  # corrections of a line's length
 _FIRST_LENGTH = 0.01  # of the way to another random sequence
 
 
-@dataclass(frozen=True)
-class LinePlan:
-    """Both ends of each line in turn, and how often to halve it."""
+def plan_lines(
+    fit: LayerFit, shortfall: float, budget: Budget, purpose: str
+) -> tuple[Queries, int] | None:
+    """Lines that should cut the copy's error `shortfall` times, if they beat plain answers.
 
-    ends: Queries
-    steps: int
-
-
-def plan_lines(fit: LayerFit, shortfall: float, budget: Budget, purpose: str) -> LinePlan | None:
-    """Lines that should cut the copy's error `shortfall` times, if they beat plain answers."""
+    Returns both ends of each line in turn, and how often to halve it.
+    """
     evidence, unknowns = fit.problem.evidence, fit.layer_unknowns + fit.state.W.size
     count = max(_LINES_PER_UNKNOWN * unknowns + _SPARE_LINES, evidence.bisected)
     # The error falls with the root of the information, and a line holds its sharpness squared.
@@ -58,7 +55,7 @@ def plan_lines(fit: LayerFit, shortfall: float, budget: Budget, purpose: str) ->
     ends, length = _draw_lines(fit, count, purpose)
     on_grid = bisection.most_steps(fit.heads.target, Scale(*fit.heads.scale), length)
     steps = min(steps, on_grid)
-    return LinePlan(ends, steps) if steps >= _FEWEST_STEPS and len(ends) >= 2 * unknowns else None
+    return (ends, steps) if steps >= _FEWEST_STEPS and len(ends) >= 2 * unknowns else None
 
 
 def _draw_lines(fit: LayerFit, count: int, purpose: str) -> tuple[Queries, float]:
@@ -85,7 +82,7 @@ def _draw_lines(fit: LayerFit, count: int, purpose: str) -> tuple[Queries, float
     return Queries.concatenate([starts, ends]).take(pairs), length
 
 
-def crossings(fit: LayerFit, name: str, ends: Reply, budget: Budget) -> Asking[Evidence | None]:
+def crossings(fit: LayerFit, name: str, ends: Reply) -> Asking[Evidence | None]:
     """Bisect the lines whose ends got different answers, if there are any."""
     target, (lower, upper) = fit.heads.target, bisection.differing_ends(ends)
     if not len(lower):
@@ -100,16 +97,10 @@ def crossings(fit: LayerFit, name: str, ends: Reply, budget: Budget) -> Asking[E
     def widths() -> Floats:
         return np.sqrt(np.bincount(owners, np.sum((high - low) ** 2, axis=1)))
 
-    def middles() -> Queries:
-        return at(target.admissible((low + high) / 2))
-
-    def narrow(asked: Queries, above: Integers) -> None:
-        middle = _tokens(asked)
-        rose = np.isin(owners[: len(middle)], above)
-        high[: len(middle)][rose], low[: len(middle)][~rose] = middle[rose], middle[~rose]
-
-    whole = widths()
-    budget.spent += yield from bisection.halve(name, ends.notes["steps"], y[lower], middles, narrow)
+    whole, steps = widths(), ends.notes["steps"]
+    yield from bisection.halve(
+        name, steps, y[lower], (low, high, owners), lambda x: at(target.admissible(x)), _tokens
+    )
     rise = np.maximum(y[upper] - y[lower], _RISE * target.precision.step(y[lower]))
     # Past a kink a line can be far steeper than its ends show, and the copy knows where.
     copy = fit.model().in_floats()

@@ -8,7 +8,7 @@ answers the head stage only has to find the right valley, and the joint fit does
 import math
 from dataclasses import dataclass
 
-from attacks.conversation import Target
+from attacks.conversation import Reply, Target
 
 CHECK_SIZE = 2000  # meets, about 7 times in 8, a neuron that acts on one sequence in 1,000
 _COARSE_DIGITS = 5  # between the 16-bit formats and float32
@@ -30,6 +30,10 @@ class Budget:
     @property
     def left(self) -> float:
         return math.inf if self.limit is None else max(0, self.limit - self.spent)
+
+    def count(self, reply: Reply) -> Reply:
+        self.spent += len(reply.queries)
+        return reply
 
 
 def first_round(target: Target, heads: int) -> int:

@@ -40,11 +40,8 @@ _LONGEST_STEP = 0.2  # of the tokens' size
 _TINY = 1e-300  # keeps a division by zero finite
 
 
-def check_odd_part(heads: HeadStage) -> Asking[int]:
-    """Hold the heads to fresh differences, at full precision: some methods ask nothing twice.
-
-    Returns the number of queries that it took.
-    """
+def check_odd_part(heads: HeadStage) -> Asking[None]:
+    """Hold the heads to fresh differences, at full precision: some methods ask nothing twice."""
     target, model = heads.target, heads.recovery.model
     reply = differences((yield Round("odd-check", with_negatives(heads.draw(_PAIRS, "odd")))))
     queries = reply.queries
@@ -74,21 +71,20 @@ def check_odd_part(heads: HeadStage) -> Asking[int]:
             "Transformer layer without biases",
             CauseCode.WRONG_MODEL,
         )
-    return 2 * len(queries)
 
 
-def check_for_hidden_head(heads: HeadStage, noise: float) -> Asking[int]:
+def check_for_hidden_head(heads: HeadStage, noise: float) -> Asking[None]:
     """Ask about twins: other tokens with the same z_h, which only a further head can tell apart.
 
-    `noise` is the typical error of one answer. Returns the number of queries that it took.
+    `noise` is the typical error of one answer.
     """
     length = len(heads.W) + _SPARE_TOKENS
     if length > (heads.target.max_length or length):
-        return 0
+        return
     try:
         reply = yield Round("twins", _twins(heads, length), optional=True)
     except NoMoreQueries:
-        return 0
+        return
     paired = np.arange(len(reply.queries) // 2 * 2)
     answers, queries = reply.answers.values[paired], reply.queries.take(paired)
     Z = pooling(heads.W.values).pooled(queries).reshape(len(queries), -1)
@@ -99,7 +95,6 @@ def check_for_hidden_head(heads: HeadStage, noise: float) -> Asking[int]:
     allowed = _SLACK * slope * apart + _TWIN_NOISE_REACH * (noise + reply.rounding[paired[::2]])
     if (np.abs(answers[::2] - answers[1::2]) > allowed).sum() > _PAIRS / 4:
         raise hidden_head("sequences that all known heads pool alike get different answers")
-    return len(reply.queries)
 
 
 def hidden_head(evidence: str) -> AttackFailure:
@@ -125,9 +120,8 @@ def _twins(heads: HeadStage, length: int) -> Queries:
     for _ in range(_NEWTON_STEPS):
         Z, slopes = _pooled_and_slopes(W, twin)
         step = (np.linalg.pinv(slopes) @ (goal - Z)[:, :, None])[:, :, 0]
-        step /= np.maximum(1, np.linalg.norm(step, axis=1) / (_LONGEST_STEP * size + _TINY))[
-            :, None
-        ]
+        excess = np.linalg.norm(step, axis=1) / (_LONGEST_STEP * size + _TINY)
+        step /= np.maximum(1, excess)[:, None]
         twin[:, :-1] += step.reshape(len(X), length - 1, -1)
     pairs = Queries.of(np.stack([X, twin], axis=1).reshape(-1, length, target.dim))
     return replace(pairs, tokens=Numbers(target.admissible(pairs.tokens.values)))

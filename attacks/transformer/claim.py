@@ -27,6 +27,7 @@ class LayerClaim:
         unseen = not self._draws.W.any(axis=(0, 2, 3)).all()
         refitted = Decimal(rms(self.model.W.values) if unseen else self._draws.scores)
         self._score_error = refitted if fit.refits_W else fit.heads.score_error
+        self._margin = _MARGIN if fit.refits_W else fit.heads.recovery.margin
         self._relative = closeness.relative(self._score_error, rms(self.model.W.values))
         rng = fit.heads.target.random("transformer/outputs")
         self._output_error = self._draws.outputs(self.model, rng)
@@ -75,10 +76,6 @@ class LayerClaim:
             },
             error_draws=self._draws.by_name(),
         )
-
-    @property
-    def _margin(self) -> float:
-        return _MARGIN if self._fit.refits_W else self._heads.recovery.margin
 
     @property
     def _unpinned(self) -> float:

@@ -25,7 +25,7 @@ from attacks.conversation import (
 )
 from attacks.transformer.boundaries import crossings, plan_lines
 from attacks.transformer.budget import CHECK_SIZE, Budget, first_round
-from attacks.transformer.checks import check_for_hidden_head, hidden_head
+from attacks.transformer.checks import check_for_hidden_head, check_odd_part, hidden_head
 from attacks.transformer.claim import SMALLEST_CHECK, LayerClaim
 from attacks.transformer.fitting import LayerFit
 from attacks.transformer.heads import HeadStage
@@ -43,6 +43,8 @@ _ROUNDING_REACH = 4  # likewise; a little over one rounding step
 
 def recover_feed_forward(heads: HeadStage, budget: Budget) -> Conversation:
     """Ask until fresh sequences confirm a precise enough copy, or more answers stop helping."""
+    if not heads.rough:
+        yield from check_odd_part(heads)
     if not len(heads.W):
         return (yield from _without_heads(heads))
     rounds = _LayerRounds(heads, budget)
@@ -71,7 +73,7 @@ class _LayerRounds:
         fit.improve()
         self._target.checkpoint(fit.model())
         if not self._heads.rough and not fit.explained:
-            self._budget.spent += yield from check_for_hidden_head(self._heads, fit.answer_noise)
+            yield from check_for_hidden_head(self._heads, fit.floor * fit.problem.unit)
         return fit
 
     def refined(self, fit: LayerFit) -> Conversation:
@@ -89,22 +91,20 @@ class _LayerRounds:
             if self._confirmed >= SMALLEST_CHECK and fit.explained:
                 claim = LayerClaim(fit)
             self._target.checkpoint(claim.model if claim else fit.model())
-            if claim and (claim.shortfall <= 1 or self._spent_enough):
+            # With a budget, it is the run that says when enough is spent.
+            spent = self._budget.limit is None and self._budget.spent >= OPEN_ENDED_LIMIT
+            if claim and (claim.shortfall <= 1 or spent):
                 break
             if 2 * len(fit) * self._entries > _MOST_NUMBERS:
                 break
         return (claim or LayerClaim(fit)).recovery(self._confirmed, self._history)
 
-    @property
-    def _spent_enough(self) -> bool:
-        """With a budget, it is the run that says when."""
-        return self._budget.limit is None and self._budget.spent >= OPEN_ENDED_LIMIT
-
     def _next_round(self, fit: LayerFit, claim: LayerClaim | None) -> Asking[Reply]:
         if claim:
             lines = plan_lines(fit, claim.shortfall, self._budget, str(self._rounds))
             if lines:
-                return (yield from self._ask(lines.ends, {"steps": lines.steps}))
+                ends, steps = lines
+                return (yield from self._ask(ends, {"steps": steps}))
             # A better copy is worth any budget; a tolerance that is out of reach is not.
             hopeless = len(fit) * claim.shortfall**2 > (self._budget.limit or OPEN_ENDED_LIMIT)
             if claim.pinned and hopeless and self._target.version > 1:
@@ -137,8 +137,7 @@ class _LayerRounds:
         return True
 
     def _learn_from_lines(self, fit: LayerFit, ends: Reply) -> Asking[None]:
-        name = f"bisect/{self._rounds - 1}"
-        sharp = yield from crossings(fit, name, ends, self._budget)
+        sharp = yield from crossings(fit, f"bisect/{self._rounds - 1}", ends)
         fit.add(Evidence.of(ends) + sharp if sharp else Evidence.of(ends))
         fit.improve()
 
@@ -148,7 +147,6 @@ class _LayerRounds:
     def _ask(self, queries: Queries, notes: Mapping[str, Any] | None = None) -> Asking[Reply]:
         reply = yield Round(f"neurons/{self._rounds}", queries, notes or {}, optional=True)
         self._rounds += 1
-        self._budget.spent += len(reply.queries)
         return reply
 
 

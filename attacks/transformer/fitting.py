@@ -80,17 +80,13 @@ class LayerFit:
     @property
     def inflation(self) -> Floats:
         """Per answer, how much larger its noise is than the residual that the fit leaves of it."""
-        freedom = 1 - self._unknowns * self.problem.evidence.shares
+        information = self.problem.evidence.sharpness**2
+        freedom = 1 - self._unknowns * (information / np.sum(information))
         return np.asarray(np.maximum(_LEAST_FREEDOM, freedom) ** -0.5)
 
     @property
     def floor(self) -> float:
         return rms(self._deviations(self.problem))
-
-    @property
-    def answer_noise(self) -> float:
-        """`floor`, in the endpoint's own units."""
-        return self.floor * self.problem.unit
 
     @property
     def explained(self) -> bool:

@@ -119,21 +119,18 @@ class Search:
 
     def thinned(self, layer: Layer) -> Layer:
         """Drop neurons that only a new descent shows to be spare."""
-        for _ in range(layer.width):
+        while layer.width:
             loss, each, costs = self.loss(layer), self.insignificant(layer), self._drop_costs(layer)
             # Neurons that fit noise lean on each other, so they look spare only as a group.
             weak = np.flatnonzero(costs < _WEAK * each).tolist()
             groups = [weak] * (len(weak) > 1) + [[int(np.argmin(costs))]]
             trials = [self._without(layer, group) for group in groups]
-            for trial in map(
-                self.settled, trials + sorted(self._mergers(layer), key=self.loss)[:1]
-            ):
+            trials += sorted(self._mergers(layer), key=self.loss)[:1]
+            for trial in map(self.settled, trials):
                 if self.loss(trial) <= loss + each * (layer.width - trial.width):
                     layer = trial
                     break
             else:
-                break
-            if not layer.width:
                 break
         return layer
 

@@ -11,20 +11,17 @@ import numpy as np
 from attacks.conversation import Attack, Conversation, NoMoreQueries, Reply, Round, Target
 from attacks.relay import relay
 from attacks.transformer.budget import Budget
-from attention_core.data.queries import Queries
+from attention_core.data.queries import Queries, gathered
 from attention_core.numbers.decimals import Integers
 
 _FEWEST_PAIRS = 8  # a shorter round is not worth its fit
 
 
-def attack_odd_part(
-    target: Target, head_attack: Attack, share: Budget | None = None
-) -> Conversation:
+def attack_odd_part(target: Target, head_attack: Attack, share: Budget) -> Conversation:
     """Relay the head attack's rounds, at two queries for each of its own.
 
     Its optional rounds end with its `share` of the queries, as if the budget ended there.
     """
-    share = share or Budget(None)
     budget = target.budget if share.limit is None else share.limit
     inner = head_attack(
         replace(
@@ -39,21 +36,12 @@ def attack_odd_part(
     def doubled(asked: Round) -> Round:
         queries = with_negatives(asked.queries)
         if asked.optional and len(queries) > share.left:
-            queries = _cut(queries, share)
+            if share.left < 2 * _FEWEST_PAIRS:
+                raise NoMoreQueries
+            queries = _select(queries, np.arange(int(share.left) // 2 * 2))
         return Round(f"heads/{asked.name}", queries, asked.notes, asked.optional)
 
-    def halved(reply: Reply) -> Reply:
-        share.spent += len(reply.queries)
-        return differences(reply)
-
-    return (yield from relay(inner, doubled, halved))
-
-
-def _cut(queries: Queries, share: Budget) -> Queries:
-    pairs = int(share.left) // 2
-    if pairs < _FEWEST_PAIRS:
-        raise NoMoreQueries
-    return _select(queries, np.arange(2 * pairs))
+    return (yield from relay(inner, doubled, lambda reply: differences(share.count(reply))))
 
 
 def with_negatives(queries: Queries) -> Queries:
@@ -79,7 +67,5 @@ def differences(reply: Reply) -> Reply:
 
 def _select(queries: Queries, chosen: Integers) -> Queries:
     """As `Queries.take`, but the table keeps its rows: an attack may find its probes by row."""
-    starts, lengths = queries.offsets[chosen], queries.lengths[chosen]
-    shifts = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
-    entries = np.arange(len(shifts)) + shifts
+    entries, lengths = gathered(queries.offsets, chosen)
     return Queries.from_lengths(queries.tokens, queries.indices[entries], lengths)

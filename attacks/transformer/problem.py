@@ -12,6 +12,7 @@ and c is the mean of the c_i under alpha_h. That is an outer product, like the o
 
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -49,11 +50,6 @@ class Evidence:
             np.append(self.rounding, other.rounding),
             np.append(self.sharpness, other.sharpness),
         )
-
-    @property
-    def shares(self) -> Floats:
-        """The part of all the information that each value holds."""
-        return np.asarray(self.sharpness**2 / np.sum(self.sharpness**2))
 
     @property
     def bisected(self) -> int:
@@ -140,9 +136,7 @@ class LayerProblem:
             shift = 0 if steps is None else (changes[1] * steps[:, None]).reshape(old.W.shape)
             return ScoresAndLayer(old.W + shift, old.layer.moved(changes[0]))
 
-        def blocks(at: ScoresAndLayer) -> list[OuterJacobian]:
-            return self.blocks(at, steps)
-
+        blocks = partial(self.blocks, steps=steps)
         return fitted(state, self.residuals, blocks, moved, iterations, thorough=thorough)
 
     def _take(self, evidence: Evidence) -> None:

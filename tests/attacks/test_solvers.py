@@ -10,7 +10,7 @@ from attacks import Target
 from attacks.solvers.design import Designer, Region, opposed_pairs
 from attacks.solvers.head_problem import Unknowns
 from attacks.solvers.joint import Joint
-from attacks.solvers.least_squares import Pace, damped_solve, descend, error_factor
+from attacks.solvers.least_squares import Pace, damped_solver, descend, error_factor
 from attacks.solvers.probes import Probes, Samples, Scale, draw_probes
 from attacks.solvers.sigmoids import SigmoidSum
 from attention_core import Precision, random_model
@@ -41,7 +41,7 @@ def test_the_loop_follows_a_curved_valley_to_its_minimum():
 
     def linearised(p):
         J = np.array([[-20 * p[0], 10], [-1, 0]])
-        return lambda damping: p - damped_solve(J.T @ J, J.T @ residuals(p), damping)
+        return lambda damping: p - damped_solver(J.T @ J, damping)(J.T @ residuals(p))
 
     def run(iterations, **pace):
         start, pace = np.array([-1.2, 1.0]), Pace(1.0, 1e-12, slow_gain=1e-9, **pace)
@@ -76,7 +76,7 @@ def test_the_problem_is_the_model_and_probes_survive_the_wire():
 
 def sigmoid_sum():
     rng = np.random.default_rng(0)
-    shapes = [(9,), (9,), (9, 3), (9, 2), (9, 4), (9, 2), (9, 4), (9, 1)]
+    shapes = [(9,), (9,), (9, 1), (9, 3), (9, 2), (9, 4), (9, 2)]
     heads = Unknowns(rng.normal(size=(2, 3)), rng.normal(size=(2, 4)), rng.normal(size=1))
     return SigmoidSum(*(rng.uniform(0.5, 1, shape) for shape in shapes)), heads
 

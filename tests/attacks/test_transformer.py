@@ -5,6 +5,7 @@ import pytest
 
 import extractor
 from attacks import NoMoreQueries, Reply, Round, Target
+from attacks.transformer.budget import Budget
 from attacks.transformer.odd_part import attack_odd_part
 from attention_core.data.queries import Queries
 from attention_core.models.attention import AttentionModel
@@ -138,7 +139,8 @@ def test_the_head_attack_sees_plain_attention_even_if_its_round_is_cut():
             yield Round("more", asked, optional=True)
         return "done"
 
-    relay = attack_odd_part(Target(3, 2, Precision.parse("float64"), budget=101), head_attack)
+    target = Target(3, 2, Precision.parse("float64"), budget=101)
+    relay = attack_odd_part(target, head_attack, Budget(None))
     doubled = next(relay)
     assert (doubled.name, len(doubled.queries), doubled.final) == ("heads/probe", 8, False)
     cut = doubled.queries.take(np.arange(7))

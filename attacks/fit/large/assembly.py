@@ -7,13 +7,15 @@ head's row space, and the leading columns place the other rows in it.
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure
 from attacks.fit.failures import offset_shows
-from attacks.fit.large.tiles import DRAWS, VALUE_UNIT
+from attacks.fit.large.state import TileState
+from attacks.fit.large.tiles import VALUE_UNIT
 from attacks.fit.large.tiling import SPARE, Tiling
 from attacks.solvers.joint import Weights
 from attacks.solvers.uncertainty import Estimate
@@ -27,41 +29,31 @@ _RANK_ROUNDOFF = 1e-6  # of the largest entry: float32 arithmetic may leave as m
 
 
 @dataclass(frozen=True)
-class Entries:
-    """In the tiles' units. Along its first axis each holds a value, then draws of its error."""
-
-    a: Floats  # (1 + DRAWS, H, rows, columns)
-    v: Floats  # (1 + DRAWS, H, rows)
-    t: Floats  # (1 + DRAWS, columns): f([q])
-
-    @classmethod
-    def empty(cls, tiling: Tiling, H: int) -> "Entries":
-        shape, count = (1 + DRAWS, H, tiling.target.dim), len(tiling.columns)
-        return cls(np.zeros((*shape, count)), np.zeros(shape), np.zeros((1 + DRAWS, count)))
-
-
-@dataclass(frozen=True)
 class Assembled:
     weights: Weights
     estimate: Estimate
-    error_draws: list[dict[str, Floats]]
     doubt: AttackFailure | None  # if the entries contradict the rank, or show an offset
 
 
-def assemble(tiling: Tiling, entries: Entries, columns: int, rows: int) -> Assembled:
-    """From the first so many `columns`. If that is one, it may have only its first `rows`."""
+def assemble(state: TileState) -> Assembled:
+    """From the columns before the first unfitted tile, or the rows before it in the first one."""
+    tiling, columns, rows = state.tiling, len(state.tiling.columns), state.tiling.target.dim
+    if unfitted := state.unfitted:
+        columns = max(1, unfitted[0].column)
+        if unfitted[0].column == 0:
+            rows = int(tiling.blocks[unfitted[0].block][0])
     target, u_norm, signal = tiling.target, tiling.scale.u, tiling.calibration.signal
     rng, extended = target.random("unfitted"), tiling.columns[:columns]
     if target.bias:
         extended = np.hstack([extended, np.ones((columns, 1))])
     inverse, whole = np.linalg.pinv(extended).T, columns == len(tiling.columns)
-    a, v = entries.a[..., :columns], entries.v
+    a, v = state.a[..., :columns], state.v
     # What is not fitted is taken to be as large as what is.
     usual_a, usual_v = (rms(part[:2, :, :rows]) * 2**0.5 for part in (a[..., 0], v))
     usual_score = usual_a / u_norm / float(np.linalg.norm(extended[0]))
 
     def weights(draw: int) -> Weights:
-        along, values, baselines = (p[0] + p[draw] * (draw > 0) for p in (a, v, entries.t))
+        along, values, baselines = (p[0] + p[draw] * (draw > 0) for p in (a, v, state.t))
         if draw:
             along[:, rows:] = rng.normal(0, usual_a, along[:, rows:].shape)
             values[:, rows:] = rng.normal(0, usual_v, values[:, rows:].shape)
@@ -75,28 +67,21 @@ def assemble(tiling: Tiling, entries: Entries, columns: int, rows: int) -> Assem
         return Weights(scores, values, float(offsets[: columns if tiling.noisy else 1].mean()))
 
     centre, doubt = weights(0), _rank_doubt(tiling, a)
-    sizes, offsets, kept = [], [], list[dict[str, Floats]]()
+    sizes, offsets, kept = [], [], list[Weights]()
     for draw in range(1, len(a)):
         error = weights(draw) - centre
         offsets.append(error.offset)
         error = replace(error, offset=error.offset * target.bias)
         sizes.append(error.sizes())
         if len(kept) * error.scores.size < _KEPT_NUMBERS:
-            kept.append(_by_name(error))
+            parts: list[Any] = [np.nan_to_num(np.float32(part)) for part in vars(error).values()]
+            kept.append(Weights(*parts))
     if not target.bias:
         doubt = doubt or offset_shows(centre.offset, _OFFSET_CAUTION * rms(np.array(offsets)))
         centre = replace(centre, offset=0.0)
     estimate = Estimate.from_draws(centre, np.array(sizes))
-    estimate = replace(estimate, margin=max(_LEAST_MARGIN, estimate.margin))
-    return Assembled(centre, estimate, kept, doubt)
-
-
-def _by_name(error: Weights) -> dict[str, Floats]:
-    d = error.v.shape[1]
-    parts = {"W": error.scores[:, :, :d], "v": error.v}
-    if error.scores.shape[2] > d:
-        parts |= {"b": error.scores[:, :, d], "offset": np.array(error.offset)}
-    return {name: np.nan_to_num(part.astype(np.float32)) for name, part in parts.items()}
+    estimate = replace(estimate, margin=max(_LEAST_MARGIN, estimate.margin), draws=tuple(kept))
+    return Assembled(centre, estimate, doubt)
 
 
 def _needs_completing(tiling: Tiling, a: Floats) -> bool:

@@ -33,7 +33,7 @@ from attacks.conversation import (
 )
 from attacks.fit import failures
 from attacks.fit.calibration import Calibration, measured_errors
-from attacks.fit.large.assembly import Assembled
+from attacks.fit.large.assembly import Assembled, assemble
 from attacks.fit.large.noisy import NoisyPasses
 from attacks.fit.large.precise import PrecisePasses
 from attacks.fit.large.refitting import Refitter
@@ -77,7 +77,7 @@ def fit_in_blocks(target: Target, calibration: Calibration) -> Conversation:
         copy, doubt = passes.concluded()
     else:
         copy, doubt = yield from _later_passes(target, sampler, passes)
-    return _recovery(sampler, passes.state, copy, doubt)
+    return _recovery(passes.state, copy, doubt)
 
 
 def _find_anchor(target: Target, sampler: TileSampler) -> Asking[Found | None]:
@@ -98,13 +98,11 @@ def _find_anchor(target: Target, sampler: TileSampler) -> Asking[Found | None]:
                 raise failures.no_signal()
             continue
         problem = tile_problem(sampler.samples[ANCHOR], NOTHING)
-        found = search(
-            problem, target.heads, target.heads_known, target.random(f"anchor/{attempt}")
-        )
+        found = search(problem, target, target.random(f"anchor/{attempt}"))
         if found.converged:
             return found
         attempt += whole
-        if found.heads_needed or attempt == _ANCHOR_ATTEMPTS:
+        if found.wider or attempt == _ANCHOR_ATTEMPTS:
             raise failures.not_converged(target, found)
 
 
@@ -128,7 +126,7 @@ def _rough_copy(sampler: TileSampler) -> Recovery:
         "a larger --max-queries",
         CauseCode.NOT_CONVERGED,
     )
-    return _recovery(sampler, state, state.assembled(), None if found.converged else doubt)
+    return _recovery(state, assemble(state), None if found.converged else doubt)
 
 
 def _later_passes(
@@ -155,10 +153,8 @@ def _later_passes(
     return copy, doubt
 
 
-def _recovery(
-    sampler: TileSampler, state: TileState, copy: Assembled, doubt: AttackFailure | None
-) -> Recovery:
-    tiling, estimate, model = sampler.tiling, copy.estimate, copy.weights.to_model()
+def _recovery(state: TileState, copy: Assembled, doubt: AttackFailure | None) -> Recovery:
+    sampler, tiling, estimate = state.sampler, state.tiling, copy.estimate
     target, calibration = tiling.target, tiling.calibration
     doubt = doubt or copy.doubt
     if doubt is None and (state.unfitted or estimate.shortfall() > 1):
@@ -170,7 +166,7 @@ def _recovery(
         "tactics": sorted(sampler.tactics),
         **calibration.diagnostics(),
     }
-    if weakness := _weakness(sampler, state, doubt):
+    if weakness := _weakness(state, doubt):
         diagnostics["weak_attack"] = weakness
     remarks = failures.remarks(target, estimate, state.heads)
     if tiling.coupled and target.rank:
@@ -181,14 +177,13 @@ def _recovery(
         doubt=doubt,
         remarks=tuple(remarks),
         diagnostics=diagnostics,
-        error_draws=copy.error_draws,
-        **measured_errors(calibration, model, sampler.first_probes, misfit),
+        **measured_errors(calibration, copy.weights.to_model(), sampler.first_probes, misfit),
     )
 
 
-def _weakness(sampler: TileSampler, state: TileState, doubt: AttackFailure | None) -> str | None:
+def _weakness(state: TileState, doubt: AttackFailure | None) -> str | None:
     """Why another attack could well have done better with the same queries."""
-    tiling = sampler.tiling
+    tiling = state.tiling
     if state.unfitted:
         return (
             f"The queries ran out with {len(state.unfitted):,} of the model's "
@@ -199,6 +194,6 @@ def _weakness(sampler: TileSampler, state: TileState, doubt: AttackFailure | Non
     if not tiling.coupled:
         return "The model was fitted part by part, and a joint fit gets more from each answer."
     # With fewer noisy answers than unknowns, no choice of queries would do much better.
-    if sampler.spent > tiling.target.unknowns:
+    if state.sampler.spent > tiling.target.unknowns:
         return "The queries had two distinct tokens each, and freer ones get more from each answer."
     return None

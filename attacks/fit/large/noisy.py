@@ -11,15 +11,13 @@ from functools import partial
 
 import numpy as np
 
-from attacks.conversation import OPEN_ENDED_LIMIT, Asking, AttackFailure
-from attacks.fit.large.assembly import Assembled
+from attacks.conversation import OPEN_ENDED_LIMIT, Asking
+from attacks.fit.choosing import LONG_PROBES
+from attacks.fit.ladder import FLOAT16_SIGNAL
 from attacks.fit.large.design import USUAL_REACH, Reach
 from attacks.fit.large.refitting import Refitter
-from attacks.fit.large.sampling import TileSampler
-from attacks.fit.large.state import TileState
 from attacks.fit.large.tiling import ANCHOR, Tile
-from attacks.solvers.head_problem import Unknowns
-from attacks.solvers.probes import SPREAD, Probes
+from attacks.solvers.probes import SPREAD
 from attention_core.numbers.decimals import rms
 
 # All empirical.
@@ -32,19 +30,11 @@ _ANCHOR_ERROR = 0.1  # relative: other tiles can build on an anchor that is know
 _ANCHOR_SHARE = 0.25  # of the budget, at most
 _SCORE_ERROR = 0.5  # that a long probe may have; the sigmoid is nearly linear over it
 _MOST_REACH = 300.0
-_FLOAT16_ROOM = 1e3  # leaves room for the tails below 65504, its largest number
 _LONG, _GROWING = 2.0, 1.3  # of the reach
 
 
-class NoisyPasses:
-    def __init__(self, sampler: TileSampler, anchor: Unknowns | None) -> None:
-        self._sampler, self._tiling, self._target = sampler, sampler.tiling, sampler.tiling.target
-        self._refitter = Refitter(sampler, anchor)
-        self._last_reach = 1.0
-
-    @property
-    def state(self) -> TileState:
-        return self._refitter.state
+class NoisyPasses(Refitter):
+    _last_reach = 1.0
 
     def first_pass(self) -> Asking[None]:
         if not self._tiling.coupled:
@@ -62,26 +52,20 @@ class NoisyPasses:
         sampler.refine(shortfall)
         queries = share * sampler.spent
         if reach.across > _LONG:
-            sampler.tactics.add("long probes across a head's scores")
-        if (
-            reach.across > _GROWING * self._last_reach
-        ):  # then the next pass will reach further still
+            sampler.tactics.add(LONG_PROBES)
+        if reach.across > _GROWING * self._last_reach:  # the next pass will reach further still
             queries = min(queries, _DISTINCT * self._target.unknowns)
         self._last_reach = reach.across
         if room < (1 + _LEAST_SHARE) * queries:  # ask for all that is left; the run cuts it
             queries = room + _LEAST_SHARE * min(queries, self._target.unknowns)
         yield from self._ask(self._tiling.tiles, queries, reach)
 
-    def concluded(self) -> tuple[Assembled, AttackFailure | None]:
-        """The copy, and a doubt if it does not explain the answers."""
-        return self._refitter.refit()
-
     def _pin_anchor(self) -> Asking[None]:
         """Tiles that are fitted in turn get their heads from the anchor alone."""
         most = _ANCHOR_SHARE * (self._target.budget or OPEN_ENDED_LIMIT)
-        while self._refitter.anchor_error() > _ANCHOR_ERROR and 2 * self._sampler.spent < most:
+        while self.anchor_error() > _ANCHOR_ERROR and 2 * self._sampler.spent < most:
             yield from self._ask([ANCHOR], self._sampler.spent, USUAL_REACH)
-            self._refitter.search_anchor()
+            self.search_anchor()
 
     def _ask(self, tiles: list[Tile], queries: float, reach: Reach) -> Asking[None]:
         sampler, H = self._sampler, self.state.heads
@@ -94,15 +78,9 @@ class NoisyPasses:
         most = _DISTINCT * min(unknowns, len(tiles) * H * self._target.dim)
         repeats = max(1, round(samples / most)) if sampler.can_average else 1
         counts = {tile: math.ceil(samples / repeats * n / unknowns) for tile, n in sizes.items()}
-        choose = partial(self._chosen, repeats=repeats, reach=reach)
+        choose = partial(self.state.chosen_probes, ridge=self.ridge, repeats=repeats, reach=reach)
         for group in sampler.groups({tile: count * repeats for tile, count in counts.items()}):
             yield from sampler.ask({tile: counts[tile] for tile in group}, choose, repeats)
-
-    def _chosen(
-        self, tile: Tile, count: int, rng: np.random.Generator, repeats: int, reach: Reach
-    ) -> Probes:
-        ridge = self._refitter.ridge.weights(self.state.unknowns(tile))
-        return self.state.chosen_probes(tile, count, rng, ridge=ridge, repeats=repeats, reach=reach)
 
     def _reach(self) -> Reach:
         """Across the heads' a, u may be as long as the least known scores allow.
@@ -110,13 +88,13 @@ class NoisyPasses:
         Along them it grows if the scores are too small, which noise can hide from the calibration.
         """
         target, calibration, u = self._target, self._tiling.calibration, self._tiling.scale.u
-        a = self.state.entries.a[:, :, : self._tiling.leading_rows]
+        a = self.state.a[:, :, : self._tiling.leading_rows]
         worst = float(np.sqrt(np.mean(a[1:] ** 2, axis=(0, 2))).max())
         limits = [_MOST_REACH, (target.max_norm or np.inf) / u]
         floor = calibration.floor
         if floor.roundoff:  # it grows with both the scores' terms and the values
             limits.append((floor.total / floor.roundoff) ** 0.5)
         if "float16" in (str(target.precision), str(target.input_precision), str(target.compute)):
-            limits.append(_FLOAT16_ROOM / max(calibration.signal, u))
+            limits.append(FLOAT16_SIGNAL / max(calibration.signal, u))
         along = max(1.0, min(SPREAD / max(rms(a[0]), worst), *limits))
         return Reach(along, max(along, min(_SCORE_ERROR / worst, *limits)))

@@ -9,12 +9,13 @@ import numpy as np
 
 from attacks.conversation import Asking, AttackFailure
 from attacks.fit import failures
-from attacks.fit.large.assembly import Assembled
+from attacks.fit.large.assembly import Assembled, assemble
 from attacks.fit.large.sampling import TileSampler
 from attacks.fit.large.state import TileState
 from attacks.fit.large.tiles import error_draws, fit_tile, inherited_errors
 from attacks.fit.large.tiling import ANCHOR, Tile
-from attacks.solvers.search import AT_THE_FLOOR, Found, fewest
+from attacks.fit.solving import PRECISE
+from attacks.solvers.search import AT_THE_FLOOR, Found
 
 # All empirical. Samples per unknown: as a rule, under a tight budget, and to try a fit at all.
 _USUAL, _THRIFTY, _FEWEST = 3, 1.5, 1.2
@@ -24,7 +25,6 @@ _RETRIES = 2
 _LEAST_SHARE, _MOST_SHARE = 0.25, 3.0  # of the samples so far, that a later pass adds
 _OVERSHOOT = 1.2  # so that one more pass usually suffices
 _CHOSEN_WORTH = 3  # in random probes
-_PRECISE = 1e-5  # of the signal; with errors below this, a spare head cannot hide
 
 
 class PrecisePasses:
@@ -33,9 +33,10 @@ class PrecisePasses:
         self.state = TileState(sampler, anchor.heads)
         self._allowed = AT_THE_FLOOR * max(1.0, anchor.misfit)
         self._missing: AttackFailure | None = None
-        problem, H = self.state.problem(ANCHOR), len(anchor.heads)
-        if np.median(problem.sd) < _PRECISE and (enough := len(fewest(problem, anchor.heads))) < H:
-            raise failures.spare_heads(H, enough)
+        problem = self.state.problem(ANCHOR)
+        precise = np.median(problem.sd) < PRECISE
+        if precise and (spare := failures.spare_heads(problem, anchor.heads)):
+            raise spare
         self._fit(ANCHOR)
 
     def first_pass(self) -> Asking[None]:
@@ -70,7 +71,7 @@ class PrecisePasses:
 
     def concluded(self) -> tuple[Assembled, AttackFailure | None]:
         """The copy, and a doubt if it does not explain the answers."""
-        return self.state.assembled(), self._missing
+        return assemble(self.state), self._missing
 
     def _settle(self, tile: Tile) -> Asking[None]:
         found = self._fit(tile)

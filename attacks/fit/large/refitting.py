@@ -16,7 +16,7 @@ import numpy as np
 
 from attacks.conversation import AttackFailure
 from attacks.fit import failures
-from attacks.fit.large.assembly import Assembled
+from attacks.fit.large.assembly import Assembled, assemble
 from attacks.fit.large.ridge import CoupledTiles, Ridge
 from attacks.fit.large.sampling import TileSampler
 from attacks.fit.large.state import TileState
@@ -57,7 +57,7 @@ class Refitter:
 
     def anchor_error(self) -> float:
         rows = self._tiling.blocks[0]
-        parts = (self.state.entries.a[:, :, rows, 0], self.state.entries.v[:, :, rows])
+        parts = (self.state.a[:, :, rows, 0], self.state.v[:, :, rows])
         return max(rms(part[1:]) / (rms(part[0]) or 1.0) for part in parts)
 
     def search_anchor(self) -> None:
@@ -66,14 +66,13 @@ class Refitter:
         if len(problem) < _SEARCH_SAMPLES * before.size:
             self._start_from(None)
             return
-        target = self._target
-        found = search(problem, target.heads, target.heads_known, self._rng).heads
+        found = search(problem, self._target, self._rng).heads
         alone = CoupledTiles([problem], self.ridge)
         fits = [alone.fitted([heads], _STEPS) for heads in (found, before)]
         keeps_count = len(found) == len(before) and not self._tiling.coupled
         self._start_from((min(fits, key=alone.cost) if keeps_count else fits[0])[0])
 
-    def refit(self) -> tuple[Assembled, AttackFailure | None]:
+    def concluded(self) -> tuple[Assembled, AttackFailure | None]:
         """Fit all samples. Returns the copy, and a doubt if it does not explain them."""
         doubt = self._refit(careful=False)
         if doubt and self._tiling.coupled:
@@ -84,10 +83,10 @@ class Refitter:
                 doubt = again
             else:
                 self.state = before
-        copy = self.state.assembled()
+        copy = assemble(self.state)
         if doubt is None and copy.estimate.shortfall() <= 1:
             doubt = self._refit(careful=True) or self._uneven()
-            copy = self.state.assembled()
+            copy = assemble(self.state)
         return copy, doubt
 
     def _start_from(self, anchor: Unknowns | None) -> None:

@@ -34,12 +34,7 @@ class Ridge:
     v: float
 
     def weights(self, heads: Unknowns) -> Floats:
-        sizes = [heads.a.size, heads.v.size, heads.t.size]
-        return np.repeat([self.a**-2, self.v**-2, 0.0], sizes)
-
-
-def flat(heads: Unknowns) -> Floats:
-    return np.concatenate([heads.a.ravel(), heads.v.ravel(), heads.t])
+        return heads.filled(self.a**-2, self.v**-2)
 
 
 @dataclass(frozen=True)
@@ -58,7 +53,7 @@ class CoupledTiles:
 
     def cost(self, state: list[Unknowns]) -> float:
         weights = self.ridge.weights(state[0])
-        return self.missed(state) + sum(float(weights @ flat(heads) ** 2) for heads in state)
+        return self.missed(state) + sum(float(weights @ heads.flat**2) for heads in state)
 
     def misfit(self, state: list[Unknowns]) -> float:
         """Per sample, as there may be fewer samples than unknowns. Noise alone leaves 1 or less."""
@@ -93,7 +88,7 @@ class CoupledTiles:
             matrix, gradient = problem.normal_equations(heads)
             matrix[np.diag_indices_from(matrix)] += weights
             information.append(matrix)
-            gradients.append(gradient - weights * flat(heads))
+            gradients.append(gradient - weights * heads.flat)
         return information, gradients
 
     def _steps(self, state: list[Unknowns]) -> Callable[[float], list[Unknowns]]:
@@ -107,7 +102,7 @@ class CoupledTiles:
             # Products of a and v make a curved valley; this bends the step back onto its floor.
             curvature = [
                 problem.pulled_back(state[n], problem.residuals(trial[n]))
-                - weights * flat(trial[n])
+                - weights * trial[n].flat
                 - (gradients[n] - information[n] @ steps[n])
                 for n, problem in enumerate(self.problems)
             ]

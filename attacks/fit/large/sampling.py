@@ -44,12 +44,10 @@ class TileSampler:
         self.spent = 0
         self.tactics: set[str] = set()
         floor, signal = calibration.floor, calibration.signal
-        steps = rounding_steps.steps_for(
-            floor.rounding / signal / _FINE_ENOUGH, target, calibration
-        )
-        coarse = floor.rounding / signal > _TOO_COARSE
+        coarseness = floor.rounding / signal
+        steps = rounding_steps.steps_for(coarseness / _FINE_ENOUGH, target, calibration)
         affordable = self.left >= _LEAST_BISECTED * target.unknowns * _price(steps)
-        steps = steps if coarse and affordable else 0
+        steps = steps if coarseness > _TOO_COARSE and affordable else 0
         # A float's rounding does not count here, as it grows and shrinks with the signal.
         rounding = floor.rounding * (target.precision.kind == "decimals") / _sharpening(steps)
         noisy = bool(np.hypot(floor.noise, rounding) > _NOISY * signal)
@@ -106,8 +104,6 @@ class TileSampler:
         """Add about so many samples to each tile. False if the budget cut the round short."""
         self._rounds += 1
         reply = yield self._round(counts, choose or self.tiling.draw_probes, repeats)
-        if self._rounds == 1:
-            self.tiling = self.tiling.from_notes(reply.notes)
         self.spent += len(reply.queries)
         owners = _owners(reply.notes)
         if reply.notes["steps"]:
@@ -115,10 +111,11 @@ class TileSampler:
         else:
             new, runs = self._averaged(reply)
         if self._rounds == 1:
+            self.tiling = self.tiling.from_notes(reply.notes)
             self.first_probes = new.probes[:_KEPT_PROBES]
         self.served = [Tile(column, block) for column, block, _ in reply.notes["cells"]]
         for number, tile in enumerate(self.served):
-            self._keep(tile, new, np.flatnonzero(owners[runs] == number))
+            self._keep(tile, new[owners[runs] == number])
         return len(reply.queries) == _run_length(reply.notes) * len(owners)
 
     def _round(self, counts: Mapping[Tile, int], choose: Chooser, repeats: int) -> Round:
@@ -157,9 +154,8 @@ class TileSampler:
         """The samples, and the number of each one's run of queries."""
         probes, y = Probes.from_queries(reply.queries), reply.answers.values
         sd, repeats = self._calibration.floor.sd(reply.rounding), _run_length(reply.notes)
-        if repeats == 1:
-            return Samples(probes, y, sd), np.arange(len(y))
-        self.tactics.add("averaging repeats")
+        if repeats > 1:
+            self.tactics.add("averaging repeats")
         starts = np.arange(0, len(y), repeats)
         counts = np.diff(starts, append=len(y))
         means = replace(probes[starts], x=np.add.reduceat(probes.x, starts) / counts[:, None])
@@ -174,12 +170,12 @@ class TileSampler:
         excess = self._calibration.floor.excess
         return bisection.rounding_boundaries(self._target, found, excess), found.line
 
-    def _keep(self, tile: Tile, new: Samples, mine: Integers) -> None:
-        if not len(mine):
+    def _keep(self, tile: Tile, new: Samples) -> None:
+        if not len(new):
             return
-        probes, signal = new.probes[mine], self._calibration.signal
+        probes, signal = new.probes, self._calibration.signal
         u = self.tiling.coordinates(tile, probes)
-        added = TileSamples(u, probes.log_odds, new.y[mine] / signal, new.sd[mine] / signal)
+        added = TileSamples(u, probes.log_odds[:, 0], new.y / signal, new.sd / signal)
         self.samples[tile] = self.samples[tile] + added if tile in self.samples else added
 
 

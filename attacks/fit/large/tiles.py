@@ -4,12 +4,12 @@ Tiles are fitted one after another, each given the ones before it. So that the f
 every inherited one, each result carries a few draws of its own error, which later tiles pass on.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from attacks.solvers.head_problem import Unknowns
-from attacks.solvers.least_squares import damped_solve
+from attacks.solvers.least_squares import damped_solver
 from attacks.solvers.sigmoids import SigmoidSum
 from attention_core.numbers.decimals import Floats
 
@@ -52,15 +52,13 @@ NOTHING = Given(*np.zeros((2, 1 + DRAWS, 1, 0)))  # for any number of heads
 
 def tile_problem(samples: TileSamples, given: Given) -> SigmoidSum:
     u, known_a, known_v = samples.u, given.a.shape[2], given.v.shape[2]
-    P = VALUE_UNIT * u[:, known_v:]
     return SigmoidSum(
         y=samples.y,
         sd=samples.sd,
         F=u[:, known_a:],
         s=samples.log_odds[:, None] + u[:, :known_a] @ given.a[0].T,
-        P=P,
+        P=VALUE_UNIT * u[:, known_v:],
         c=VALUE_UNIT * u[:, :known_v] @ given.v[0].T,
-        B=0 * P,
         E=np.ones((len(u), 1)),  # f([q]) is one more unknown
     )
 
@@ -76,9 +74,8 @@ def fit_tile(
         origin = best if attempt % 2 else start
         shaken = rng.random((len(start), 1)) < (_SHAKEN_SHARE if attempt % 2 else 1.0)
         a = origin.a + shaken * rng.normal(0, min(attempt, 4) / 4, start.a.shape)
-        heads = eased.fitted(
-            Unknowns(a, origin.v, origin.t), 40, rough=True, enough=1.0, damping=_ROUGH_DAMPING
-        )
+        heads = replace(origin, a=a)
+        heads = eased.fitted(heads, 40, rough=True, enough=1.0, damping=_ROUGH_DAMPING)
         heads = problem.fitted(heads, 25, damping=_FINE_DAMPING)
         best = min(best, heads, key=problem.cost)
         if problem.misfit(best) <= allowed:
@@ -108,5 +105,5 @@ def error_draws(
     right = (noise - inherited / problem.sd + problem.residuals(heads)) @ J
     # This keeps a direction without information from looking exact.
     right += rng.normal(size=right.shape) * damping**0.5 * problem.misfit(heads)
-    errors = damped_solve(information, right.T, damping).T
+    errors = damped_solver(information, damping)(right.T).T
     return errors if errors.any() else errors + _UNKNOWN
