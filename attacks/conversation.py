@@ -28,10 +28,6 @@ UNCLIPPED = (-np.inf, np.inf)
 OPEN_ENDED_LIMIT = 100_000  # without a budget, an adaptive attack stops asking for more here
 
 
-def _ignore_progress(stage: str, done: int, total: int) -> None:
-    return None
-
-
 class Checkpoints:
     """Where a long computation keeps its state, so that it resumes. These keep nothing."""
 
@@ -64,7 +60,7 @@ class Target:
     weight_bound: float | None = None
     combined: bool = False  # each answer combines several of the endpoint's, so is off its grid
     seed: int = 0
-    progress: Callable[[str, int, int], None] = field(default=_ignore_progress, compare=False)
+    progress: Callable[[str, int, int], None] = field(default=lambda *_: None, compare=False)
     version: int = 1  # of the method, as the run stored it; see `attacks.methods`
     # Call it with the best copy so far, so that the lab can plot its error against the queries.
     checkpoint: Callable[[AnyModel], None] = field(default=lambda model: None, compare=False)

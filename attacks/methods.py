@@ -196,7 +196,9 @@ def start(
     def head_attack(target: "Target") -> "Conversation":
         if callable(method):
             return method(target)
-        return _load(method)(at_version(method, target))
+        # It is imported only now, since each pulls in libraries that the others do not need.
+        loaded: Attack = import_module(METHODS[method].module).attack
+        return loaded(at_version(method, target))
 
     def attack(target: "Target") -> "Conversation":
         if not transformer:
@@ -232,8 +234,7 @@ def start(
 
 
 def _check_applies(name: str, target: "Target", transformer: bool) -> None:
-    if name not in METHODS:
-        raise InputError(f"unknown method {excerpt(name)}: use {', '.join(names())}")
+    check_name(name)
     if not _can_read(METHODS[name], target):
         raise InputError(
             f"the method {name} does not work on {target.precision} answers: use --method auto"
@@ -253,12 +254,6 @@ def _check_applies(name: str, target: "Target", transformer: bool) -> None:
         )
     if METHODS[name].reads_arrays:
         require_torch(f"the method {name}")
-
-
-def _load(name: str) -> "Attack":
-    """Import the method only now: each pulls in libraries that the others do not need."""
-    attack: Attack = import_module(METHODS[name].module).attack
-    return attack
 
 
 def _can_read(method: Method, target: "Target") -> bool:

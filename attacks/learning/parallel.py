@@ -57,9 +57,8 @@ def in_turn(jobs: Sequence[Job[T]], target: Target) -> Generator[T, None, None]:
 
 def _detached(target: Target) -> Target:
     """Cut what ties it to this process."""
-    silent = Target(target.dim, target.heads, target.precision)
     return replace(
-        target, progress=silent.progress, checkpoint=silent.checkpoint, notebook=_InMemory()
+        target, progress=lambda *_: None, checkpoint=lambda _: None, notebook=_InMemory()
     )
 
 

@@ -226,20 +226,17 @@ class Trainer:
         legs, finished = _restore(state, checkpoints.read(name) or {})
         while not finished:
             legs, finished = legs + 1, leg(legs)
-            saved = {key: x.cpu().numpy().copy() for key, x in _needed(state, finished).items()}
+            needed = {"theta": state["theta"]} if finished else state
+            saved = {key: x.cpu().numpy().copy() for key, x in needed.items()}
             checkpoints.write(name, saved | {"at": np.array([CHECKPOINT_VERSION, legs, finished])})
         return student.at(state["theta"].cpu().numpy())
-
-
-def _needed(state: dict[str, Tensor], finished: bool) -> dict[str, Tensor]:
-    return {"theta": state["theta"]} if finished else state
 
 
 def _restore(state: dict[str, Tensor], saved: Tensors) -> tuple[int, bool]:
     """Copy a checkpoint into `state` if it fits. Return its legs, and whether it is finished."""
     match np.ravel(saved.get("at", ())).tolist():
         case [version, int(legs), finished] if version == CHECKPOINT_VERSION:
-            needed = _needed(state, finished)
+            needed = {"theta": state["theta"]} if finished else state
             if all(np.shape(saved.get(key, ())) == x.shape for key, x in needed.items()):
                 for key, tensor in needed.items():
                     tensor.copy_(torch.tensor(saved[key]))

@@ -16,11 +16,10 @@ from attacks.conversation import AttackFailure, NetworkRecovery, Reply, Target
 from attention_core.data.answers import Answers
 from attention_core.data.queries import Queries
 from attention_core.numbers.decimals import Floats, Integers, Numbers, rms
-from attention_core.numbers.figures import short
 from attention_core.numbers.links import as_vectors
 from attention_core.truth.outputs import as_share, labels_of, served, spread_of
 from extractor.judge.fidelity import TAIL, Fidelity, Pool, wilson_interval
-from extractor.judge.verification import ROUGHLY_RIGHT, Status, Verdict
+from extractor.judge.verification import ROUGHLY_RIGHT, Status, Verdict, beyond_allowance
 
 _STRESS_LENGTHS = (1, 2, 3, 5, 8, 13, 21, 32)
 _STRESS_SIZES = (0.3, 1.0, 3.0)
@@ -90,25 +89,14 @@ class NetworkTrial:
         allowed = _NOISE_REACH * np.sqrt(self._sums(error**2) / sizes) + slack
         if self._labels is not None:
             allowed = np.zeros(len(sizes))
-        failure, outside = recovery.doubt, int(np.sum(misses > allowed))
-        if failure is None and outside:
-            failure = AttackFailure(
-                "verify",
-                f"the copy misses {outside} of {len(misses)} fresh queries by more than rounding "
-                f"and its error estimate explain (by up to {short(misses.max())})",
-                "checking the architecture, above all its mask and its positions",
-                CauseCode.VERIFICATION_FAILED,
-            )
+        found, limits = ([*map(Decimal, x.clip(max=1e300).tolist())] for x in (misses, allowed))
+        advice = "checking the architecture, above all its mask and its positions"
+        missed, diagnostics = beyond_allowance(self._fresh.queries, found, limits, advice)
         status: Status = "recovered"
-        if failure:
+        if failure := recovery.doubt or missed:
             status = "approximate" if fidelity.error < ROUGHLY_RIGHT else "failed"
-        diagnostics = {
-            "lengths": self._fresh.queries.lengths.tolist(),
-            "misses": list(map(short, misses)),
-            "allowed": list(map(short, allowed)),
-        }
         estimate = Decimal(recovery.error or 0)
-        return Verdict(status, failure, list(map(Decimal, misses)), estimate, estimate, diagnostics)
+        return Verdict(status, failure, found, estimate, estimate, diagnostics)
 
     def remarks(self, honest: Integers) -> tuple[str, ...]:
         """A classifier's copy may miss the bar on its probabilities, and still do the job."""

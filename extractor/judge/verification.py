@@ -37,6 +37,20 @@ class Verdict:
     diagnostics: dict[str, Any]
 
 
+def beyond_allowance(
+    queries: Queries, misses: list[Decimal], allowed: list[Decimal], advice: str
+) -> tuple[AttackFailure | None, dict[str, Any]]:
+    """Return a failure if any miss is larger than is allowed for it, and the diagnostics."""
+    outside = sum(miss > limit for miss, limit in zip(misses, allowed, strict=True))
+    cause = (
+        f"the copy misses {outside} of {len(misses)} fresh queries by more than rounding and "
+        f"its error estimate explain (by up to {short(max(misses))})"
+    )
+    failure = AttackFailure("verify", cause, advice, CauseCode.VERIFICATION_FAILED)
+    figures = {"misses": list(map(short, misses)), "allowed": list(map(short, allowed))}
+    return failure if outside else None, {"lengths": queries.lengths.tolist(), **figures}
+
+
 def stress_queries(target: Target, count: int, scale: tuple[float, float] | None) -> Queries:
     """Sequences of several lengths, with tokens around the size of the attack's probes."""
     rng, root = target.random("verify"), target.dim**0.5
@@ -68,17 +82,9 @@ def verify(recovery: Recovery, target: Target, fresh: Reply) -> Verdict:
         )
     misses, typical_miss = _misses(recovery, target, queries, answers)
     allowed = _allowances(recovery, target, queries, answers)
-    outside = sum(miss > limit for miss, limit in zip(misses, allowed, strict=True))
+    missed, diagnostics = beyond_allowance(queries, misses, allowed, _mismatch_advice(target))
     error, relative = _finite(recovery.error), _relative_error(recovery)
-    failure = recovery.doubt
-    if failure is None and outside:
-        failure = AttackFailure(
-            "verify",
-            f"the copy misses {outside} of {len(misses)} fresh queries by more than rounding and "
-            f"its error estimate explain (by up to {short(max(misses))})",
-            _mismatch_advice(target),
-            CauseCode.VERIFICATION_FAILED,
-        )
+    failure = recovery.doubt or missed
     if (
         failure is None
         and closeness.shortfall(max(_unit_free_error(recovery), relative), recovery.margin) > 1
@@ -94,11 +100,6 @@ def verify(recovery: Recovery, target: Target, fresh: Reply) -> Verdict:
     status: Status = "recovered"
     if failure:
         status = "approximate" if typical_miss < ROUGHLY_RIGHT else "failed"
-    diagnostics = {
-        "lengths": queries.lengths.tolist(),
-        "misses": list(map(short, misses)),
-        "allowed": list(map(short, allowed)),
-    }
     return Verdict(status, failure, misses, error, relative, diagnostics)
 
 

@@ -35,7 +35,7 @@ from extractor.lab.sweep.exports import write_exports
 from extractor.lab.sweep.honest_cost import measure_cost
 from extractor.lab.sweep.records import Cell, Entry, Grid, Trial
 from extractor.lab.sweep.spec import default_budget, describe_model
-from extractor.lab.sweep.trials import Checkpoints, Supplied, derived_seed, judged, was_cut_off
+from extractor.lab.sweep.trials import Copies, Supplied, derived_seed, judged, was_cut_off
 from extractor.run.collector import Collector
 from extractor.run.progress import Progress
 from extractor.run.results import Result
@@ -183,7 +183,7 @@ class _Demo:
         with victim_process(truth.absolute(), *flags) as url:
             say(f"victim-server serve {truth} {' '.join(flags)}  ({url})", "dim")
             with TerminalProgress() as shown:
-                progress = Checkpoints(shown)
+                progress = Copies(shown)
                 result = attack(
                     url,
                     self._out / act.name,

@@ -32,7 +32,7 @@ class Stage:
 
 def write_run_page(directory: Path, out: Path, truth_file: Path | None) -> Path:
     folder = RunDirectory(directory)
-    record, result = folder.read(), _stored_result(folder)
+    record, result = folder.read(), folder.read_result()
     described = result is not None and result.heads is not None and result.status != "failed"
     has_copy = described and (directory / "model.json").exists()
     copy = load_model(directory / "model.json").canonical() if has_copy else None
@@ -114,14 +114,3 @@ def _units(result: Result, dim: int) -> Floats | None:
     with suppress(KeyError, TypeError, ValueError):
         return np.array(result.diagnostics["fidelity"]["units"], dtype=np.float64).reshape(dim)
     return None
-
-
-def _stored_result(folder: RunDirectory) -> Result | None:
-    data = folder.read_result()
-    try:
-        return None if data is None else Result.from_json(data)
-    except InputError as error:
-        raise InputError(
-            f"{folder.path / 'result.json'} is damaged ({error}); "
-            "`extractor recover` writes it again"
-        ) from None

@@ -6,31 +6,35 @@ One process holds it at a time. Files are replaced whole, and an old run is move
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import PlainValidator, TypeAdapter
 
 from attention_core.data.endpoint_info import EndpointInfo
 from attention_core.errors import InputError
-from attention_core.io.files import read_text, write_atomically
+from attention_core.io.files import write_atomically
 from attention_core.io.locks import locked
+from attention_core.io.records import read_record, write_record
 from attention_core.models.files import save_model
 from extractor.run.results import Result
 from extractor.run.settings import Settings
 from extractor.run.store import Store, damaged
 
 FORMAT = 1
+_object = TypeAdapter(dict[str, Any]).validate_python
 _STORE_FILES = ("answers.sqlite", "answers.sqlite-wal", "answers.sqlite-shm")
 _FILES = ("result.json", "model.json", *_STORE_FILES, "run.json")
 
 
 @dataclass(frozen=True)
 class RunRecord:
-    """The content of run.json."""
+    """The content of run.json. The settings' overrides are applied to `info`."""
 
-    settings: Settings
-    info: EndpointInfo  # with the settings' overrides applied
+    settings: Annotated[Settings, PlainValidator(lambda x: Settings.checked(**_object(x)))]
+    info: Annotated[EndpointInfo, PlainValidator(lambda x: EndpointInfo.from_json(_object(x)))]
     endpoint: dict[str, Any] | None
 
 
@@ -71,36 +75,25 @@ class RunDirectory:
         return self._store
 
     def read(self) -> RunRecord:
-        data = self._read_json("run.json")
-        try:
-            info = EndpointInfo.from_json(data["info"])
-            if info.dim is None:
-                raise KeyError("dim")
-            if not isinstance(data["endpoint"], dict | None):
-                raise TypeError("endpoint must be an object")
-            return RunRecord(Settings.checked(**data["settings"]), info, data["endpoint"])
-        except KeyError as error:
-            raise InputError(f"{self.path / 'run.json'} is damaged: it lacks {error}") from None
-        except (InputError, TypeError, AttributeError) as error:
-            raise InputError(f"{self.path / 'run.json'} is damaged: {error}") from None
+        return read_record(self.path / "run.json", RunRecord, FORMAT)
 
     def write(self, record: RunRecord) -> None:
-        data = {
-            "format": FORMAT,
-            "settings": record.settings.to_json(),
-            "info": record.info.to_json(),
-            "endpoint": record.endpoint,
-        }
-        write_atomically(self.path / "run.json", json.dumps(data, indent=2) + "\n")
+        write_record(
+            self.path / "run.json", asdict(record) | {"info": record.info.to_json()}, FORMAT
+        )
 
-    def read_result(self) -> dict[str, Any] | None:
-        """The content of result.json, if the run has one."""
-        return self._read_json("result.json") if (self.path / "result.json").exists() else None
+    def read_result(self) -> Result | None:
+        """Read result.json, if the run has one. It holds no model."""
+        path, cure = self.path / "result.json", "`extractor recover` writes it again"
+        result = read_record(path, Result, FORMAT, cure) if path.exists() else None
+        # Before there were conclusions, a run judged only the weights.
+        recovered = result and result.status == "recovered"
+        return replace(result, conclusion="weights") if result and recovered else result
 
     def earlier(self, field: str) -> Any:
-        """A field of the last result, or None. A damaged result is simply made again."""
+        """Return a field of the last result, or None. A damaged result is simply made again."""
         try:
-            return (self.read_result() or {}).get(field)
+            return getattr(self.read_result(), field, None)
         except InputError:
             return None
 
@@ -145,15 +138,3 @@ class RunDirectory:
         if self._store is not None:
             self._store.close()
             self._store = None
-
-    def _read_json(self, name: str) -> dict[str, Any]:
-        path = self.path / name
-        try:
-            data = json.loads(read_text(path))
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise InputError(f"{path} is damaged: {error}") from None
-        if not isinstance(data, dict) or type(data.get("format")) is not int:
-            raise InputError(f"{path} is damaged: it has no format number")
-        if data["format"] != FORMAT:
-            raise InputError(f"{path} has format {data['format']}; this release reads {FORMAT}")
-        return data

@@ -6,7 +6,6 @@ from decimal import Decimal
 from typing import Any, ClassVar
 
 from attacks.methods import METHODS
-from attention_core.errors import InputError
 from attention_core.io.console import EXIT_INCOMPLETE, EXIT_NOT_RECOVERED
 from attention_core.models.protocol import AnyModel
 from attention_core.numbers.figures import short
@@ -85,22 +84,6 @@ class Result:
     @property
     def exit_status(self) -> int:
         return {"recovered": 0, "incomplete": EXIT_INCOMPLETE}.get(self.status, EXIT_NOT_RECOVERED)
-
-    @classmethod
-    def from_json(cls, record: Mapping[str, Any]) -> "Result":
-        """Read the content of a result.json, which holds no model and may lack later fields."""
-        from pydantic import TypeAdapter, ValidationError  # slow to load
-
-        # Before there were conclusions, a run judged only the weights.
-        given = {
-            "conclusion": "weights" if record.get("status") == "recovered" else "none",
-            **record,
-        }
-        try:
-            return TypeAdapter(cls).validate_python(given)
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise InputError(f"{first['loc'][0]}: {first['msg']}") from None
 
     def to_json(self) -> dict[str, Any]:
         """Return the content of result.json."""

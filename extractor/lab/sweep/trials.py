@@ -43,7 +43,7 @@ class Supplied:
 NOTHING = Supplied()
 
 
-class Checkpoints(Progress):
+class Copies(Progress):
     """Keeps the attack's copies as it goes, and passes the rest on."""
 
     def __init__(self, shown: Progress | None = None) -> None:
@@ -109,7 +109,7 @@ def attack_cell(
     input_range: tuple[float, float] | None = None,
 ) -> tuple[AnyModel, Result, list[Checkpoint]]:
     """Run the attack, and return the true model, the result, and the copies on the way."""
-    model, seen = own.model or drawn_model(cell.shape, seed, index), Checkpoints()
+    model, seen = own.model or drawn_model(cell.shape, seed, index), Copies()
     # A rate limit changes no answer, so its delay is worked out instead of waited for.
     flags = cell.defence.flags(without=["rate"])
     result = attack(
