@@ -25,6 +25,7 @@ def error_of(truth, run):
     return Decimal(extractor("compare", truth, run / "model.json", "--json").json["error"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("d", "H", "queries"), [(3, 8, 273), (8, 4, 1017)])
 def test_the_paper_s_counts_and_accuracy(d, H, queries, tmp_path):
     truth, run = tmp_path / "truth.json", tmp_path / "run"
@@ -39,6 +40,7 @@ def test_the_paper_s_counts_and_accuracy(d, H, queries, tmp_path):
     assert error_of(truth, run) < Decimal("1e-100")
 
 
+@pytest.mark.slow
 def test_heads_that_merge_cancel_or_share_a_v_come_back_canonical(tmp_path):
     d, bound, truth, run = 3, 5, tmp_path / "truth.json", tmp_path / "run"
     rng = np.random.default_rng(0)
@@ -53,6 +55,7 @@ def test_heads_that_merge_cancel_or_share_a_v_come_back_canonical(tmp_path):
     assert error_of(truth, run) < Decimal("1e-100")
 
 
+@pytest.mark.slow
 def test_the_copy_of_a_pytorch_layer_serves_pytorch_s_outputs(tmp_path):
     truth, run = tmp_path / "truth.json", tmp_path / "run"
     torch = json.loads((TORCH / "mha_16x4.json").read_text())
@@ -65,6 +68,7 @@ def test_the_copy_of_a_pytorch_layer_serves_pytorch_s_outputs(tmp_path):
     np.testing.assert_allclose(np.array(outputs["outputs"], float), torch["outputs"], atol=1e-12)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("bias", "precision", "attempts"),
     [

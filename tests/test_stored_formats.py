@@ -29,6 +29,7 @@ def stored_run(name, tmp_path, **changes):
 
 
 # Another seed stands for another release or machine, which would draw other queries.
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("seed", [0, 12345])
 @pytest.mark.parametrize(("name", "bound"), [("paper", "1e-30"), ("fit", "1e-4")])
 def test_a_stored_run_recovers_from_its_own_rounds(name, bound, seed, tmp_path):
@@ -43,6 +44,7 @@ def test_a_stored_run_recovers_from_its_own_rounds(name, bound, seed, tmp_path):
         assert Decimal(error) < Decimal(bound)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "name", ["lean", "fit-bisected", "fit-blocks", "labels", "single", "sensing", "transformer"]
 )
@@ -53,6 +55,7 @@ def test_every_method_still_reads_its_stored_rounds(name, tmp_path):
     assert compare(STORED / name / "model.json", result.model).output_error < 1e-3
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("name", "conclusion"),
     [("fit-v2-inputs", "weights"), ("fit-v2-noise", "function"), ("transformer-v2", "weights")],
@@ -64,12 +67,14 @@ def test_second_versions_of_the_methods_keep_their_conclusions(name, conclusion,
     assert result.fidelity_error == pytest.approx(float(before["fidelity_error"]), rel=0.5)
 
 
+@pytest.mark.slow
 def test_a_stored_layer_run_recovers_from_its_rounds_alone(tmp_path):
     result = recover(stored_run("layer", tmp_path), _recipe=SHORT)
     assert result.conclusion == "weights", result.reason
     assert compare(STORED / "layer/model.json", result.model).error < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "truth"),
     [("fit-v3", "truth.json"), ("layer-v2", "truth.json"), ("layer-staged", "truth.safetensors")],
@@ -85,6 +90,7 @@ def test_later_versions_recover_the_truth_from_all_their_answers(name, truth, tm
     assert errors[0] < 3 * errors[1]
 
 
+@pytest.mark.slow
 def test_a_run_that_stopped_at_an_older_checkpoint_resumes(tmp_path):
     run, truth = stored_run("layer-stopped", tmp_path), STORED / "layer-stopped/truth.json"
     asked, victim = stored_answers(run), Victim(truth, "float32")
@@ -121,6 +127,7 @@ def test_a_stored_class_keeps_its_levels_and_verdicts(tmp_path):
     assert found == [(True, 1, 200), (False, 5, 4)]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("name", "flags"), [("audit", "--quota 6"), ("audit-layer", "--quota 250 --top-k 1")]
 )

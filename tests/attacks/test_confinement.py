@@ -30,6 +30,7 @@ def strict(model, precision, length=None, input_range=(-np.inf, np.inf)):
     return extractor.CallableEndpoint(function, batched=True)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("shape", "precision", "limits"),
     [
@@ -64,6 +65,7 @@ def test_methods_that_cannot_keep_to_them_say_so(options):
         extractor.attack(lambda x: 0.0, dim=2, heads=1, precision="float64", length=4, **options)
 
 
+@pytest.mark.slow
 def test_a_transformer_in_a_range_is_never_said_to_resist():
     model = random_model(3, 1, ffn=2, seed=1)
     endpoint = strict(model, "decimals:1", input_range=(-0.5, 0.5))

@@ -12,6 +12,7 @@ from victim_server import Victim
 both = pytest.mark.parametrize("method", ["paper", "lean"])
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("d", "H"), [(1, 3), (2, 1), (3, 8), (8, 4)])
 @pytest.mark.parametrize(
     ("settings", "count"),
@@ -63,6 +64,7 @@ def test_heads_closer_than_a_double_resolves_are_matched():
     assert extract(truth, method="paper", heads=1)[0].status != "recovered"
 
 
+@pytest.mark.slow_after_first
 @both
 @pytest.mark.parametrize("rank", [2, 3])
 def test_low_rank(method, rank):

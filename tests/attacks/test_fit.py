@@ -16,6 +16,7 @@ def fit(truth, precision, victim=None, **settings):
     return extract(truth, precision, victim, method="fit", **settings)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("precision", "limit"),
     [("float64", 1e-13), ("float32", 1e-6), ("bfloat16", 1e-2), ("decimals:0", 1e-3)],
@@ -26,6 +27,7 @@ def test_real_precisions(precision, limit):
     assert error / 3 < result.error_estimate < error * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("times", [0.01, 100])
 @pytest.mark.parametrize("truth", [SMALL, BIASED])
 def test_weights_of_unusual_size(truth, times):
@@ -35,6 +37,7 @@ def test_weights_of_unusual_size(truth, times):
     assert result.status == "recovered" and error < 1e-4 * times
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("precision", "victim", "tactic"),
     [
@@ -56,18 +59,21 @@ def test_defences_that_fall(precision, victim, tactic):
     assert tactic is None or tactic in " ".join(result.diagnostics["tactics"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_two_tokens_are_enough_to_tell_a_head_from_its_negative(seed):
     result, error = fit(random_model(3, 4, seed=seed), "float32", {"max_length": 2})
     assert result.status == "recovered" and error < 1e-4
 
 
+@pytest.mark.slow
 def test_noise_does_not_protect_a_model_with_biases():
     result, error = fit(BIASED, "float32", {"noise": 0.1}, bias=True, max_queries=30_000)
     assert result.status == "recovered" and error < 1e-2
     assert "long probes across a head's scores" in result.diagnostics["tactics"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "precision"), [(4, "float16"), (13, "float16"), (11, "bfloat16")])
 def test_a_descent_that_stalls_between_close_heads_claims_nothing_false(seed, precision):
     truth = with_close_heads(random_model(4, 2, seed=seed), 2e-4)
@@ -86,6 +92,7 @@ def test_heads_that_are_as_close_as_their_error_are_not_pinned_down():
     assert estimate(0.5).shortfall() < 1 < estimate(3e-3).shortfall()
 
 
+@pytest.mark.slow
 def test_noise_that_the_endpoint_does_not_declare():
     victim = Victim(SMALL, "float64", noise=0.05, seed=0)
     endpoint = extractor.CallableEndpoint(lambda X: victim.answer(X).values, batched=True)
@@ -93,6 +100,7 @@ def test_noise_that_the_endpoint_does_not_declare():
     assert result.status == "recovered" and extractor.compare(SMALL, result.model).error < 1e-3
 
 
+@pytest.mark.slow
 def test_a_defence_that_holds_spends_the_whole_budget_and_says_so():
     result, error = fit(SMALL, "float32", {"max_norm": 1, "noise": 0.1}, max_queries=5000)
     assert (result.status, result.queries_sent) == ("incomplete", 5000)
@@ -127,6 +135,7 @@ def test_answers_that_all_round_to_zero_are_not_a_model_without_heads():
     assert result.status != "recovered"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("truth", "settings", "words"),
     [
@@ -149,6 +158,7 @@ def test_what_two_token_probes_cannot_see_is_caught_by_verification():
     assert (result.status, result.stage) == ("approximate", "verify")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("shape", "settings", "precision", "victim", "limit"),
     [
@@ -178,6 +188,7 @@ def test_too_small_a_rank_is_caught():
     assert result.status != "recovered" and "--rank" in result.advice
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("truth", "precision", "victim"),
     [
@@ -199,6 +210,7 @@ def test_a_run_survives_small_budgets_and_recovers_offline(tmp_path, truth, prec
 W, V = SMALL.W.values, SMALL.v.values
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "truth", [AttentionModel(W, [V[0], -V[0]]), AttentionModel([W[0], 0 * W[1]], V)]
 )
@@ -209,6 +221,7 @@ def test_signs_that_two_tokens_leave_open_are_not_claimed(truth):
     assert result.status == "recovered" and error < 1e-5
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("model", "offset", "precision", "victim"),
     [
@@ -239,6 +252,7 @@ def test_an_endpoint_that_always_says_zero_does_not_have_two_heads(precision):
     assert result.status in ("failed", "approximate")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("truth", "precision"),
     [
@@ -273,6 +287,7 @@ def test_extreme_input_ends_in_a_result(truth, victim, settings, status):
     assert fit(truth, "float64", victim, **settings)[0].status == status
 
 
+@pytest.mark.slow
 def test_without_noise_it_needs_little_more_than_a_query_per_unknown():
     result, error = fit(random_model(8, 4, seed=3), "float32")
     assert result.status == "recovered" and error < 1e-5 and result.queries <= 750

@@ -8,6 +8,7 @@ from tests.support.extraction import extract, scaled
 MODEL = random_model(4, 2, seed=1)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("truth", "threshold", "victim", "settings"),
     [
@@ -42,6 +43,7 @@ def test_an_offset_hides_the_size_of_v_so_the_copy_is_only_approximate():
     assert (ours == theirs).all()
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("heads", [1, 2, 3])
 def test_only_the_right_head_count_is_recovered(heads):
     result, error = extract(MODEL, "label:0.5", heads=heads, max_queries=20_000)

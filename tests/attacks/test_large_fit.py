@@ -118,6 +118,7 @@ def test_chosen_probes_keep_their_limits_and_beat_random_ones(known):
     assert variance(u, np.log(copies[:, 0] / copies[:, 1])) < random / 1.5
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("truth", "victim", "settings", "tactic"),
     [
@@ -134,6 +135,7 @@ def test_noise_is_overcome(truth, victim, settings, tactic):
     assert_draws_are_honest(truth, recovery, victim.get("max_norm", np.inf), 2 + truth.has_bias)
 
 
+@pytest.mark.slow
 def test_a_few_noisy_queries_give_a_copy_that_beats_the_endpoint():
     truth, victim = random_model(8, 2, seed=1), {"noise": 0.02, "max_norm": 1}
     result, recovery, _ = recorded(tiled, truth, victim=victim, max_queries=1000)
@@ -143,6 +145,7 @@ def test_a_few_noisy_queries_give_a_copy_that_beats_the_endpoint():
     assert_draws_are_honest(truth, recovery, 1)
 
 
+@pytest.mark.slow
 def test_noisy_tiles_that_are_fitted_in_turn_admit_that_they_are_weak(monkeypatch):
     monkeypatch.setattr(tiling, "_MOST_COUPLED", 0)
     truth = random_model(17, 1, seed=1)
@@ -152,6 +155,7 @@ def test_noisy_tiles_that_are_fitted_in_turn_admit_that_they_are_weak(monkeypatc
     assert_draws_are_honest(truth, recovery, 2)
 
 
+@pytest.mark.slow
 def test_a_head_too_few_is_not_blamed_on_the_noise():
     truth, victim = random_model(4, 3, seed=1), {"noise": 0.05, "max_norm": 1}
     _, recovery, _ = recorded(tiled, truth, victim=victim, heads=2, max_queries=3000)
@@ -164,6 +168,7 @@ def test_answers_that_all_round_alike_are_not_taken_for_noise():
     assert result.cause_code == CauseCode.NO_SIGNAL
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("shape", "settings"),
     [({"dim": 20}, {}), ({"dim": 20, "rank": 2, "bias": True}, {"rank": 2})],
@@ -183,6 +188,7 @@ def test_each_budget_gives_a_better_copy_and_resumes(tmp_path, shape, settings):
     assert_draws_are_honest(truth, recovery)
 
 
+@pytest.mark.slow
 def test_a_noisy_run_resumes_from_rounds_that_were_cut_short(tmp_path):
     truth, victim = random_model(4, 2, seed=1), CAPPED | {"noise": 0.003}
     for budget in (270, 40_000):
@@ -193,6 +199,7 @@ def test_a_noisy_run_resumes_from_rounds_that_were_cut_short(tmp_path):
     assert extractor.compare(truth, result.model).error < 1e-2
 
 
+@pytest.mark.slow
 def test_a_tight_budget_is_spread_over_all_tiles():
     truth = random_model(20, 2, seed=3)
     usual, tight = (recorded(tiled, truth, max_queries=budget)[0] for budget in (9000, 2500))

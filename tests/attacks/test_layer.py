@@ -37,6 +37,7 @@ def changed(model, **factors):
     return LayerModel(model.architecture, tensors)
 
 
+@pytest.mark.slow
 def test_a_trained_stock_layer_gives_up_its_weights():
     torch.manual_seed(0)
     module = torch.nn.TransformerEncoderLayer(
@@ -66,6 +67,7 @@ def test_a_mirrored_rotary_plane_is_righted():
     assert with_planes_righted(student, dataset).misfit(dataset) < 1e-5
 
 
+@pytest.mark.slow
 def test_odd_scales():
     units = np.array([1e3, 1.0, 1e-2])
     truth = changed(layer(BLOCK), self_attn_in_proj_weight=1 / units, self_attn_out=1e5)
@@ -87,6 +89,7 @@ def test_a_wrong_architecture_shows_nothing(wrong):
     assert "architecture" in result.advice
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "defence",
     [
@@ -104,6 +107,7 @@ def test_defences_do_not_hold_for_want_of_trying(defence):
     assert true_fidelity(truth, result.model, within, "float32") < 0.03
 
 
+@pytest.mark.slow
 def test_the_number_of_the_class_is_enough():
     shape = CLASSIFIER | {"pooling": "last"}
     truth = layer(shape)

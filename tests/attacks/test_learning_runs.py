@@ -56,6 +56,7 @@ def test_offline_recovery_reads_the_checkpoints(finished, run):
     assert not progress.fits and result.model.digest() == finished[1].model.digest()
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "spoil",
     [
@@ -76,6 +77,7 @@ def test_a_checkpoint_that_does_not_fit_is_set_aside(spoil, finished, run):
     assert recover(run, _recipe=RECIPE).model.digest() == finished[1].model.digest()
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("numbers_per_unknown", [5, 500])
 def test_another_recipe_fits_all_stored_answers_under_any_names(numbers_per_unknown, finished, run):
     with database(run) as db:

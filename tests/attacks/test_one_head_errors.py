@@ -6,6 +6,7 @@ from attention_core import random_model
 from tests.support.recording import assert_draws_are_honest, recorded
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("precision", "victim"),
     [("decimals:5", {}), ("float64", {"noise": 1e-4}), ("float64", {"noise": 1e-5, "max_norm": 1})],

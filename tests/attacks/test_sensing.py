@@ -17,6 +17,7 @@ def sensing(victim, run=None, **settings):
     return extractor.attack(victim, run, **{"method": "sensing", "heads": 1, "rank": 1} | settings)
 
 
+@pytest.mark.slow
 def test_rank_two_in_32_dimensions_takes_404_queries():
     model = random_model(32, 1, rank=2, seed=0)
     result = sensing(Victim(model), rank=2)
@@ -24,6 +25,7 @@ def test_rank_two_in_32_dimensions_takes_404_queries():
     assert extractor.compare(model, result.model).error < 1e-13
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("model", "endpoint", "settings", "limit"),
     [

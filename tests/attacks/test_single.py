@@ -21,6 +21,7 @@ def error_of(result, model=MODEL):
     return extractor.compare(model, result.model).error
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("dim", "precision", "limit"),
     [
@@ -39,6 +40,7 @@ def test_it_keeps_the_digits_in_exactly_d_squared_plus_d_queries(dim, precision,
     assert error_of(result, model) < min(Decimal(limit), 3 * result.error_estimate)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("v", [[0, 0, -1, 0, 0], [1, -1, 0, 0, 0], [1, 1e-40, 0, 0, 0]])
 def test_a_sparse_v_hides_no_row_of_W(v):
     model = AttentionModel(MODEL.W, [v])
@@ -57,6 +59,7 @@ def test_a_v_that_only_rounds_to_zero_is_not_called_zero():
     assert single(Victim(faint, "decimals:2")).status != "recovered"
 
 
+@pytest.mark.slow
 def test_the_error_is_linear_in_the_noise():
     levels = [1e-10, 1e-7, 1e-4]
     victims = [Victim(MODEL, "float64", noise=level, seed=0) for level in levels]
@@ -81,6 +84,7 @@ def test_a_bound_that_is_too_small_does_not_distort_W():
     assert error_of(result) < 1e-12
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "limits",
     [
@@ -104,6 +108,7 @@ def test_limits_that_leave_no_probe_fail_before_any_query(limits):
     assert (result.status, result.stage, result.queries_sent) == ("failed", "plan", 0)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("precision", ["digits:180", "float32"])
 @pytest.mark.parametrize(
     "model",

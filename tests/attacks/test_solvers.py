@@ -134,6 +134,7 @@ def test_each_pick_is_the_one_that_lowers_the_variance_most():
     assert np.array_equal(designer(concern).choose(6, lambda count: pool).x, pool.x[picks])
 
 
+@pytest.mark.slow
 def test_designed_probes_keep_the_limits_and_teach_far_more_than_random_ones():
     target = Target(3, 2, Precision.parse("float32"), max_norm=1.0, max_length=9)
     rng, region, concern = np.random.default_rng(0), Region(target, 1, 1), np.eye(HEADS.size)

@@ -37,6 +37,7 @@ def attack(truth, budget=1500, architecture=None, inputs=None, recipe=None, **de
     )
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "keys",
     [
@@ -54,6 +55,7 @@ def test_blocks_are_recovered(keys):
     assert score(truth, result.model).error < 1e-3
 
 
+@pytest.mark.slow
 def test_a_trained_pytorch_block_is_recovered():
     torch.manual_seed(0)
     module = torch.nn.MultiheadAttention(48, 3, batch_first=True)
@@ -69,6 +71,7 @@ def test_a_trained_pytorch_block_is_recovered():
     assert torch.allclose(copy(X), module(X, X, X)[0], atol=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("defence", [{"precision": "bfloat16"}, {"max_norm": 4.0}], ids=str)
 def test_defences_leave_a_working_copy(defence):
     result = attack(truth := block(), **defence)
@@ -78,18 +81,21 @@ def test_defences_leave_a_working_copy(defence):
     assert result.conclusion == "function" or score(truth, result.model).passes()
 
 
+@pytest.mark.slow
 def test_a_silent_head_is_not_said_to_be_recovered():
     truth = block()
     truth.tensors[OUT + "weight"][:, :16] = 0
     assert attack(truth, 1000).conclusion != "weights"
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("defence", [{"noise": 30.0}, {"precision": "decimals:0"}], ids=str)
 def test_answers_that_show_nothing_prove_nothing(defence):
     no_descent = Recipe(stages=Stages(most_for_descent=0))
     assert attack(block(output_size=1e-3), 1000, recipe=no_descent, **defence).conclusion == "none"
 
 
+@pytest.mark.slow
 def test_a_wrong_mask_shows_nothing():
     assert attack(block(causal=True), 1000, BLOCK).conclusion == "none"
 

@@ -30,6 +30,7 @@ def changed(change):
     return change(MODEL, np.random.default_rng(0))
 
 
+@pytest.mark.slow
 def test_paper_takes_twice_its_queries_and_the_copy_is_the_same_function():
     model = random_model(4, 2, ffn=6, seed=0)
     result = extract(Victim(model), heads=2, method="paper")
@@ -43,6 +44,7 @@ def test_paper_takes_twice_its_queries_and_the_copy_is_the_same_function():
     assert abs(reference_output(model, X) - reference_output(result.model, X)) < 1e-12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "endpoint", "settings", "limit"),
     [
@@ -86,6 +88,7 @@ def test_it_recovers_the_function_with_an_honest_estimate(model, endpoint, setti
     assert extractor.compare(model, result.model).score_error < 5 * result.error_estimate
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("precision", ["digits:60", "float32"])
 def test_a_hidden_head_is_named(precision):
     result = extract(Victim(changed(hidden_head), precision), heads=1, method="single")
@@ -93,6 +96,7 @@ def test_a_hidden_head_is_named(precision):
     assert "hides a head" in result.cause
 
 
+@pytest.mark.slow
 def test_a_hidden_head_fails_where_sequences_are_too_short_to_prove_it():
     victim = Victim(changed(hidden_head), **FAST, max_length=2)
     result = extract(victim, heads=1, method="single")
@@ -113,6 +117,7 @@ def test_the_zero_function_has_no_heads():
     assert (result.status, result.heads) == ("recovered", 0)
 
 
+@pytest.mark.slow
 def test_rarely_firing_neurons_are_found_or_admitted():
     model = changed(narrow_wedge)
     result = extract(Victim(model, **FAST), heads=2, max_queries=5000)
@@ -154,6 +159,7 @@ def test_the_head_attack_sees_plain_attention_even_if_its_round_is_cut():
     assert reply.rounding == pytest.approx([18**0.5] * 3)
 
 
+@pytest.mark.slow
 def test_it_resumes_over_http_recovers_offline_and_the_copy_can_be_served(tmp_path):
     with serve_in_thread(create_app(Victim(MODEL, "digits:60"))) as url:
         # The first budget ends inside the head stage, the second in the confirming round.

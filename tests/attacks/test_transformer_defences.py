@@ -53,6 +53,7 @@ def output_errors(recovery, max_norm=None):
     return rms(outputs - MODEL.in_floats().outputs(queries)), rms(np.array(moves))
 
 
+@pytest.mark.slow
 def test_bisection_recovers_the_weights_behind_two_decimals_and_a_cap(tmp_path):
     model = random_model(4, 2, ffn=6, seed=2)
     victim = Victim(model, "decimals:2", compute="float64", **CAP)
@@ -64,6 +65,7 @@ def test_bisection_recovers_the_weights_behind_two_decimals_and_a_cap(tmp_path):
     assert (offline.status, offline.rounds) == ("recovered", result.rounds)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("precision", "budget", "defences", "bisects", "code"),
     [
@@ -106,6 +108,7 @@ def test_the_draws_hold_the_error_of_a_W_that_was_not_refitted():
     assert true / 2 < drawn < 2 * true
 
 
+@pytest.mark.slow
 def test_a_copy_that_misses_the_answers_is_not_called_undetermined():
     recovery, _ = converse("decimals:2", 700, heads=1, **CAP)
     assert recovery.doubt.code == CauseCode.NOT_CONVERGED

@@ -52,6 +52,7 @@ def test_answers_are_the_literal_softmax_rounded_once(case, precision):
     assert rendered(model, sequences, precision) == expected
 
 
+@pytest.mark.slow
 @given(cases)
 def test_the_float_error_bound_holds(case):
     model, sequences = case
@@ -85,6 +86,7 @@ def test_ties_zeros_and_saturation(model, sequence, precision, expected):
     assert rendered(model, [sequence], precision) == [expected]
 
 
+@pytest.mark.slow
 def test_threads_do_not_share_a_precision():
     model, sequences = draw_case(1, {}, 1)
     precisions = ["digits:20", "digits:600"] * 10

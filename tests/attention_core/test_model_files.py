@@ -40,6 +40,7 @@ def contents(model):
     return {name: (part.shape, part.decimals()) for name, part in vars(model).items()}
 
 
+@pytest.mark.slow
 @given(models())
 def test_json_keeps_every_digit(tmp_path_factory, model):
     path = tmp_path_factory.getbasetemp() / "round-trip.json"
@@ -54,6 +55,7 @@ def test_safetensors_keeps_doubles(tmp_path_factory, model):
     assert contents(load_model(path)) == contents(model)
 
 
+@pytest.mark.slow
 @given(models(st.sampled_from(["0", "0.1", "-0.1", "0.10"])))
 def test_canonical_form_is_the_same_function_with_distinct_live_heads(model):
     canonical = model.canonical()

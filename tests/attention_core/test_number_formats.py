@@ -29,12 +29,14 @@ def both_ways(precision, value):
     return exact
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(decimals, st.integers(1, 45))
 def test_significant_digits_match_the_decimal_module(value, digits):
     assert Decimal(both_ways(f"digits:{digits}", value)) == decimal.Context(digits).plus(value)
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(decimals, st.integers(0, 45))
 def test_fixed_decimals_match_the_decimal_module(value, places):
@@ -47,6 +49,7 @@ def test_float64_matches_python(value):
     assert float(both_ways("float64", value)) == float(value)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("name", "dtype", "bits"),
     [

@@ -86,6 +86,7 @@ _BODIES = (
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(body=_BODIES)
 def test_any_body_is_answered_or_refused(body, client):
@@ -96,6 +97,7 @@ def test_any_body_is_answered_or_refused(body, client):
         assert refusal(reply)[0] in (400, 413, 422)
 
 
+@pytest.mark.slow
 def test_the_client_uses_it_and_stores_what_it_would_in_process(tmp_path):
     app, types = create_app(victim := Victim(MODEL, "float32")), set()
 

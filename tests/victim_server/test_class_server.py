@@ -31,6 +31,7 @@ def remaining(client, headers):
     return client.get("/v1/info", headers=headers).json()["quota_remaining"]
 
 
+@pytest.mark.slow
 def test_forty_clients_at_once_get_their_own_right_answers(tmp_path):
     ids = [f"student-{n:02}" for n in range(40)]
     batches = np.random.default_rng(0).normal(size=(3, 2, 3, 2)).round(3).tolist()
@@ -79,6 +80,7 @@ def test_quotas_and_rates_are_per_student(tmp_path):
     assert statuses == [200, 429, 200]
 
 
+@pytest.mark.slow
 def test_keys_models_and_spent_queries_survive_kill_9(tmp_path):
     (tmp_path / "roster.csv").write_text("id;name;quota\ns1;=1+1;5\ns2;Student Two;\n")
     folder = tmp_path / "class"

@@ -62,6 +62,7 @@ def test_the_model_gives_the_outputs_of_pytorch(name):
     assert in_float32.values == pytest.approx(made["outputs_float32"], abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("output", ["model.json", "model.safetensors"])
 def test_the_command_writes_a_model_file(tmp_path, output):
     command = [sys.executable, "-m", "victim_server", "import", weights("bert"), "--heads", "3"]

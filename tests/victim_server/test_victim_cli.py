@@ -76,6 +76,7 @@ def test_a_busy_port_is_exit_2(run):
     assert f"port {port}" in printed
 
 
+@pytest.mark.slow
 def test_serve_applies_every_flag(run):
     run("new", "--dim", 3, "--heads", 2, "-o", "m.json")
     flags = "--precision FP32 --compute float64 --noise 1e-30 --noise-mode fixed --max-norm 9"
@@ -103,6 +104,7 @@ def test_serve_applies_every_flag(run):
     }
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, "the parent dies"])
 def test_the_default_server_stops_cleanly(how):
     with server_process("serve") as (url, process):
@@ -115,6 +117,7 @@ def test_the_default_server_stops_cleanly(how):
         assert process.stdout.read() == ""
 
 
+@pytest.mark.slow
 def test_a_victim_that_cannot_start_says_why():
     with pytest.raises(InputError, match="unknown precision"), victim_process("--precision", "x"):
         pass

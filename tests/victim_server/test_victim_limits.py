@@ -162,6 +162,7 @@ def heavy_body():
     return {"tokens": tokens, "sequences": [[*range(99), n % 100] for n in range(400)]}
 
 
+@pytest.mark.slow
 def test_health_and_small_queries_are_answered_during_a_heavy_batch():
     gate = Gate()
     with client_of(_extra_defences=[gate]) as client, ThreadPoolExecutor(1) as pool:

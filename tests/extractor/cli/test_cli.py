@@ -38,6 +38,7 @@ def test_help_loads_no_numerical_stack(args):
     assert not loaded & {"numpy", "scipy", "flint", "mpmath", "httpx", "fastapi"}
 
 
+@pytest.mark.slow
 def test_recover_loads_only_what_it_needs(server, tmp_path):
     extractor("attack", server.url, "--run", tmp_path, *PAPER)
     loaded = packages_loaded_by("recover", tmp_path)

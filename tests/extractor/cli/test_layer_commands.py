@@ -116,6 +116,7 @@ def test_an_exported_layer_loads_into_the_stock_class_and_is_served(tmp_path):
     )
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("architecture", "flags", "cause"),
     [

@@ -47,6 +47,7 @@ def test_counts_that_are_ambiguous_or_wrong(text):
         count(text)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [

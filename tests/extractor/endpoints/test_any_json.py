@@ -48,6 +48,7 @@ def replying(form, field="x"):
     return script
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("placeholder", "form"),
     [
@@ -67,6 +68,7 @@ def test_the_suggested_selector_recovers_the_model(placeholder, form, tmp_path):
     assert {seen.path for seen in server.seen} == {"/score/"}
 
 
+@pytest.mark.slow
 def test_the_mapping_is_stored_and_a_squeezed_batch_of_one_is_read(tmp_path):
     flags = as_json('{"x": "$batch", "mode": "fast", "n": 1}', "y")
     with stand_in(replying(lambda y: {"y": y.squeeze().tolist()})) as server:
@@ -76,6 +78,7 @@ def test_the_mapping_is_stored_and_a_squeezed_batch_of_one_is_read(tmp_path):
     assert json.loads(server.seen[-1].body)["mode"] == "fast"
 
 
+@pytest.mark.slow
 def test_a_secret_in_the_template_is_neither_stored_nor_shown(tmp_path):
     request = json.dumps({"auth": {"user": KEY}, "x": "$batch"})
     with stand_in(lambda e: e.reply(403, e.body)) as server:
@@ -118,6 +121,7 @@ def test_a_wrong_mapping_is_explained(options, said):
 PACKERS = {"gzip": gzip.compress, "deflate": zlib.compress, "br": brotli.compress}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", PACKERS)
 def test_compressed_replies_are_read(encoding, tmp_path):
     def script(exchange):
@@ -147,6 +151,7 @@ def test_a_compressed_reply_that_cannot_be_used(encoding, body, said, tmp_path):
         assert said in attack(server, tmp_path, *V1).json["cause"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
 def test_a_client_certificate(version, tmp_path):
     authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)

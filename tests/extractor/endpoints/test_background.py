@@ -38,6 +38,7 @@ def test_after_ctrl_c_every_worker_has_ended_and_the_loop_still_works(ctrl_c):
         assert loop.run(asyncio.sleep(0, "again")) == "again"
 
 
+@pytest.mark.slow
 def test_a_loop_that_is_left_open_does_not_hold_up_the_exit():
     script = f"from {BackgroundLoop.__module__} import BackgroundLoop; loop = BackgroundLoop()"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60)

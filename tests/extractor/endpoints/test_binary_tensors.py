@@ -46,6 +46,7 @@ def like_triton(takes, gives, *, lists_extension, spoil=lambda data: data):
     return stand_in(script, on_get, "/v2/models/m/infer")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lists_extension", [True, False])
 def test_half_precision_tensors(lists_extension, tmp_path):
     with like_triton("FP16", {"y": "FP16"}, lists_extension=lists_extension) as server:
@@ -54,6 +55,7 @@ def test_half_precision_tensors(lists_extension, tmp_path):
     assert sum(HEADER.lower() not in seen.headers for seen in server.seen) == (not lists_extension)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lists_extension", [True, False])
 def test_only_the_named_output_is_asked_for(lists_extension, tmp_path):
     flags = ("--protocol", "kserve-v2")

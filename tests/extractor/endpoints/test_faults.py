@@ -57,6 +57,7 @@ def test_each_fault_is_retried_and_nothing_bad_is_stored(name, clean, tmp_path):
     assert_same(tmp_path, clean)
 
 
+@pytest.mark.slow
 def test_with_30_percent_failing_the_model_is_the_same(clean, tmp_path):
     rng, kinds = random.Random(0), itertools.cycle(FAULTS.values())
     script = [next(kinds) if rng.random() < 0.3 else answer for _ in range(1000)]
@@ -72,6 +73,7 @@ def test_with_30_percent_failing_the_model_is_the_same(clean, tmp_path):
     assert_same(tmp_path, clean)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("name", "said"),
     [
@@ -108,6 +110,7 @@ def test_the_timeout_covers_the_whole_reply(tmp_path):
     assert "--timeout" in outcome.out
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("form", ["seconds", "date", "date by a slow clock"])
 def test_retry_after_stops_every_worker(form, tmp_path):
     all_in_flight, refused_at = threading.Barrier(4), []
@@ -163,6 +166,7 @@ def test_413_to_one_query_ends_the_run(tmp_path):
     assert (outcome.status, [seen.count for seen in server.seen]) == (3, [4, 2, 1])
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("good_replies", [0, 1])
 @pytest.mark.parametrize("status", [400, 401, 403, 404, 422, 501])
 def test_a_permanent_refusal_is_not_retried(status, good_replies, tmp_path):

@@ -55,6 +55,7 @@ def exchange_with(protocol, reply, metadata=None, **options):
     return json.loads(server.seen[0].body), answers.values.tolist(), info
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", PATHS)
 def test_a_float32_model_is_extracted(protocol, tmp_path):
     model = random_model(3, 2, seed=3)

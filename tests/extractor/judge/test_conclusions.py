@@ -49,6 +49,7 @@ def callable_of(function):
     return extractor.CallableEndpoint(lambda X: function(X).astype(np.float32), batched=True)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("precision", "defences", "budget", "conclusion"),
     [
@@ -98,6 +99,7 @@ def test_labels_with_an_offset_give_the_function_away():
     assert (result.conclusion, result.fidelity_error) == ("function", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", [None, 700])
 def test_a_forgotten_bias_shows_nothing_and_reads_as_a_failure(budget, tmp_path, capsys):
     from extractor.terminal import print_result
@@ -118,6 +120,7 @@ def test_a_weak_method_that_fails_has_not_been_resisted():
     assert result.cause_code == "too_coarse"
 
 
+@pytest.mark.slow
 def test_too_few_heads_still_give_a_working_copy():
     truth = random_model(4, 3, seed=4)
     result = extractor.attack(Victim(truth, "float32"), heads=2)
@@ -125,6 +128,7 @@ def test_too_few_heads_still_give_a_working_copy():
     assert truly(truth, result.model)[0] < 1e-5
 
 
+@pytest.mark.slow
 def test_a_trained_layer_with_faint_heads_is_copied_and_its_estimate_admits_them():
     truth = import_model(FIXTURES / "torch/trained_with_decay.safetensors", 4)
     victim = Victim(truth, "float32", compute="float32")
@@ -137,6 +141,7 @@ def test_a_trained_layer_with_faint_heads_is_copied_and_its_estimate_admits_them
 SIX = random_model(6, 3, seed=1)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "truth",
     [
@@ -197,6 +202,7 @@ def test_the_user_s_inputs_are_asked_only_to_verify_and_a_run_keeps_them(tmp_pat
         extractor.attack(endpoint, inputs=OWN[:, :, :3], **settings)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", ["paper", "fit", "labels", "transformer"])
 def test_a_run_stored_without_honest_inputs_still_gets_a_conclusion(name, tmp_path):
     run = shutil.copytree(FIXTURES / "format1" / name, tmp_path / name)
@@ -219,6 +225,7 @@ def test_weights_that_bfloat16_arithmetic_has_moved_are_not_claimed():
     assert truly(truth, result.model)[0] < 0.01
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("low", "high"), [(-1, 1), (-np.inf, 0.5)])
 def test_clipped_answers_are_noticed(low, high):
     endpoint = callable_of(lambda X: output(MODEL, X).clip(low, high))
@@ -227,6 +234,7 @@ def test_clipped_answers_are_noticed(low, high):
     assert f"above {high}" in " ".join(result.remarks)
 
 
+@pytest.mark.slow
 def test_pooling_with_a_learnt_query_gets_figures_that_a_user_can_read():
     base = random_model(4, 2, bias=True, seed=1)
     truth = AttentionModel(0 * base.W.values, base.v, base.b, base.offset)
@@ -235,6 +243,7 @@ def test_pooling_with_a_learnt_query_gets_figures_that_a_user_can_read():
     assert result.fidelity_error < 1e-4 and result.verification_error < 1e-4
 
 
+@pytest.mark.slow
 def test_a_victim_that_changes_in_mid_run_is_named_then_and_later(tmp_path):
     models, asked = (random_model(2, 1, seed=1), random_model(2, 1, seed=2)), []
     endpoint = callable_of(lambda X: asked.extend(X) or output(models[len(asked) > 160], X))
@@ -244,6 +253,7 @@ def test_a_victim_that_changes_in_mid_run_is_named_then_and_later(tmp_path):
         assert "the victim has changed" in result.cause and "--fresh" in result.advice
 
 
+@pytest.mark.slow
 def test_absurd_sizes_are_refused_at_once(tmp_path):
     huge = {"dim": 3000, "heads": 1, "precision": "digits:180"}
     with pytest.raises(InputError, match="1,000 queries cannot determine"):
@@ -286,6 +296,7 @@ def test_a_copy_that_knows_nothing_is_no_theft_however_noisy_the_service():
     assert result.conclusion == "none" and result.fidelity_error > 0.5
 
 
+@pytest.mark.slow
 def test_noise_that_grows_with_the_output_counts_for_the_service():
     rng = np.random.default_rng(3)
     endpoint = callable_of(lambda X: output(THREE, X) * rng.normal(1, 0.1, len(X)))
@@ -311,6 +322,7 @@ def test_an_exact_method_keeps_to_the_input_grid_whatever_the_inputs():
     assert result.conclusion == "weights"
 
 
+@pytest.mark.slow
 def test_a_spent_budget_is_the_cause_offline_too(tmp_path):
     online = extractor.attack(Victim(THREE, "float32", **NOISY), tmp_path, heads=2, max_queries=400)
     assert extractor.recover(tmp_path).to_json() == online.to_json()

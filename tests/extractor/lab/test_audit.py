@@ -72,6 +72,7 @@ def test_the_report_is_whole_and_holds_no_secret(audited):
     assert (out / "report.html").read_text() == page
 
 
+@pytest.mark.slow
 def test_it_resumes_and_serves_as_a_check(audited):
     out, command, first = audited
     lines = (out / "attempts.jsonl").read_text().splitlines(keepends=True)
@@ -102,6 +103,7 @@ def test_wrong_inputs_are_named(content, said, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("allowance", [0.0, 0.005, 0.1])
 @pytest.mark.parametrize("model", [MODEL, layer(CLASSIFIER)], ids=["numbers", "classifier"])
 def test_every_choice_is_within_the_allowance_on_a_real_victim(model, allowance):

@@ -63,6 +63,7 @@ def test_it_prints_a_table_and_writes_csv_and_json(tmp_path):
         assert len(read) == rows and list(read[0]) == list(results[table][0])
 
 
+@pytest.mark.slow
 def test_more_models_and_cells_extend_a_sweep_and_nothing_runs_twice(tmp_path):
     sweep(tmp_path / "grown", *SMALL)
     before = lines(tmp_path / "grown")
@@ -73,6 +74,7 @@ def test_more_models_and_cells_extend_a_sweep_and_nothing_runs_twice(tmp_path):
     assert measured(tmp_path / "grown") == measured(tmp_path / "whole")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("change", "message"),
     [("--seed=1", "seed was 0"), ("--models=1", "has 2 models"), ("--noise=0.1", "this one lacks")],
@@ -211,6 +213,7 @@ def test_a_scheduler_address_is_checked_without_connecting(address, message):
         workers.Workers(scheduler=address)
 
 
+@pytest.mark.slow
 def test_a_defence_that_hides_only_the_weights_is_reported_as_copied(tmp_path):
     inputs = np.random.default_rng(0).normal(size=(80, 3, 3))
     np.save(tmp_path / "mine.npy", inputs)

@@ -44,6 +44,7 @@ def test_a_rate_limit_is_not_waited_for():
     assert run_trial(cell, 0, 0).outcome == "extracted"
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("shape", "method"),
     [(Shape(4, 2, rank=1), "lean"), (Shape(3, 2, bias=True), "fit"), (Shape(2, 1, ffn=2), "paper")],

@@ -60,6 +60,7 @@ def run(tmp_path, precision, **settings):
     return tmp_path / "run"
 
 
+@pytest.mark.slow
 def test_a_format_1_sweep_opens_with_its_answer_and_names_stay_text(stored):
     edit(stored / "sweep.json", lambda grid: grid["entries"][0].update(name=HOSTILE))
     page = Page(build_report(stored))
@@ -92,6 +93,7 @@ def test_a_sweep_that_cannot_be_read_says_why(stored, change, message):
         build_report(stored)
 
 
+@pytest.mark.slow
 def test_an_exact_run_shows_its_poles_beside_the_truth(tmp_path):
     folder = run(tmp_path, "digits:400", method="paper")
     page = Page(build_report(folder, truth=tmp_path / "truth.json"))
@@ -101,6 +103,7 @@ def test_an_exact_run_shows_its_poles_beside_the_truth(tmp_path):
     assert page.plots == {"weights", "poles", "verification"} and "Warning" not in page.text
 
 
+@pytest.mark.slow
 def test_a_fitted_run_shows_its_residuals_and_a_wrong_truth_is_flagged(tmp_path):
     folder = run(tmp_path, "float32", method="fit")
     save_model(random_model(3, 3, seed=2), tmp_path / "other.json")
@@ -123,6 +126,7 @@ def test_a_failed_run_names_its_stage_and_foreign_text_stays_text(tmp_path):
     assert HOSTILE in page.text and "weights" not in page.plots
 
 
+@pytest.mark.slow
 def test_a_run_that_ran_out_of_queries_without_a_model(tmp_path):
     victim = Victim(random_model(3, 2, seed=1), "float32", noise=0.3, max_norm=1, seed=0)
     result = extractor.attack(victim, tmp_path, heads=2, max_queries=1000)

@@ -49,6 +49,7 @@ def sharing(combine):
     return script
 
 
+@pytest.mark.slow
 def test_a_plain_server_costs_few_queries_and_is_met_once(tmp_path):
     with stand_in(predicting()) as server:
         outcome = attack(server, tmp_path, *V1)
@@ -63,6 +64,7 @@ def test_a_plain_server_costs_few_queries_and_is_met_once(tmp_path):
     assert max(np.abs(X).max() for X in batches) <= 16
 
 
+@pytest.mark.slow
 def test_a_server_that_pads_concurrent_requests(tmp_path):
     def pad_to_the_longest(X, others):
         return block(padded(X, max(Y.shape[1] for Y in [X, *others])))
@@ -71,6 +73,7 @@ def test_a_server_that_pads_concurrent_requests(tmp_path):
         assert_recovered(attack(server, tmp_path, *V1), tmp_path)
 
 
+@pytest.mark.slow
 def test_a_server_whose_requests_disturb_each_other(tmp_path):
     with stand_in(sharing(lambda X, others: block(X) + 0.1 * len(others))) as server:
         outcome = attack(server, tmp_path, *V1)
@@ -78,6 +81,7 @@ def test_a_server_whose_requests_disturb_each_other(tmp_path):
     assert "--concurrency 1" in outcome.err
 
 
+@pytest.mark.slow
 def test_answers_that_depend_on_the_batch_are_asked_alone_even_after_resuming(tmp_path):
     with stand_in(predicting(lambda X: block(X + 0.1 * (X - X.mean(axis=0))))) as server:
         assert attack(server, tmp_path, *V1, "--max-queries", 110).status != 0
@@ -86,6 +90,7 @@ def test_answers_that_depend_on_the_batch_are_asked_alone_even_after_resuming(tm
     assert "batch" in outcome.json["remarks"][0]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("most", "status"), [(8, 400), (1, 400), (3, 422), (20, 500)])
 def test_the_largest_batch_is_found(most, status, tmp_path):
     with stand_in(predicting(block, lambda X: len(X) > most and "too many", status)) as server:
@@ -95,6 +100,7 @@ def test_the_largest_batch_is_found(most, status, tmp_path):
     assert "--dim" not in outcome.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("low", "high"), [(-5, 5), (-1, 1), (0, 1), (0, 255), (-2, 10)])
 def test_a_range_is_found_with_few_refusals(low, high, tmp_path):
     def objection(X):
@@ -115,6 +121,7 @@ def test_an_unstated_norm_cap_is_kept(tmp_path):
         assert_recovered(attack(s, tmp_path, *V1), tmp_path)
 
 
+@pytest.mark.slow
 def test_bounds_that_show_late_restart_the_attack_and_never_count_as_resisting(tmp_path):
     """Fixed decimals make `fit` stretch its probes, far beyond what the first contact tried."""
     script = predicting(lambda X: block(X).round(2), lambda X: np.abs(X).max() > 40 and "large")
@@ -135,6 +142,7 @@ def as_mlflow_says_it(length):
     return predicting(block, objection)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("flags", [(), ("--length", 5)])
 def test_one_length(flags, tmp_path):
     with stand_in(as_mlflow_says_it(5)) as server:
@@ -150,6 +158,7 @@ def test_the_cause_at_the_end_of_a_long_message_is_shown(tmp_path):
     assert "does not match (-1, 5, 3)" in outcome.err and "--length" in outcome.err
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("least", "most"), [(1, 6), (4, 100)])
 def test_other_limits_on_the_length(least, most, tmp_path):
     with stand_in(predicting(block, lambda X: not least <= X.shape[1] <= most and "no")) as server:
@@ -165,6 +174,7 @@ def test_dropout_is_named_before_the_attack_starts(tmp_path):
     assert outcome.json["conclusion"] != "weights"
 
 
+@pytest.mark.slow
 def test_a_plan_is_not_bound_to_a_method_that_the_server_rules_out(tmp_path):
     with stand_in(as_mlflow_says_it(6)) as server:
         flags = ("--run", tmp_path, "--heads", 2, *V1, "--precision", "digits:60")
@@ -219,6 +229,7 @@ def test_an_outage_is_not_kept_as_a_limit(tmp_path):
     assert len(server.refused) == 4 and "refused" not in outcome.err
 
 
+@pytest.mark.slow
 def test_a_server_of_pixels_is_met_with_a_sample_of_pixels(tmp_path):
     np.save(tmp_path / "pixels.npy", np.random.default_rng(0).random((200, 3, 3)))
     with stand_in(predicting(block, lambda X: (X.min() < 0 or X.max() > 1) and "no")) as server:
@@ -226,6 +237,7 @@ def test_a_server_of_pixels_is_met_with_a_sample_of_pixels(tmp_path):
     assert_recovered(outcome, tmp_path / "run", 1e-2)
 
 
+@pytest.mark.slow
 def test_a_norm_cap_just_above_the_first_query(tmp_path):
     with stand_in(predicting(block, lambda X: np.linalg.norm(X, axis=2).max() > 0.4 and "no")) as s:
         outcome = attack(s, tmp_path, *V1, "--max-queries", 400)

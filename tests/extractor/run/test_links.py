@@ -29,6 +29,7 @@ SIGMOID = bent(lambda scores: expit(scores[:, 1] - scores[:, 0]))
 SOFTMAX = bent(lambda scores: softmax(scores, axis=1))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("endpoint", "link"),
     [

@@ -13,6 +13,7 @@ from victim_server import Victim
 MODEL = random_model(3, 2, seed=1)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("heads", "precision", "victim", "method"),
     [
@@ -67,6 +68,7 @@ def claiming(model, error):
     return guess
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("shift", "claim", "status", "stage"),
     [

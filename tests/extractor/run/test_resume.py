@@ -89,6 +89,7 @@ def test_stopping_at_10_random_moments_changes_nothing(stop, tmp_path):
     assert server.queries <= resumed["queries_sent"] <= clean["queries_sent"] + repeats
 
 
+@pytest.mark.slow
 @posix_only
 def test_a_second_process_is_turned_away_and_ctrl_c_ends_a_stall(server, tmp_path):
     stalled = threading.Event()
@@ -115,6 +116,7 @@ def test_a_second_process_is_turned_away_and_ctrl_c_ends_a_stall(server, tmp_pat
     assert attack(server, tmp_path).status == 0
 
 
+@pytest.mark.slow
 @posix_only
 @pytest.mark.parametrize("room", [0, 2_000, 100_000])
 def test_a_full_disk_is_named_and_the_run_resumes(room, server, tmp_path):
@@ -161,6 +163,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("kind", DAMAGE)
 def test_damage_is_named_and_left_alone(kind, server, tmp_path):
     attack(server, tmp_path)
@@ -175,6 +178,7 @@ def test_damage_is_named_and_left_alone(kind, server, tmp_path):
     assert files_in(tmp_path / "previous-1")["model.json"] == before["model.json"]
 
 
+@pytest.mark.slow
 def test_no_flipped_byte_gives_a_crash_or_another_model(server, tmp_path):
     attack(server, tmp_path / "sound")
     sound, rng, statuses = files_in(tmp_path / "sound"), random.Random(3), set()
@@ -205,6 +209,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("declared", [True, False])
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_changed_victim_is_noticed(change, declared, server, tmp_path):
@@ -243,6 +248,7 @@ def test_float_error_that_depends_on_the_batch_is_not_a_changed_victim(server, t
     assert len(stored_answers(tmp_path)) > 20
 
 
+@pytest.mark.slow
 def test_an_adaptive_attack_resumes_to_the_same_model(server, tmp_path):
     server.victim = small_victim("float32")
     command = ("attack", server.url, "--heads", 2, "--method", "fit", "--json", "--run")
