@@ -14,7 +14,8 @@ import numpy as np
 from attacks.causes import CauseCode
 from attacks.recipe import Recipe
 from attention_core.data.answers import Answers
-from attention_core.data.queries import Queries, capped
+from attention_core.data.profile import Profile
+from attention_core.data.queries import Queries, capped, gathered, offsets_of
 from attention_core.models.architecture import Architecture
 from attention_core.models.heads import Model
 from attention_core.models.module import ModuleModel
@@ -81,6 +82,9 @@ class Target:
     online: bool = True  # otherwise the stored rounds are all that there is
     device: str = "cpu"
     recipe: Recipe = field(default_factory=Recipe, repr=False)
+    profile: Profile | None = field(default=None, compare=False)  # of real inputs
+    # Real inputs that the attacker owns, as the endpoint takes them. None of them judges the copy.
+    attacker_inputs: Queries | None = field(default=None, compare=False)
 
     def random(self, purpose: str) -> np.random.Generator:
         """Make a stream for one purpose, so that one round's size never shifts a later draw."""
@@ -100,6 +104,8 @@ class Target:
     def unknowns(self) -> int:
         if self.architecture:
             return self.architecture.size
+        if self.arrays:  # nothing is known of the model
+            return 0
         d, r = self.dim, min(self.rank or self.dim, self.dim)
         return self.heads * (2 * r * d - r * r + d + d * self.bias) + self.bias
 
@@ -165,8 +171,12 @@ class Reply:
         )
 
     def take(self, positions: Integers) -> "Reply":
-        answers, rounding = self.answers[positions], self.rounding[positions]
-        return Reply(self.queries.take(positions), answers, self.notes, rounding)
+        entries, offsets = positions, None
+        if self.offsets is not None:
+            entries, sizes = gathered(self.offsets, positions)
+            offsets = offsets_of(sizes)
+        answers, rounding = self.answers[entries], self.rounding[entries]
+        return Reply(self.queries.take(positions), answers, self.notes, rounding, offsets)
 
     def __add__(self, other: "Reply") -> "Reply":
         return Reply(

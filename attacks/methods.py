@@ -24,6 +24,7 @@ AUTO = "auto"
 TRANSFORMER = "transformer"  # not a method of its own: it wraps one, and has its own version
 TRANSFORMER_VERSION = 2
 
+_FEWEST_FOR_LAYER = 56  # queries: its first round, and the smallest of probes
 _LARGEST_PLAN = 100_000_000  # entries of tokens: a fixed plan has a token for each entry of W
 
 Choice = tuple[str, str]  # a method's name, and why it was chosen
@@ -40,6 +41,8 @@ class Method:
     queries_per_unknown: float | None = None  # the usual least, if the count is not fixed
     finds_units_from: int | None = None  # the version from which it looks for `attacks.units`
     reads_arrays: bool = False  # whole answers of any precision; it is told the inputs' units
+    black_box: bool = False  # it assumes nothing of the model, and asks only about ordinary inputs
+    uses_data: bool = False  # it asks about the attacker's own inputs
     confinable: bool = False  # it copes with one length, and with any range of the entries
     options: tuple[str, ...] = ()  # switches that no other method takes
 
@@ -50,7 +53,23 @@ def digits_for_paper(heads: int) -> int:
 
 
 def _layer_suits(target: "Target", transformer: bool) -> str | None:
-    return "an architecture was given" if target.architecture else None
+    return "an architecture was given" if target.architecture and not _is_short(target) else None
+
+
+def _distil_suits(target: "Target", transformer: bool) -> str | None:
+    if target.architecture:
+        return f"the answers that the budget allows cannot fix {target.unknowns:,} weights"
+    return "neither a head count nor an architecture was given" if target.arrays else None
+
+
+def _is_short(target: "Target") -> bool:
+    """Whether the answers would hold fewer numbers than the architecture has weights."""
+    assert target.architecture is not None
+    numbers = math.prod(
+        target.architecture.answer_shape(target.length or min(3, target.max_length or 3))
+    )
+    budget = math.inf if target.budget is None else target.budget
+    return budget < _FEWEST_FOR_LAYER or budget * numbers < target.unknowns
 
 
 def _lean_suits(target: "Target", transformer: bool) -> str | None:
@@ -106,8 +125,18 @@ METHODS = {
         suits=_layer_suits,
         adapts=True,
         reads_arrays=True,
+        uses_data=True,
         confinable=True,
         options=("architecture",),
+    ),
+    "distil": Method(
+        "attacks.distil",
+        suits=_distil_suits,
+        adapts=True,
+        reads_arrays=True,
+        black_box=True,
+        uses_data=True,
+        confinable=True,
     ),
     "lean": Method("attacks.lean", suits=_lean_suits),
     "paper": Method("attacks.paper", suits=_paper_suits, options=("direct",)),
@@ -119,6 +148,7 @@ METHODS = {
         adapts=True,
         queries_per_unknown=1.5,
         finds_units_from=2,
+        uses_data=True,
         confinable=True,
     ),
     "sensing": Method("attacks.sensing"),
@@ -128,6 +158,7 @@ METHODS = {
         reads_labels=True,
         adapts=True,
         queries_per_unknown=100,
+        uses_data=True,
         confinable=True,
     ),
 }
@@ -147,8 +178,17 @@ def adapts(name: str) -> bool:
     return name == AUTO or (name in METHODS and METHODS[name].adapts)
 
 
+def fewest_queries(name: str, unknowns: int) -> int:
+    """Count the queries below which an adaptive method's own probes give no good copy."""
+    return round(2 / 3 * (METHODS[name].queries_per_unknown or 0) * unknowns)
+
+
 def reads_arrays(name: str) -> bool:
     return name in METHODS and METHODS[name].reads_arrays
+
+
+def is_black_box(name: str) -> bool:
+    return name in METHODS and METHODS[name].black_box
 
 
 def choose(asked: str, target: "Target", transformer: bool) -> list[Choice]:
@@ -221,16 +261,23 @@ def start(
             return in_found_units(target, attack)
         return in_units(target, units, attack)
 
-    if row is None or not (target.length or target.input_range):
+    if row is None:
         return (yield from rescaled(target, attack))
-    from attacks.confinement import at_one_length, within_a_ball, within_range
 
-    def in_range(target: "Target") -> "Conversation":
-        if transformer or not row.confinable:
-            return within_a_ball(target, attack)
-        return within_range(target, attack)
+    def confined(target: "Target") -> "Conversation":
+        if not (target.length or target.input_range):
+            return rescaled(target, attack)
+        from attacks.confinement import at_one_length, within_a_ball, within_range
 
-    return (yield from at_one_length(target, lambda target: rescaled(target, in_range)))
+        within = within_a_ball if transformer or not row.confinable else within_range
+        return at_one_length(target, lambda one: rescaled(one, lambda new: within(new, attack)))
+
+    if target.attacker_inputs and row.uses_data and not transformer:
+        from attacks.real_inputs import with_real_inputs
+
+        needed = fewest_queries(str(method), target.unknowns)
+        return (yield from with_real_inputs(target, confined, needed))
+    return (yield from confined(target))
 
 
 def _check_applies(name: str, target: "Target", transformer: bool) -> None:
@@ -252,7 +299,9 @@ def _check_applies(name: str, target: "Target", transformer: bool) -> None:
             f"the fixed queries of `{name}` would not fit in memory at dimension {target.dim:,}: "
             "use --rank if W has a low rank, or --method fit"
         )
-    if METHODS[name].reads_arrays:
+    if transformer and METHODS[name].reads_arrays:
+        raise InputError(f"the method {name} fits the whole model: drop --transformer")
+    if METHODS[name].reads_arrays and not METHODS[name].black_box:
         require_torch(f"the method {name}")
 
 

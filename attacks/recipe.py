@@ -55,6 +55,8 @@ class Probes:
     short_share: float = 0.82  # the others are as long as honest inputs
     lengths: int = 6  # at most so many of those; each is a batch of its own
     sizes: tuple[float, float] = (0.7, 2.8)  # times honest tokens: large ones make the units bend
+    off_centre: float = 1.5  # a feature whose mean is so many spreads from 0 is probed around it
+    real_share: float = 0.5  # are the attacker's inputs or blends, if any; probes show the rest
     candidates: int = 4  # drawn for each probe that a guide chooses,
     candidates_for_labels: int = 30  # or so many if the answers are labels
     numbers_per_unknown: int = 25  # in the answers, before the first full attempt
@@ -175,6 +177,38 @@ class Whole:
 
 
 @dataclass(frozen=True)
+class Distil:
+    first: int = 20  # queries
+    least_growth: float = 1.3  # a smaller rest of the budget goes to the round before
+    most_queries: int = 5000  # without a budget
+    good: float = 2e-3  # a held-out error at which it stops,
+    least_to_stop: int = 200  # if it has so many answers
+    candidates: int = 4  # drawn for each query that is chosen
+    reach: float = 2.0  # times their doubt: inputs that are so near a class boundary matter
+    blend: float = 0.5  # a blend moves at most this far towards another input,
+    jitter: float = 0.7  # or by noise of at most this many times the inputs' own scatter
+    held_out: int = 5  # one real input in so many,
+    least_inputs: int = 100  # if the attacker has so many; otherwise any queries are held out
+    suspect_scores: float = 0.1  # with more wrong labels than this, it tries the labels alone
+    tuning_rows: int = 500  # on which a Gaussian process's kernel is tuned,
+    tuning_steps: int = 25
+    process_rows: int = 3000  # and on which it is then fitted
+    independent_outputs: int = 3
+    length_scales_apart: float = 0.7  # the prior standard deviation of their logarithms
+    least_for_descent: int = 150  # answers,
+    least_for_last_descent: int = 40  # or in the last round
+    prior: int = 20  # the students' usual shares count as so many held-out answers,
+    contender: float = 2.0  # for those within so many times the best one's error
+    neurons: int = 96  # in each layer of the perceptron
+    dim: int = 24  # of the Transformer
+    perceptron: Descent = Descent(500, 6e-3, fall=30)  # for 1,000 answers; steps grow by a root
+    transformer: Descent = Descent(700, 6e-3, fall=30)
+    most_steps: int = 2000
+    batch: int = 64  # sequences
+    decay: float = 0.03  # over the root of the number of answers
+
+
+@dataclass(frozen=True)
 class Recipe:
     optimisers: Optimisers = Optimisers()
     probes: Probes = Probes()
@@ -183,3 +217,4 @@ class Recipe:
     stages: Stages = Stages()
     block: Block = Block()
     whole: Whole = Whole()
+    distil: Distil = Distil()

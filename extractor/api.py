@@ -25,7 +25,7 @@ from attention_core.numbers.decimals import Numbers
 from extractor.endpoints.in_process import CallableEndpoint, VictimEndpoint
 from extractor.endpoints.interface import Endpoint
 from extractor.errors import Stopped
-from extractor.judge.honest_inputs import fingerprint, own_inputs
+from extractor.judge.real_data import RealData
 from extractor.run import identity
 from extractor.run.collector import Collector
 from extractor.run.context import Context, Supplied
@@ -37,6 +37,7 @@ from extractor.run.settings import Settings
 from extractor.run.store import Store
 
 _PLUGIN = "plugin:"
+_OF_THE_MODEL = ("method", "heads", "max_heads", "architecture")
 _SILENT = Progress()
 
 
@@ -70,6 +71,8 @@ def attack(
     direct: bool = False,
     probe_scale: float | None = None,
     inputs: Inputs | None = None,
+    attacker_inputs: Inputs | None = None,
+    targets: str | Path | ArrayLike | None = None,
     fidelity: float | None = None,
     architecture: Blueprint | None = None,
     link: str | None = None,
@@ -98,7 +101,7 @@ def attack(
     with closing(_endpoint(endpoint)) as source:
         try:
             if run is None:
-                info = _described(source, chosen)
+                info = _described(source, chosen, own)
                 collector = _collector(source, None, progress, chosen, info)
                 return Portfolio(Context(chosen, info, collector, None, progress, own)).run()
             with _online(run, source, chosen, progress, own, fresh=fresh) as (folder, portfolio):
@@ -124,6 +127,8 @@ def plan(
     direct: bool = False,
     probe_scale: float | None = None,
     inputs: Inputs | None = None,
+    attacker_inputs: Inputs | None = None,
+    targets: str | Path | ArrayLike | None = None,
     fidelity: float | None = None,
     architecture: Blueprint | None = None,
     link: str | None = None,
@@ -175,7 +180,7 @@ def collect(
         chosen = Settings.checked(**chosen.to_json() | {"max_queries": max_queries})
     if endpoint is None:
         endpoint = stored_endpoint(run)
-    own = _on(_given_again(chosen, method, architecture), device)
+    own = replace(_on(_given_again(chosen, method, architecture), device), dim=record.info.dim)
     try:
         with (
             closing(_endpoint(endpoint)) as source,
@@ -222,8 +227,9 @@ def stored_endpoint(run: str | Path, **changes: Any) -> Endpoint:
     return HttpEndpoint.from_record(record or {}, **changes)
 
 
-def _described(source: Endpoint, settings: Settings) -> EndpointInfo:
-    info = settings.applied_to(source.describe())
+def _described(source: Endpoint, settings: Settings, own: Supplied) -> EndpointInfo:
+    inputs = own.data.inputs or own.data.attacker_inputs
+    info = settings.applied_to(source.describe(), inputs.dim if inputs else own.dim)
     if info.dim is None and source.why_undescribed:
         raise InputError(
             f"{source.why_undescribed}\n"
@@ -244,7 +250,7 @@ def _online(
     asks: bool = True,
 ) -> Iterator[tuple[RunDirectory, Portfolio]]:
     """Open or create the run, having made sure that it is about this victim."""
-    info = _described(source, settings)
+    info = _described(source, settings, own)
     # Built once without the run, so that bad settings are refused before anything is touched.
     Context(settings, info, Collector(None, None, progress), None, progress, own)
     with RunDirectory(run).held(create=True) as folder:
@@ -332,10 +338,7 @@ def unreachable(method: str, stop: Stopped) -> Result:
 def _settings(arguments: dict[str, Any]) -> tuple[Settings, Supplied]:
     """From the arguments of `attack` or `plan`, which have the names of the fields."""
     given = {f.name: arguments[f.name] for f in fields(Settings)} | arguments["unknown"]
-    method, own = given["method"], None
-    if given["inputs"] is not None:
-        own = own_inputs(given["inputs"])
-        given["inputs"] = fingerprint(own)
+    method = given["method"]
     module = None
     if names_a_module(given["architecture"]):
         module = ModuleModel.of(given["architecture"], given["dim"])
@@ -347,7 +350,10 @@ def _settings(arguments: dict[str, Any]) -> tuple[Settings, Supplied]:
     else:
         given["method"] = str(method).strip().lower()
         methods.check_name(given["method"])
-    supplied = Supplied(method if callable(method) else None, own, module)
+    black_box = Settings(**{name: given[name] for name in _OF_THE_MODEL}).black_box
+    data = RealData.of(given["inputs"], given["attacker_inputs"], given["targets"], halve=black_box)
+    given |= data.fingerprints()
+    supplied = Supplied(method if callable(method) else None, data, module)
     return Settings.checked(**given), _on(supplied, arguments["device"], arguments.get("_recipe"))
 
 

@@ -84,6 +84,7 @@ def print_result(result: Result, run: Path | None = None) -> None:
     )
     _print_rows(
         [
+            ("copy", result.summary),
             ("conclusion", f"{result.conclusion}. {said}"),
             ("stage", result.stage),
             ("cause", result.cause),

@@ -19,11 +19,12 @@ from attacks.layer.search import Fit, Search
 from attacks.learning.optimisers.curvature import MOST_UNKNOWNS
 from attacks.learning.oracle import Oracle, Source
 from attacks.learning.reading import dataset_from, first_reply, read
-from attacks.learning.sources import NearBoundaries, RandomProbes
-from attacks.learning.students import declared_student
+from attacks.learning.sources import Blends, Mixture, NearBoundaries, OwnInputs, RandomProbes
 from attacks.learning.students.base import CopyStudent
+from attacks.learning.students.declared import declared_student
 from attacks.learning.students.layer import LayerStudent
 from attacks.learning.trainer import one_thread
+from attention_core.data.profile import Profile
 from attention_core.numbers.decimals import rms
 
 _MOST_NUMBERS = 20_000_000  # in all answers, which are kept in memory
@@ -113,6 +114,10 @@ class _Descent:
     def _ask(self, total: float, guide: CopyStudent | None) -> Asking[bool]:
         """Bring the queries up to `total`. Return False if none could be added."""
         source: Source = RandomProbes(self.target)
+        if own := self.target.attacker_inputs:
+            blends = Blends(self.target, own, Profile.of(own))
+            real = OwnInputs(own, [reply.queries for reply in self.replies], blends)
+            source = Mixture(real, self.recipe.real_share, source)
         if guide and self.search.dataset.has_coarse_classes:
             loss, recipe = self.search.dataset.loss, self.recipe
             times = recipe.candidates_for_labels if loss.of_labels else recipe.candidates

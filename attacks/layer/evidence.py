@@ -78,8 +78,20 @@ def recovery(
     if _are_too_few(dataset, fit.student):
         diagnostics["weak_attack"] = "there were too few answers to test the architecture"
     doubt = None if error is not None and is_pinned(error) else _doubt(fit, error, dataset)
+    faint = (
+        f"A further head or neuron that adds less than {fit.misfit:.1g} of the outputs' spread "
+        "would be too faint to show in these answers."
+    )
+    remarks = (faint,) if doubt is None and fit.misfit > _ROUNDOFF / 10 else ()
     return NetworkRecovery(
-        fit.student.model(), error, doubt, reading.noise, reading.top_k, (), diagnostics, _MARGIN
+        fit.student.model(),
+        error,
+        doubt,
+        reading.noise,
+        reading.top_k,
+        remarks,
+        diagnostics,
+        _MARGIN,
     )
 
 

@@ -7,9 +7,9 @@ sequences of any lengths: in memory, or in a `.npy`, `.npz`, `.safetensors` or J
 import json
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,25 +19,56 @@ from attention_core.io.files import PICKLE_SUFFIXES, opened_safetensors, read_te
 from attention_core.numbers.decimals import Floats, Numbers
 
 _USUAL_NAMES = ("inputs", "x", "sequences", "input", "data", "x_test", "x_train")
+_NAMES_OF_TARGETS = ("targets", "target", "labels", "y", "y_test", "y_train")
 _LARGEST = 1e100  # a product of three such entries still fits a double
 _FORMS = "an array of shape (count, length, dim), or a list of sequences of tokens"
 _SAVE = "np.save for one array, or np.savez(file, *sequences) for sequences of several lengths"
+
+T = TypeVar("T")
 
 
 def read_inputs(source: Any) -> Queries:
     """Read the user's inputs. An error names the file, the place in it and the cause."""
     if isinstance(source, Queries):
         return source
+    sequences = _read(source, _sequences, "inputs")
+    tokens = Numbers(np.concatenate(sequences))
+    return Queries.from_lengths(tokens, np.arange(len(tokens)), list(map(len, sequences)))
+
+
+def read_targets(source: Any) -> Floats:
+    """Read the true label or values of each input, as a row of numbers."""
+    return _read(source, _rows, "targets")
+
+
+def _read(source: Any, shaped: Callable[[Any], T], what: str) -> T:
     is_file = isinstance(source, str | Path)
     try:
-        sequences = _sequences(_from_file(Path(source).expanduser()) if is_file else source)
+        return shaped(_from_file(Path(source).expanduser()) if is_file else source)
     except InputError as error:
         named = is_file and str(source) in str(error)
         raise InputError(
-            str(error) if named else f"{source if is_file else 'inputs'}: {error}"
+            str(error) if named else f"{source if is_file else what}: {error}"
         ) from None
-    tokens = Numbers(np.concatenate(sequences))
-    return Queries.from_lengths(tokens, np.arange(len(tokens)), list(map(len, sequences)))
+
+
+def _rows(data: Any) -> Floats:
+    if isinstance(data, Mapping):
+        usual = [x for name, x in data.items() if str(name).lower() in _NAMES_OF_TARGETS]
+        if len(found := usual or list(data.values())) != 1:
+            names = excerpt(list(data), 100)
+            raise InputError(
+                f"it is not clear which of {names} holds the targets: name it 'targets'"
+            )
+        data = found[0]
+    try:
+        rows = np.array(data.tolist() if hasattr(data, "tolist") else data, dtype=np.float64)
+        rows = rows.reshape(len(rows), -1)
+    except (TypeError, ValueError, OverflowError):
+        raise InputError("expected a number or an array of numbers for each input") from None
+    for row, _ in np.argwhere(~(np.abs(rows) < _LARGEST))[:1]:
+        raise InputError(f"target {row} is missing, or is not a finite number")
+    return rows
 
 
 def _from_file(path: Path) -> Any:

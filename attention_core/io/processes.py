@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -10,7 +11,7 @@ from typing import Any
 
 import psutil
 from joblib import cpu_count
-from joblib.externals.loky import ProcessPoolExecutor
+from joblib.externals.loky import ProcessPoolExecutor, process_executor
 
 ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
@@ -40,6 +41,9 @@ def started_pool(count: int) -> Any:
 
 def _follow_parent(parent: int) -> None:
     """End with the parent, even if it is killed outright."""
+
+    # loky takes the memory of a PyTorch that is loaded late for a leak, and replaces the worker.
+    process_executor._MAX_MEMORY_LEAK_SIZE = sys.maxsize
 
     def watch() -> None:
         # On Windows, `os.getppid` still names a parent that has died.

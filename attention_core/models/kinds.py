@@ -2,6 +2,7 @@
 
 from attention_core.errors import InputError, excerpt
 from attention_core.models.attention import AttentionModel
+from attention_core.models.distilled import DistilledModel
 from attention_core.models.heads import Model
 from attention_core.models.layer import LayerModel
 from attention_core.models.module import ModuleModel
@@ -13,6 +14,7 @@ KINDS: dict[str, type[AnyModel]] = {
     "transformer": TransformerModel,
     "layer": LayerModel,
     "module": ModuleModel,
+    "distilled": DistilledModel,
 }
 
 

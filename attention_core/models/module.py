@@ -73,6 +73,9 @@ class ModuleModel(Network):
             getattr(part, "reset_running_stats", lambda: None)()
         return type(self)(self.dim, tensors_of(code), code=code)
 
+    def answer_shape(self, length: int) -> tuple[int, ...]:
+        return tuple(self.batch_outputs(np.ones((2, length, self.dim))).shape[1:])
+
     @cached_property
     def intake(self) -> Intake:
         return intake_of(self.code, self.dim)

@@ -31,12 +31,12 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class LayerModule(torch.nn.Module):
-    """From (count, length, dim) to the outputs. One sequence, (length, dim), works too."""
+class WeightsModule(torch.nn.Module):
+    """It holds named weights, and computes from them. One sequence, (length, dim), works too."""
 
-    def __init__(self, architecture: Architecture, weights: Weights) -> None:
+    def __init__(self, compute: Callable[[Weights, Tensor], Tensor], weights: Weights) -> None:
         super().__init__()
-        self.architecture = architecture
+        self._compute = compute
         for name, tensor in weights.items():
             *path, leaf = name.split(".")
             owner: torch.nn.Module = self
@@ -49,8 +49,17 @@ class LayerModule(torch.nn.Module):
     def forward(self, sequences: Tensor) -> Tensor:
         if sequences.dim() == 2:
             return self.forward(sequences[None])[0]
-        weights = {name: w.to(sequences.dtype) for name, w in self.named_parameters()}
-        return layer_outputs(self.architecture, weights, sequences)
+        return self._compute(dict(self.named_parameters()), sequences)
+
+
+class LayerModule(WeightsModule):
+    def __init__(self, architecture: Architecture, weights: Weights) -> None:
+        super().__init__(self._outputs, weights)
+        self.architecture = architecture
+
+    def _outputs(self, weights: Weights, sequences: Tensor) -> Tensor:
+        cast = {name: w.to(sequences.dtype) for name, w in weights.items()}
+        return layer_outputs(self.architecture, cast, sequences)
 
 
 def layer_outputs(

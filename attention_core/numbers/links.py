@@ -46,12 +46,18 @@ def apparent_top_k(rows: Floats) -> int | None:
     return k if 0 < k < rows.shape[1] and np.mean(shown == k) > _NEARLY_ALL else None
 
 
-def as_vectors(values: Floats, shape: tuple[int, ...]) -> Floats | None:
-    """Give flat answers a model's shape, or return None. A class's number becomes one-hot."""
+def as_vectors(
+    values: Floats, shape: tuple[int, ...], *, other_classes: bool = False
+) -> Floats | None:
+    """Give flat answers a model's shape, or return None. A class's number becomes one-hot.
+
+    With `other_classes`, one that the model lacks gives a vector of zeros.
+    """
     if values.size == math.prod(shape):
         return values.reshape(shape)
     classes = np.arange(shape[-1])
-    if values.size == math.prod(shape[:-1]) and np.isin(values, classes).all():
+    known = np.minimum(values, classes[-1]) if other_classes and shape[-1] > 1 else values
+    if values.size == math.prod(shape[:-1]) and np.isin(known, classes).all():
         return np.asarray(values.reshape(*shape[:-1], 1) == classes, dtype=np.float64)
     return None
 

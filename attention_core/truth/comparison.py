@@ -9,6 +9,7 @@ from scipy.optimize import linear_sum_assignment
 
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError
+from attention_core.models.distilled import DistilledModel
 from attention_core.models.files import ModelSource, as_model
 from attention_core.models.heads import Model
 from attention_core.models.module import ModuleModel
@@ -22,6 +23,10 @@ from attention_core.truth.activations import activation_errors, sequences_for_ac
 from attention_core.truth.outputs import as_share, spread_of
 
 _LENGTHS = (1, 2, 3, 4, 6, 8, 16, 32)
+_OF_DISTILLED = (
+    "a distilled copy is compared by its outputs alone, on random tokens of its inputs' means and "
+    "sizes; on real inputs it is usually much closer"
+)
 _MOST_HEADS = 512  # matching tries every pair
 _DOUBLES_SUFFICE = 1e-10  # a relative difference above this is measured well enough in float64
 
@@ -55,7 +60,7 @@ def compare(truth: ModelSource, copy: ModelSource) -> Comparison:
     a, b = as_model(truth), as_model(copy)
     if a.dim != b.dim:
         raise InputError(f"the models have different dimensions: {a.dim} and {b.dim}")
-    if isinstance(a, Model) != isinstance(b, Model):
+    if isinstance(a, Model) != isinstance(b, Model) and DistilledModel.kind not in (a.kind, b.kind):
         raise InputError(
             f"a model of the kind {a.kind} cannot be compared with one of the kind {b.kind}"
         )
@@ -95,12 +100,14 @@ def compare_functions(a: AnyModel, b: AnyModel, units: Floats | None = None) -> 
     if isinstance(a, ModuleModel) and isinstance(b, ModuleModel) and not b.has_code:
         b = b.with_code(a.code)
     size, rng = 1.0 if units is None else units, random_stream("compare", 0)
-    lengths = np.resize(a.intake.length or _LENGTHS, 64).clip(1, a.intake.max_length)
-    queries = Queries.of(size * rng.normal(size=(n, a.dim)) for n in lengths)
+    lengths = np.resize(a.intake.length or b.intake.length or _LENGTHS, 64)
+    tokens = [rng.normal(size=(n, a.dim)) for n in lengths.clip(1, a.intake.max_length)]
+    distilled = next((model for model in (b, a) if isinstance(model, DistilledModel)), None)
+    queries = Queries.of(distilled.unstandardised(X) if distilled else size * X for X in tokens)
     wanted, given = a.outputs(queries).rows(), b.outputs(queries).rows()
-    if wanted.shape != given.shape:
+    if wanted.shape != given.shape and not (distilled and wanted.size == given.size):
         raise InputError("the models' outputs have different shapes")
-    misses = np.nan_to_num(given - wanted, nan=1e300)
+    misses = np.nan_to_num(given.reshape(wanted.shape) - wanted, nan=1e300)
     found = Comparison(
         None,
         None,
@@ -108,6 +115,8 @@ def compare_functions(a: AnyModel, b: AnyModel, units: Floats | None = None) -> 
         (a.heads or 0, b.heads or 0),
         fidelity_error=as_share(rms(misses), spread_of(wanted)),
     )
+    if distilled:
+        return replace(found, reason=_OF_DISTILLED)
     ours, theirs = (model.activations(size * sequences_for_activations(a.dim)) for model in (a, b))
     if ours is None or theirs is None:
         return replace(found, reason="a module of your own is compared by its outputs alone")

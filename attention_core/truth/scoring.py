@@ -51,12 +51,20 @@ def score(
     return Score(found, max(scores, values), max(map(unit_free, (scores, values), sizes)))
 
 
+def paired_outputs(truth: AnyModel, copy: AnyModel, inputs: Queries) -> tuple[Floats, Floats]:
+    """Return both as rows of the truth's shape. A copy of flat answers may cut them otherwise."""
+    wanted = truth.outputs(inputs).rows()
+    return wanted, copy.outputs(inputs).numbers.values.reshape(wanted.shape)
+
+
 def true_fidelity(
     truth: AnyModel, copy: AnyModel, inputs: Queries, precision: str, top_k: int | None = None
 ) -> float:
     """Measure the copy's RMS error over the outputs' spread, or the share of labels that differ."""
-    answers = Precision.parse(precision)
-    wanted, given = truth.outputs(inputs).rows(), copy.outputs(inputs).rows()
+    return fidelity_of(*paired_outputs(truth, copy, inputs), Precision.parse(precision), top_k)
+
+
+def fidelity_of(wanted: Floats, given: Floats, answers: Precision, top_k: int | None) -> float:
     if (labels := labels_of(wanted, answers, top_k)) is not None:
         wrong = labels != labels_of(given, answers, top_k)
         return float(np.mean(wrong if answers.kind == "label" else wrong.any(axis=1)))

@@ -36,6 +36,8 @@ def audit(
         Path, typer.Option("--out", "-o", metavar="DIR", help="For the report, and to resume from.")
     ] = Path("runs/audit"),
     inputs: options.Inputs = None,
+    attacker_inputs: options.AttackerInputs = None,
+    targets: options.Targets = None,
     queries: Annotated[
         int | None,
         typer.Option(metavar="N", parser=count, help="What an attacker can ask. Default: 10,000."),

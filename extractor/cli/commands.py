@@ -71,6 +71,8 @@ def attack_or_plan(
     probe_scale: options.ProbeScale = None,
     device: options.Device = None,
     inputs: options.Inputs = None,
+    attacker_inputs: options.AttackerInputs = None,
+    targets: options.Targets = None,
     fidelity: options.Fidelity = None,
     dim: options.Dim = None,
     precision: options.Precision = None,

@@ -89,7 +89,9 @@ def sweep(
     ] = None,
     methods: Annotated[
         Values,
-        _values("Attacks", "M", "Default: paper, lean and fit; or layer.", "--methods", "--method"),
+        _values(
+            "Attacks", "M", "Default: paper, lean, fit or layer; distil.", "--methods", "--method"
+        ),
     ] = None,
     budgets: Annotated[
         Values,
@@ -112,6 +114,8 @@ def sweep(
     ffn: Annotated[int | None, _values("Models", "M", "Transformers of this width.")] = None,
     seed: Annotated[int | None, _values("Models", "S", "Fixes every trial. Default: 0.")] = None,
     inputs: options.Inputs = None,
+    attacker_inputs: options.AttackerInputs = None,
+    targets: options.Targets = None,
     fidelity: options.Fidelity = None,
     workers: options.Workers = None,
     scheduler: options.Scheduler = None,
@@ -132,7 +136,13 @@ def sweep(
         for name, value in context.params.items()
         if name not in others and value not in ((), [])
     }
-    flags |= {"model": model and str(model), "inputs": inputs and str(inputs), "bias": bias or None}
+    files = {
+        "model": model,
+        "inputs": inputs,
+        "attacker_inputs": attacker_inputs,
+        "targets": targets,
+    }
+    flags |= {name: path and str(path) for name, path in files.items()} | {"bias": bias or None}
     grid, own = read_grid(file, flags)
     pool = Workers(workers, scheduler, allow_remote)
     raise typer.Exit(run_and_print(grid, own, out, pool, as_json=as_json))

@@ -88,6 +88,13 @@ Inputs = Annotated[
         _COPY, "FILE", "Real inputs (.npy, .npz, .safetensors or JSON). Default: standard normal."
     ),
 ]
+AttackerInputs = Annotated[
+    Path | None, _value(_ATTACK, "FILE", "Real inputs that the attacker owns, and may ask about.")
+]
+Targets = Annotated[
+    Path | None,
+    _value(_COPY, "FILE", "The true labels or values of --inputs. No attack sees them."),
+]
 Fidelity = Annotated[
     float | None,
     _value(

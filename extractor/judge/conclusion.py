@@ -15,11 +15,13 @@ from attention_core.numbers.decimals import Floats, rms
 from attention_core.truth.closeness import (
     FIDELITY_BAR,
     KNOWS_SOMETHING,
+    fidelity_bar,
     is_working_copy,
     relative,
     shortfall,
 )
 from extractor.judge.fidelity import Fidelity
+from extractor.judge.use import Use
 from extractor.judge.verification import Verdict
 
 Conclusion = Literal["weights", "function", "resisted", "none"]
@@ -30,6 +32,14 @@ _FAR_BEYOND = 3  # weights that just pass their own bar may miss this one by abo
 
 def is_undecided(fidelity: Fidelity, bar: float) -> bool:
     return fidelity.low <= bar < fidelity.high
+
+
+def with_and_without_extremes(both: list[Fidelity], asked_bar: float | None) -> Fidelity:
+    """Join the fidelity on all inputs and on the ordinary ones, so that a verdict holds on both."""
+    bars = [fidelity_bar(fidelity.service_error, asked_bar) for fidelity in both]
+    worse, bar = max(zip(both, bars, strict=True), key=lambda pair: pair[0].high / pair[1])
+    low = bar * min(fidelity.low / its for fidelity, its in zip(both, bars, strict=True))
+    return replace(worse, low=low, queries=both[0].queries)
 
 
 def unless_unfaithful(verdict: Verdict, fidelity: Fidelity, bar: float) -> Verdict:
@@ -70,10 +80,12 @@ def did_its_best(recovery: Recovery | NetworkRecovery, fidelity: Fidelity) -> bo
     return lacks_answers and understood and "weak_attack" not in recovery.diagnostics
 
 
-def conclude(recovered: bool, fidelity: Fidelity, bar: float, fair_trial: bool) -> Conclusion:
+def conclude(
+    recovered: bool, fidelity: Fidelity, bar: float, fair_trial: bool, use: Use
+) -> Conclusion:
     """`fair_trial`: a method that adapts to defences did its best, and spent its budget."""
     if recovered:
         return "weights"
-    if is_working_copy(fidelity.high, bar):
+    if (is_working_copy(fidelity.high, bar) and not use.loses_a_class) or use.is_accurate:
         return "function"
-    return "resisted" if fair_trial and fidelity.low > bar else "none"
+    return "resisted" if fair_trial and fidelity.low > bar and not use.may_be_accurate else "none"

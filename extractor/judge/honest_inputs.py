@@ -12,40 +12,29 @@ import numpy as np
 from attacks.units import as_units
 from attention_core.data.input_files import read_inputs
 from attention_core.data.ordinary_inputs import pool_size, within_caps
+from attention_core.data.profile import without_outliers
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError
 from attention_core.models.random import random_stream
-from attention_core.numbers.decimals import Floats
+from attention_core.numbers.decimals import Floats, Integers
 
-_FEW = 16  # with fewer sequences than this, their beginnings count as inputs too
+FEW = 16  # with fewer sequences than this, their beginnings count as inputs too
 
 
 def own_inputs(source: Any) -> Queries:
     """A fixed sample of the user's inputs, in an order that has nothing to do with theirs."""
-    inputs, rng = read_inputs(source), random_stream("inputs", 0)
-    if len(inputs) < _FEW:
+    inputs = read_inputs(source)
+    if len(inputs) < FEW:
         arrays = inputs.arrays()
-        inputs = Queries.of(X[:end] for X in arrays for end in range(len(X), 0, -1)[: 4 * _FEW])
+        inputs = Queries.of(X[:end] for X in arrays for end in range(len(X), 0, -1)[: 4 * FEW])
+    return inputs.take(sample_of(inputs))
+
+
+def sample_of(inputs: Queries) -> Integers:
     if len(np.unique(inputs.tokens.values, axis=0)) < 2:
         raise InputError("the inputs are all one token, so a copy cannot be judged on them")
-    return inputs.take(
-        rng.permutation(len(inputs))[: pool_size(inputs.lengths.mean() * inputs.dim)]
-    )
-
-
-def check_dimension(inputs: Queries, dim: int) -> None:
-    if inputs.dim != dim:
-        raise InputError(
-            f"the tokens of --inputs have {inputs.dim} entries, but the model has {dim}"
-        )
-
-
-def of_length(inputs: Queries, length: int | None) -> Queries:
-    """Those that a model of one length takes."""
-    fitting = np.flatnonzero(inputs.lengths == length)
-    if length and not len(fitting):
-        raise InputError(f"the model takes {length} tokens, but --inputs has other lengths")
-    return inputs.take(fitting) if length else inputs
+    order = random_stream("inputs", 0).permutation(len(inputs))
+    return order[: pool_size(inputs.lengths.mean() * inputs.dim)]
 
 
 def fingerprint(inputs: Queries) -> str:
@@ -57,6 +46,7 @@ def fingerprint(inputs: Queries) -> str:
 
 def units_of(inputs: Queries, max_norm: float | None = None) -> Floats:
     """Each feature's RMS, to a power of two. Under a cap, the features keep their proportions."""
+    inputs = without_outliers(inputs)
     tokens = within_caps(inputs, max_norm, None).tokens.values
     sizes, uncapped = (np.sqrt(np.mean(x**2, axis=0)) for x in (tokens, inputs.tokens.values))
     used = sizes > 1e-100

@@ -42,7 +42,7 @@ class NetworkTrial:
         self._recovery, self._precision, self._fresh = recovery, target.precision, fresh
         self._outputs = self._finite(recovery.model.outputs(fresh.queries))
         self._rows = rows = self._outputs.rows()
-        answers = as_vectors(fresh.answers.values, rows.shape)
+        answers = as_vectors(fresh.answers.values, rows.shape, other_classes=True)
         if answers is None:
             cause = "the fresh answers have another shape than the copy's outputs"
             raise AttackFailure("verify", cause, "checking the architecture", CauseCode.WRONG_MODEL)
@@ -97,17 +97,6 @@ class NetworkTrial:
             status = "approximate" if fidelity.error < ROUGHLY_RIGHT else "failed"
         estimate = Decimal(recovery.error or 0)
         return Verdict(status, failure, found, estimate, estimate, diagnostics)
-
-    def remarks(self, honest: Integers) -> tuple[str, ...]:
-        """A classifier's copy may miss the bar on its probabilities, and still do the job."""
-        if self._labels is not None or not self._recovery.diagnostics["link"].endswith("softmax"):
-            return ()
-        ours, theirs = (
-            self._outputs.with_values(x).take(honest).rows()
-            for x in (self._rows, np.where(self._shown, self._answers, -np.inf))
-        )
-        same = int(np.sum(theirs[np.arange(len(ours)), ours.argmax(axis=1)] == theirs.max(axis=1)))
-        return (f"The copy picks the same class as the endpoint for {same} of {len(ours)} inputs.",)
 
     def _share_of_labels(self, honest: Integers) -> Fidelity:
         """The labels of one query are not independent, so the interval counts queries."""

@@ -33,7 +33,7 @@ class Stage:
 def write_run_page(directory: Path, out: Path, truth_file: Path | None) -> Path:
     folder = RunDirectory(directory)
     record, result = folder.read(), folder.read_result()
-    described = result is not None and result.heads is not None and result.status != "failed"
+    described = result and result.verification_error is not None and result.status != "failed"
     has_copy = described and (directory / "model.json").exists()
     copy = load_model(directory / "model.json").canonical() if has_copy else None
     truth = as_model(truth_file).canonical() if truth_file else None

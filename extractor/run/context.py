@@ -7,17 +7,19 @@ from typing import Any
 import numpy as np
 
 from attacks import methods
-from attacks.conversation import OPEN_ENDED_LIMIT, Attack, Checkpoints, Reply, Round
+from attacks.conversation import OPEN_ENDED_LIMIT, Attack, Checkpoints, Reply, Round, Target
 from attacks.recipe import Recipe
 from attention_core.data.answers import Answers
 from attention_core.data.endpoint_info import EndpointInfo
-from attention_core.data.ordinary_inputs import USUAL_LENGTHS
+from attention_core.data.ordinary_inputs import USUAL_LENGTHS, within_caps
+from attention_core.data.profile import Profile, without_outliers
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError
 from attention_core.models.module import ModuleModel
-from attention_core.numbers.decimals import Floats
+from attention_core.numbers.decimals import Floats, Numbers
 from attention_core.numbers.precision import Precision
-from extractor.judge.honest_inputs import check_dimension, of_length, units_of
+from extractor.judge.honest_inputs import units_of
+from extractor.judge.real_data import RealData
 from extractor.run import survey
 from extractor.run.collector import Collector
 from extractor.run.contact import Contact
@@ -27,8 +29,9 @@ from extractor.run.settings import Settings
 from extractor.run.store import Store
 from extractor.run.target import UNKNOWN_PRECISION, build_target
 
-_INPUTS = "inputs"  # the store keeps the user's inputs as a round that is never asked
-_SHARED_ROUNDS = (_INPUTS, survey.SURVEY, survey.LARGE_SURVEY)
+# The store keeps the user's inputs as rounds that are never asked.
+_INPUTS, _ATTACKER_INPUTS = "inputs", "attacker's inputs"
+_SHARED_ROUNDS = (_INPUTS, _ATTACKER_INPUTS, survey.SURVEY, survey.LARGE_SURVEY)
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,9 @@ class Supplied:
     """What the user gives a run besides its settings."""
 
     plugin: Attack | None = None  # an attack of their own, in place of a named method
-    inputs: Queries | None = None
+    data: RealData = field(default_factory=RealData)
     module: ModuleModel | None = None
+    dim: int | None = None  # of a stored run, if its inputs have supplied it
     device: str = "cpu"
     recipe: Recipe = field(default_factory=Recipe)
 
@@ -68,20 +72,22 @@ class Context:
             device=supplied.device,
             recipe=supplied.recipe,
         )
-        self.needs_contact = collector.meets_a_stranger(info) and self.contact.is_due
+        # Inputs like the user's need no trial, and their answers show the precision.
+        is_stranger = collector.meets_a_stranger(info) and not settings.black_box
+        self.needs_contact = is_stranger and self.contact.is_due
         self.needs_survey = info.precision is None
         self._noise = told.noise
         self._serve_at(told.precision)
-        self.inputs = self._kept(supplied.inputs)
+        self.data = self._kept(supplied.data)
         self.hint: str | None = None  # if the answers look like probabilities
         self._adopt_findings()
 
-    def get_acquainted(self) -> None:
-        """Make the first contact and read the precision, where those are due."""
-        if self.needs_contact and self.contact.made(self.inputs):
+    def get_acquainted(self, needed: int) -> None:
+        """Make the first contact and read the precision. The attack may have `needed` queries."""
+        if self.needs_contact and self.contact.made(self.data.inputs, needed):
             self.needs_contact = False
             self.start_afresh()
-        if self.needs_survey:
+        if self.needs_survey and not self.settings.black_box:
             self._survey()
 
     def start_afresh(self) -> None:
@@ -99,7 +105,10 @@ class Context:
         return self.collector.prepare(proposed, reserve)
 
     def reply(self, prepared: Round) -> Reply:
-        answers, precision = self.collector.answers(prepared), self.precision
+        answers = self.collector.answers(prepared)
+        if self.needs_survey:
+            self._read_precision(answers)
+        precision = self.precision
         queries, notes, values = prepared.queries, prepared.notes, answers.numbers.values
         if precision.kind == "label" and not np.isin(values, (0, 1)).all():
             raise InputError(f"the answers are not 0 or 1, so {precision} is wrong")
@@ -110,10 +119,9 @@ class Context:
         return Reply(queries, numbers, notes, rounding)
 
     def watch_for_probabilities(self, reply: Reply) -> None:
-        if self.hint is None and (hint := probability_hint(reply, self.target)) is not None:
+        expects_scores = self.hint is None and not self.settings.black_box
+        if expects_scores and (hint := probability_hint(reply, self.target)) is not None:
             self.hint = "" if self._link.bends else hint
-            if self.hint:
-                self.progress.note(self.hint)
 
     def settled(self, name: str, decide: Callable[[], Any]) -> Any:
         """Decide once per run, so that a later release resumes it the same way."""
@@ -149,7 +157,8 @@ class Context:
 
     @property
     def units(self) -> Floats | None:
-        return units_of(self.inputs, self.target.max_norm) if self.inputs else None
+        inputs = self.data.inputs or self.data.attacker_inputs
+        return units_of(inputs, self.target.max_norm) if inputs else None
 
     @property
     def is_linked(self) -> bool:
@@ -158,10 +167,18 @@ class Context:
 
     def _adopt_findings(self) -> None:
         self.target = self.contact.findings.applied_to(self.target)
-        self.inputs = self.inputs and of_length(self.inputs, self.target.length)
-        if self.target.arrays:  # the other methods are put into units from outside
-            lengths = tuple(self.inputs.lengths.tolist()) if self.inputs else USUAL_LENGTHS
-            self.target = replace(self.target, honest_lengths=lengths, units=self.units)
+        target, self.data = self.target, self.data.of_length(self.target.length)
+        theirs = self.data.attacker_inputs
+        theirs = theirs and _as_taken(without_outliers(theirs), target)
+        self.target = replace(target, attacker_inputs=theirs)
+        if target.arrays:  # the other methods are put into units from outside
+            inputs = self.data.inputs or theirs
+            self.target = replace(
+                self.target,
+                honest_lengths=tuple(inputs.lengths.tolist()) if inputs else USUAL_LENGTHS,
+                units=self.units,
+                profile=Profile.of(_as_taken(inputs, target)) if inputs else None,
+            )
 
     def _serve_at(self, precision: Precision) -> None:
         """Through a link, the attack sees numbers with other errors than the endpoint's."""
@@ -170,17 +187,22 @@ class Context:
             linked = self._link.precision_of(precision)
             self.target = replace(self.target, precision=linked, noise=0.0, combined=True)
 
-    def _kept(self, inputs: Queries | None) -> Queries | None:
-        """Return the user's inputs, which a stored run keeps for `collect` and `recover`."""
-        if stored := self._store and self._store.round(_INPUTS):
-            return stored[0]
-        if inputs:
-            check_dimension(inputs, self.target.dim)
-            if self._store:
-                self._store.add_round(_INPUTS, inputs, {})
-        elif self._store and self.settings.inputs:
+    def _kept(self, given: RealData) -> RealData:
+        """Return the user's data, which a stored run keeps for `collect` and `recover`."""
+        given.check_dimension(self.target.dim)
+        if (store := self._store) is None:
+            return given
+        targets = None if given.targets is None else given.targets.tolist()
+        notes = {"targets": targets, "halved": given.halved}
+        for name, inputs in ((_ATTACKER_INPUTS, given.attacker_inputs), (_INPUTS, given.inputs)):
+            if inputs and name not in self.stored_rounds:
+                store.add_round(name, inputs, notes if name == _INPUTS else {})
+        ours, theirs = store.round(_INPUTS), store.round(_ATTACKER_INPUTS)
+        if (self.settings.inputs and not ours) or (self.settings.attacker_inputs and not theirs):
             raise InputError("this run lacks its inputs: give its command again, with --inputs")
-        return inputs
+        inputs, notes = ours or (None, {})
+        y = np.array(notes["targets"]) if notes.get("targets") else None
+        return RealData(inputs, y, theirs[0] if theirs else None, bool(notes.get("halved")))
 
     def _survey(self) -> None:
         asked = self.prepared(survey.survey_round(self.target))
@@ -188,10 +210,21 @@ class Context:
         if survey.needs_larger_tokens(asked, answers.numbers):
             larger = self.prepared(survey.survey_round(self.target, survey.LARGE_SURVEY))
             answers = Answers.concatenate([answers, self.collector.answers(larger)])
-        classes = self.target.top_k == 1 or not answers.are_single
-        precision = self.settled(
-            "precision", lambda: str(survey.infer_precision(answers.numbers, classes=classes))
-        )
+        self._read_precision(answers)
+
+    def _read_precision(self, answers: Answers) -> None:
+        def inferred() -> str:
+            classes = self.target.top_k == 1 or not answers.are_single
+            if self.settings.black_box and not classes and np.isin(answers.values, (0, 1)).all():
+                return "label:0.5"
+            return str(survey.infer_precision(answers.numbers, classes=classes))
+
+        precision = self.settled("precision", inferred)
         self._serve_at(Precision.parse(precision))
         self.needs_survey = False
         self.progress.note(f"The answers look like {precision}; --precision overrides this.")
+
+
+def _as_taken(inputs: Queries, target: Target) -> Queries:
+    inputs = within_caps(inputs, None, target.max_length)
+    return replace(inputs, tokens=Numbers(target.admissible(inputs.tokens.values)))

@@ -107,7 +107,9 @@ class RunDirectory:
                 save_model(result.model, new_model)
                 summary.unlink(missing_ok=True)  # it must never describe another model
                 new_model.replace(model)
-            elif result.status == "failed" or result.heads is not None:  # a newer copy was rejected
+            elif (
+                result.status == "failed" or result.last_copy is not None
+            ):  # a newer copy was rejected
                 model.unlink(missing_ok=True)
             new_summary.replace(summary)
         finally:

@@ -18,15 +18,17 @@ from attacks.conversation import (
     Round,
 )
 from attention_core.errors import InputError, NotFinite, Refusal
+from attention_core.truth.closeness import is_working_copy
 from extractor.errors import Stopped
 from extractor.judge.conclusion import conclude
 from extractor.judge.verification import Status
-from extractor.run import identity
+from extractor.run import contact, identity
 from extractor.run.context import Context
 from extractor.run.judging import VERIFY, VERIFY_MORE, Examiner, verification_size
 from extractor.run.results import Cost, Result
 
 _NEARLY_ALL = 0.97
+_MOST_SLACK = 16  # queries that verification can do without
 _VERIFYING = (VERIFY, VERIFY_MORE, identity.RECHECK)
 
 
@@ -46,7 +48,9 @@ class Driver:
             run.progress.note(str(self.cost(proposed)))
             while True:
                 try:
-                    prepared = run.prepared(self._named(proposed), reserve=sum(self._checks))
+                    prepared = run.prepared(
+                        self._named(proposed), reserve=sum(self._checks) - self._slack
+                    )
                 except NoMoreQueries as refusal:
                     shortage = run.collector.shortage()
                     proposed = conversation.throw(refusal)
@@ -108,6 +112,7 @@ class Driver:
             verification_queries=sum(self._checks),
             longest=int(first.queries.lengths.max()),
             unknowns=self._run.target.unknowns,
+            contact_queries=contact.USUAL_QUERIES * self._run.needs_contact,
         )
 
     @cached_property
@@ -124,14 +129,14 @@ class Driver:
         own = (name.removeprefix(prefix) for name in run.stored_rounds if name.startswith(prefix))
         target = replace(
             run.target,
-            budget=self._budget(),
+            budget=self.budget(),
             checkpoint=lambda copy: run.progress.checkpoint(self.counts()["queries"], copy),
             stored_rounds=tuple(name for name in own if name not in _VERIFYING),
         )
         method, transformer = run.plugin or self._method, run.settings.transformer
         return methods.start(method, target, transformer, run.versions(), run.units)
 
-    def _budget(self) -> int | None:
+    def budget(self) -> int | None:
         """Return what this method may spend. Offline too, it must see the limit of the run."""
         run = self._run
         if run.limit is None:
@@ -164,8 +169,12 @@ class Driver:
             if self.victim_change:
                 return self.result("failed", self.victim_change)
             straining -= 2 * identity.CHECKS  # verification pays for that, with little left to show
+        if short := int(min(self._slack, max(0, straining + honest - run.collector.room))):
+            straining, honest = (
+                (straining - short, honest) if straining > 0 else (0, honest - short)
+            )
         try:
-            found = self._examiner((straining, honest)).examine(recovery)
+            found = self._examiner((max(0, straining), honest)).examine(recovery)
         except Refusal:
             cause = "the copy's outputs overflow"
             failure = AttackFailure("verify", cause, "another --seed", CauseCode.OVERFLOW)
@@ -174,8 +183,16 @@ class Driver:
         fair_trial &= not run.is_linked  # it has read only a part of each answer
         fair_trial &= not run.contact.findings.bounded  # the true bounds may be wider
         status = found.verdict.status
-        conclusion = conclude(status == "recovered", found.fidelity, found.bar, fair_trial)
-        if status == "failed" and conclusion == "function":  # a working copy is worth keeping
+        conclusion = conclude(
+            status == "recovered", found.fidelity, found.bar, fair_trial, found.use
+        )
+        found.diagnostics["fidelity"]["by_accuracy"] = not is_working_copy(
+            found.fidelity.high, found.bar
+        )
+        # A working copy is worth keeping, and so is one that never claimed to be the model.
+        if status == "failed" and (
+            conclusion == "function" or "function_only" in recovery.diagnostics
+        ):
             status = "approximate"
         found.diagnostics["fidelity"]["fair_trial"] = fair_trial
         return replace(
@@ -188,17 +205,30 @@ class Driver:
             error_estimate=found.error,
             relative_error_estimate=None if found.error is None else found.verdict.relative_error,
             verification_error=found.miss,
-            remarks=(*run.contact.findings.remarks, *recovery.remarks, *found.remarks),
+            remarks=(*run.contact.findings.remarks, *recovery.remarks),
             diagnostics={**recovery.diagnostics, **found.diagnostics},
         )
 
     @property
     def _checks(self) -> tuple[int, int]:
-        return verification_size(self._run.target, self._run.settings.transformer, self._run.limit)
+        run, black_box = (
+            self._run,
+            self._run.settings.black_box or methods.is_black_box(self._method),
+        )
+        straining, honest = verification_size(
+            run.target, run.settings.transformer, run.limit, black_box
+        )
+        inputs = run.data.inputs
+        return straining, min(honest, len(inputs)) if black_box and inputs else honest
+
+    @property
+    def _slack(self) -> int:
+        """A method that plans within its budget gets all of it, even if the run was resumed."""
+        return min(_MOST_SLACK, sum(self._checks) // 2) * self._run.target.arrays
 
     def _examiner(self, size: tuple[int, int]) -> Examiner:
         run = self._run
-        return Examiner(run.target, self._ask_to_verify, size, run.inputs, run.settings.fidelity)
+        return Examiner(run.target, self._ask_to_verify, size, run.data, run.settings.fidelity)
 
 
 def _cut_short(result: Result, shortage: Stopped) -> Result:

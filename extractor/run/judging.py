@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from attacks.conversation import (
     OPEN_ENDED_LIMIT,
@@ -23,14 +24,17 @@ from attacks.conversation import (
 )
 from attacks.units import converted, sendable, target_in_units
 from attention_core.data.ordinary_inputs import standard_inputs, within_caps
+from attention_core.data.profile import ordinary
 from attention_core.data.queries import Queries
 from attention_core.models.protocol import AnyModel
 from attention_core.models.rescaling import rescaled
-from attention_core.numbers.decimals import Floats, Numbers
+from attention_core.numbers.decimals import Floats, Integers, Numbers
 from attention_core.truth.closeness import fidelity_bar
 from extractor.judge import conclusion
 from extractor.judge.fidelity import Fidelity, Pool, estimate_fidelity
 from extractor.judge.networks import NetworkTrial, network_stress
+from extractor.judge.real_data import RealData
+from extractor.judge.use import Use, use_of
 from extractor.judge.verification import Verdict, stress_queries, verify
 
 VERIFY, VERIFY_MORE = "verify", "verify/more"
@@ -39,6 +43,8 @@ _USUAL_HALF = 32
 _LARGE_HALF = 128  # a label tells little, and a neuron may rarely fire
 _NOISY_SHARE, _MOST_NOISY = 16, 192  # under noise, one query in so many of the budget is added
 _NETWORK_SHARE, _NETWORK_HONEST = 20, (96, 968)  # likewise, and the fewest and the most
+_BLACK_BOX_SHARE, _BLACK_BOX_HONEST = 8, (4, 968)
+_FEWEST_FOR_A_CLAIM = 24  # honest inputs; fewer do not show how their errors scatter
 _MORE = 768  # honest inputs, if the first cannot tell whether the copy is good enough
 _STANDARD_EVERY = 5  # in a round without notes, every fifth query is of standard normal tokens
 
@@ -53,11 +59,16 @@ class Judgement:
     error: Decimal | None  # the estimate, in the endpoint's units
     miss: Decimal  # the largest, on the honest inputs
     diagnostics: dict[str, Any]
-    remarks: tuple[str, ...] = ()
+    use: Use
 
 
-def verification_size(target: Target, transformer: bool, limit: int | None) -> tuple[int, int]:
+def verification_size(
+    target: Target, transformer: bool, limit: int | None, black_box: bool = False
+) -> tuple[int, int]:
     """How many queries strain the copy, and how many are honest inputs."""
+    if black_box:  # its copy claims nothing beyond honest inputs
+        share = (limit or OPEN_ENDED_LIMIT) // _BLACK_BOX_SHARE
+        return 0, int(np.clip(share, *_BLACK_BOX_HONEST))
     if target.arrays:
         share = (limit or OPEN_ENDED_LIMIT) // _NETWORK_SHARE
         return _USUAL_HALF, int(np.clip(share, *_NETWORK_HONEST))
@@ -74,7 +85,7 @@ class Examiner:
     target: Target
     ask: Callable[[Round], Reply]
     size: tuple[int, int]
-    inputs: Queries | None  # the user's own
+    data: RealData
     asked_bar: float | None
 
     def fresh_reply(self, scale: tuple[float, float] | None, units: Floats | None) -> Reply:
@@ -82,6 +93,8 @@ class Examiner:
         units = np.ones(self.target.dim) if units is None else units
         honest = self._honest(0, self.size[1])
         count = sum(self.size) - len(honest)
+        if not self.size[0]:
+            return self.ask(Round(VERIFY, honest, {"honest": len(honest)}))
         if self.target.arrays:
             stress = self._as_seen(network_stress(self.target, count, units))
         else:
@@ -103,17 +116,21 @@ class Examiner:
         verdict, positions = verify(recovery, inner, fresh), np.arange(len(fresh.queries))
         count = fresh.notes.get("honest")
         positions = positions[-count:] if count else positions[::_STANDARD_EVERY]
-        sent = self._pool
-        sent, seen = (converted(q, 1 / units, self.target) for q in (sent, self._as_seen(sent)))
-        pool = Pool(sent, seen, own=self.inputs is not None)
         honest = fresh.take(positions)
-        fidelity = estimate_fidelity(recovery, inner, honest, pool)
-        bar = fidelity_bar(fidelity.service_error, self.asked_bar)
+
+        def estimate(asked: Integers, pool: Pool) -> Fidelity:
+            sent, seen = (converted(q, 1 / units, self.target) for q in (pool.sent, pool.seen))
+            return estimate_fidelity(
+                recovery, inner, honest.take(asked), Pool(sent, seen, pool.own)
+            )
+
+        fidelity, bar = self._fidelity(estimate, len(positions))
         if verdict.status != "recovered" and conclusion.is_undecided(fidelity, bar):
             with suppress(NoMoreQueries):
                 more = self._honest(len(positions), _MORE)
                 honest += inward(self.ask(Round(VERIFY_MORE, more, optional=True)))
-                fidelity = estimate_fidelity(recovery, inner, honest, pool)
+                fidelity, bar = self._fidelity(estimate, len(honest.queries))
+        use = self._use(recovery.model, honest, None)
         verdict = conclusion.unless_unfaithful(verdict, fidelity, bar)
         verdict = conclusion.unless_open_at_scale(verdict, recovery, units)
         finest = Decimal(float(units.min()))
@@ -125,16 +142,18 @@ class Examiner:
             conclusion.did_its_best(recovery, fidelity),
             verdict.error / min(finest, finest**2),
             max(verdict.misses[n] for n in positions),
-            self._diagnostics(verdict, fidelity, bar, units),
+            self._diagnostics(verdict, fidelity, bar, units, use),
+            use,
         )
 
     def _examine_network(self, recovery: NetworkRecovery) -> Judgement:
         fresh = self.fresh_reply(None, self.target.units)
         honest = np.arange(len(fresh.queries))[-fresh.notes["honest"] :]
-        pool = self._pool
         trial = NetworkTrial(recovery, self.target, fresh)
-        fidelity = trial.fidelity(honest, Pool(pool, self._as_seen(pool), own=bool(self.inputs)))
-        bar = fidelity_bar(fidelity.service_error, self.asked_bar)
+        fidelity, bar = self._fidelity(lambda n, pool: trial.fidelity(honest[n], pool), len(honest))
+        if len(honest) < _FEWEST_FOR_A_CLAIM and not self.size[0]:
+            fidelity = replace(fidelity, high=max(fidelity.high, 1.0))
+        use = self._use(recovery.model, fresh.take(honest), recovery.top_k)
         verdict = conclusion.unless_unfaithful(trial.verdict(fidelity), fidelity, bar)
         return Judgement(
             recovery.model,
@@ -144,26 +163,52 @@ class Examiner:
             conclusion.did_its_best(recovery, fidelity),
             None if recovery.error is None else verdict.error,
             max(verdict.misses[n] for n in honest),
-            self._diagnostics(verdict, fidelity, bar, self.target.units),
-            trial.remarks(honest),
+            self._diagnostics(verdict, fidelity, bar, self.target.units, use),
+            use,
         )
 
+    def _fidelity(
+        self, estimate: Callable[[Integers, Pool], Fidelity], asked: int
+    ) -> tuple[Fidelity, float]:
+        """Return it with its bar. The pool's first inputs were `asked`; `estimate` picks some."""
+        pool, marks, own = self._pool, self._ordinary, self.data.inputs is not None
+        both = [estimate(np.arange(asked), Pool(pool, self._as_seen(pool), own))]
+        if own and marks[:asked].sum() > 1:
+            pool = pool.take(np.flatnonzero(marks))
+            both.append(
+                estimate(np.flatnonzero(marks[:asked]), Pool(pool, self._as_seen(pool), own))
+            )
+        fidelity = conclusion.with_and_without_extremes(both, self.asked_bar)
+        return fidelity, fidelity_bar(fidelity.service_error, self.asked_bar)
+
+    def _use(self, copy: AnyModel, honest: Reply, top_k: int | None) -> Use:
+        asked, targets = len(honest.queries), self.data.targets
+        targets = None if targets is None else targets[:asked]
+        return use_of(copy, honest, self.target, top_k, targets, self._ordinary[:asked])
+
+    @cached_property
+    def _ordinary(self) -> NDArray[np.bool_]:
+        return ordinary(self._pool)
+
     def _diagnostics(
-        self, verdict: Verdict, fidelity: Fidelity, bar: float, units: Floats | None
+        self, verdict: Verdict, fidelity: Fidelity, bar: float, units: Floats | None, use: Use
     ) -> dict[str, Any]:
         figures = {
             "bar": bar,
             "undecided": conclusion.is_undecided(fidelity, bar),
-            "own_inputs": self.inputs is not None,
+            "own_inputs": self.data.inputs is not None,
             "units": None if units is None else units.tolist(),
         }
-        return {"verification": verdict.diagnostics, "fidelity": vars(fidelity) | figures}
+        return {
+            "verification": verdict.diagnostics,
+            "fidelity": vars(fidelity) | figures | use.to_json(),
+        }
 
     @cached_property
     def _pool(self) -> Queries:
         target = self.target
         rng = target.random("honest inputs")
-        inputs = self.inputs or standard_inputs(target.dim, rng, target.length)
+        inputs = self.data.inputs or standard_inputs(target.dim, rng, target.length)
         inputs = within_caps(inputs, target.max_norm, target.max_length)
         if target.input_range:
             return replace(inputs, tokens=Numbers(inputs.tokens.values.clip(*target.input_range)))

@@ -4,6 +4,7 @@ A success of any of them counts, so the result is that of the best copy, whereve
 """
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +18,7 @@ from extractor.errors import Stopped
 from extractor.run.context import Context, NarrowerThanThought
 from extractor.run.driver import Driver
 from extractor.run.results import Cost, Result
-from extractor.run.survey import survey_round
+from extractor.run.survey import SURVEY_SIZE, survey_round
 
 
 class Portfolio:
@@ -28,7 +29,7 @@ class Portfolio:
         """Send nothing. The first round is stored, unless a first contact may yet change it."""
         run = self._run
         prepare = (lambda proposed: proposed) if run.needs_contact else run.collector.prepare
-        if run.needs_survey:
+        if run.needs_survey and not run.settings.black_box:
             driver = Driver(run, run.settings.method, "the first answers will show the precision")
             return driver.cost(prepare(survey_round(run.target)))
         driver = self._drivers()[0]
@@ -50,17 +51,28 @@ class Portfolio:
         return self._try_methods(collect_only=True)
 
     def _drivers(self) -> list[Driver]:
+        return [Driver(self._run, *choice) for choice in self._run.settled("methods", self._choose)]
+
+    def _choose(self) -> list[methods.Choice]:
         run, settings = self._run, self._run.settings
-        chosen = run.settled(
-            "methods", lambda: methods.choose(settings.method, run.target, settings.transformer)
-        )
-        return [Driver(run, method, why) for method, why in chosen]
+        target = replace(run.target, budget=Driver(run, settings.method, "").budget())
+        return methods.choose(settings.method, target, settings.transformer)
+
+    def _fixed_cost(self) -> int:
+        """Count the queries of a method that fixes them all beforehand, if a budget may bind."""
+        run = self._run
+        if run.needs_contact and run.limit is not None:
+            with suppress(AttackFailure, NoMoreQueries, InputError):
+                driver = Driver(run, *self._choose()[0])
+                if (cost := driver.cost(driver.first_round())).fixed:
+                    return cost.queries + cost.verification_queries + SURVEY_SIZE * run.needs_survey
+        return 0
 
     def _try_methods(self, *, collect_only: bool) -> Result | None:
         run, results = self._run, list[Result]()
         driver = Driver(run, run.settings.method, "as asked")
         try:
-            run.get_acquainted()
+            run.get_acquainted(self._fixed_cost())
             for driver in (drivers := self._drivers()):
                 # One thread keeps float results the same on any number of cores.
                 with threadpool_limits(1), np.errstate(all="ignore"):
@@ -81,6 +93,7 @@ class Portfolio:
         except AttackFailure as failure:
             results.append(driver.result("failed", failure))
         result = replace(_best(results), **driver.counts())
+        result = replace(result, remarks=(*result.remarks, *_on_data(run, result.method)))
         if run.hint and result.conclusion == "none":
             return replace(result, remarks=(*result.remarks, run.hint))
         return result
@@ -105,3 +118,15 @@ def _best(results: list[Result]) -> Result:
 def _rank(result: Result) -> tuple[bool, bool, float]:
     error = math.inf if result.fidelity_error is None else result.fidelity_error
     return result.conclusion != "weights", result.conclusion != "function", error
+
+
+def _on_data(run: Context, method: str) -> tuple[str, ...]:
+    theirs, row = run.data.attacker_inputs, methods.METHODS.get(method)
+    if theirs and row and not row.uses_data:
+        return (f"`{method}` made no use of --attacker-inputs; --method distil would.",)
+    if theirs and run.data.halved:
+        return (
+            f"The attacker was given {len(theirs):,} of your inputs, and the copy was judged on "
+            "others. --attacker-inputs gives it inputs of its own.",
+        )
+    return ()

@@ -11,6 +11,7 @@ from attention_core.models.protocol import AnyModel
 from attention_core.numbers.figures import short
 from extractor.judge.conclusion import Conclusion
 from extractor.judge.verification import Status
+from extractor.run.wording import copy_in_words
 
 RESULT_FORMAT = 1
 
@@ -26,6 +27,7 @@ class Cost:
     verification_queries: int
     longest: int
     unknowns: int
+    contact_queries: int = 0
 
     def __str__(self) -> str:
         if self.fixed:
@@ -34,11 +36,12 @@ class Cost:
             asks = f"{self.queries:,} queries in round one, then more as the answers require"
             if self.method in METHODS and (usual := METHODS[self.method].queries_per_unknown):
                 asks += f" (usually {usual * self.unknowns:,.0f} or more in all)"
+        asks += f", for {self.unknowns:,} unknowns" * bool(self.unknowns)
+        contact = f" A first contact takes about {self.contact_queries} more, if the budget allows."
         return (
             f"Method: {self.method} ({self.why}).\n"
-            f"Cost: {asks}, for {self.unknowns:,} unknowns; "
-            f"and {self.verification_queries} fresh queries to verify."
-        )
+            f"Cost: {asks}; and {self.verification_queries} fresh queries to verify."
+        ) + contact * bool(self.contact_queries)
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,11 @@ class Result:
         return f"{self.stage}: {self.cause}. Try: {self.advice}." if self.cause else None
 
     @property
+    def summary(self) -> str | None:
+        """This says how good the copy is, whatever the conclusion."""
+        return copy_in_words(self.queries, self.fidelity_error, self.diagnostics)
+
+    @property
     def exit_status(self) -> int:
         return {"recovered": 0, "incomplete": EXIT_INCOMPLETE}.get(self.status, EXIT_NOT_RECOVERED)
 
@@ -93,6 +101,7 @@ class Result:
             if name == "stage":
                 record["reason"] = self.reason
             if name == "method":  # what a reader wants first stands at the top
-                record |= {"conclusion": self.conclusion, "fidelity_error": self.fidelity_error}
+                record |= {"conclusion": self.conclusion, "summary": self.summary}
+                record["fidelity_error"] = self.fidelity_error
             record[name] = short(value) if isinstance(value, Decimal) else value
         return record | {"remarks": list(self.remarks)}

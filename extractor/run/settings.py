@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, InstanceOf, SkipValidation
 
-from attacks.methods import AUTO, METHODS, reads_arrays
+from attacks.methods import AUTO, METHODS, is_black_box, reads_arrays
 from attention_core.data.endpoint_info import EndpointInfo, Format, Limit, Noise
 from attention_core.errors import InputError, excerpt
 from attention_core.io.console import flag
@@ -27,6 +27,10 @@ _OVERRIDES = (
     "top_k",
 )
 _WITHOUT_ARCHITECTURE = ("heads", "max_heads", "rank", "bias", "transformer", "direct")
+_NOTHING_KNOWN = (
+    "give the number of heads with --heads, a bound on it with --max-heads, or the whole model's "
+    "shape with --architecture; or, for the method distil, some real inputs with --inputs"
+)
 _MAY_CHANGE_ON_RESUMING = ("max_queries", "tolerance", "fidelity", *_OVERRIDES)
 
 
@@ -75,6 +79,8 @@ class Settings:
     probe_scale: _Scale = 1.0
     weight_bound: _Positive | None = None
     inputs: str | None = None  # their fingerprint; the store has a sample of them
+    attacker_inputs: str | None = None  # likewise
+    targets: str | None = None
     fidelity: _Fidelity | None = None
     # Of a module, this holds only a fingerprint and its intake.
     architecture: Annotated[dict[str, Any], BeforeValidator(_architecture)] | None = None
@@ -113,15 +119,21 @@ class Settings:
     def arrays(self) -> bool:
         """Whether the method reads whole answers. For `auto`, its options show the method."""
         rows = [row for row in METHODS.values() if any(getattr(self, x) for x in row.options)]
-        return reads_arrays(self.method) or any(row.reads_arrays for row in rows)
+        return reads_arrays(self.method) or self.black_box or any(row.reads_arrays for row in rows)
+
+    @property
+    def black_box(self) -> bool:
+        """Whether the run assumes nothing of the model."""
+        told = self.heads or self.max_heads or self.architecture
+        return is_black_box(self.method) or (self.method == AUTO and not told)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
-    def applied_to(self, info: EndpointInfo) -> EndpointInfo:
+    def applied_to(self, info: EndpointInfo, dim_of_inputs: int | None = None) -> EndpointInfo:
         given = {name: getattr(self, name) for name in _OVERRIDES}
-        if self.architecture and not (self.dim or info.dim):
-            given["dim"] = self.architecture["dim"]
+        if not (self.dim or info.dim):
+            given["dim"] = self.architecture["dim"] if self.architecture else dim_of_inputs
         return replace(info, **{name: value for name, value in given.items() if value is not None})
 
     def differences(self, stored: "Settings") -> list[str]:
@@ -141,11 +153,14 @@ class Settings:
                     raise InputError(f"--architecture describes the whole model: drop {flag(name)}")
         elif self.method in METHODS and "architecture" in METHODS[self.method].options:
             raise InputError(f"the method {self.method} needs --architecture")
-        elif not (self.heads or self.max_heads or self.arrays):
-            raise InputError(
-                "give the number of heads with --heads, or a bound with --max-heads, "
-                "or the whole model's shape with --architecture"
-            )
+        elif self.black_box:
+            for name in _WITHOUT_ARCHITECTURE if self.method == AUTO else ():
+                if getattr(self, name):
+                    raise InputError(f"{flag(name)} needs the number of heads: give --heads")
+            if self.method == AUTO and not (self.inputs or self.attacker_inputs):
+                raise InputError(_NOTHING_KNOWN)
+        elif not (self.heads or self.max_heads):
+            raise InputError(_NOTHING_KNOWN)
         for owner, method in METHODS.items():
             for option in method.options:
                 if getattr(self, option) and self.method not in (AUTO, owner):

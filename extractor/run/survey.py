@@ -11,6 +11,7 @@ from attention_core.numbers.decimals import EXACT, Numbers
 from attention_core.numbers.precision import MAX_DIGITS, Precision
 
 SURVEY, LARGE_SURVEY = "survey", "survey/large"
+SURVEY_SIZE = 24
 _SIZES = {SURVEY: (1, 0.3, 0.03), LARGE_SURVEY: (4, 10, 20)}
 
 
@@ -19,7 +20,10 @@ def survey_round(target: Target, name: str = SURVEY) -> Round:
     rng = target.random(name)
     shape = target.length or min(2, target.max_length or 2), target.dim
     centre = np.clip(0.0, *target.input_range) if target.input_range else 0.0
-    sequences = [centre + rng.normal(0, size, shape).round(4) for size in _SIZES[name] * 8]
+    sequences = [
+        centre + rng.normal(0, size, shape).round(4)
+        for size in np.resize(_SIZES[name], SURVEY_SIZE)
+    ]
     notes = {"may_grow": not (target.max_norm or target.input_range)}
     return Round(name, Queries.of(map(target.admissible, sequences)), notes)
 

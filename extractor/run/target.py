@@ -49,6 +49,8 @@ def build_target(
     target = _with_lengths(target, settings, info)
     if settings.architecture:
         return _with_architecture(target, settings, module)
+    if settings.arrays:
+        return replace(target, link=_whole_link(settings))
     if target.heads * target.dim**2 > _MOST_WEIGHTS:
         raise InputError(f"a model with more than {_MOST_WEIGHTS:,} weights is out of reach")
     budget = settings.max_queries
@@ -69,22 +71,26 @@ def _with_lengths(target: Target, settings: Settings, info: EndpointInfo) -> Tar
 
 
 def _with_architecture(target: Target, settings: Settings, module: ModuleModel | None) -> Target:
-    stated, link = settings.architecture or {}, settings.link and Link.parse(settings.link)
+    stated, link = settings.architecture or {}, _whole_link(settings)
     if stated["dim"] != target.dim:
         raise InputError(f"the architecture has dim {stated['dim']}, but the endpoint {target.dim}")
-    if link and link.entries:
-        raise InputError(f"the method layer reads whole answers: give --link {link.name}")
     architecture: Architecture | ModuleModel
     if settings.own_module:
         assert module is not None
         architecture = module.wiped()
     else:
-        if link and stated["link"] not in ("none", link.name):
+        if link and stated["link"] not in ("none", link):
             raise InputError(f"--link is {link}, but the architecture's is {stated['link']}")
-        architecture = Architecture.of(stated | ({"link": link.name} if link else {}))
+        architecture = Architecture.of(stated | ({"link": link} if link else {}))
     return replace(
         target,
         architecture=architecture,
         heads=architecture.heads or 1,
-        link=settings.link,
+        link=link,
     )
+
+
+def _whole_link(settings: Settings) -> str | None:
+    if settings.link and (link := Link.parse(settings.link)).entries:
+        raise InputError(f"this method reads whole answers: give --link {link.name}")
+    return settings.link

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 SHOWS_NOTHING = "This run shows nothing about the endpoint's safety"
+_FEW_TRIED = 50
 
 
 def figure(value: float | None) -> str:
@@ -28,10 +30,11 @@ def counted(count: int, noun: str) -> str:
 
 
 def conclusion_in_words(conclusion: str, queries: int, diagnostics: Mapping[str, Any]) -> str:
-    judged = diagnostics.get("fidelity")
-    judged = judged if isinstance(judged, Mapping) else {}
+    judged = _judged(diagnostics)
     if conclusion == "weights":
         return "The weights were stolen."
+    if conclusion == "function" and judged.get("by_accuracy"):
+        return "The function was stolen: the copy is as accurate as your model."
     if conclusion == "function":
         return (
             "The function was stolen: the weights were not recovered, but the copy is as good as "
@@ -42,16 +45,58 @@ def conclusion_in_words(conclusion: str, queries: int, diagnostics: Mapping[str,
             f"The endpoint resisted {queries:,} queries of this attack: the copy is still worse "
             "than the service. More queries or a better attack may succeed."
         )
+    if judged.get("loses_a_class"):
+        return (
+            f"{SHOWS_NOTHING}: the copy's labels are mostly right, but not those of a rare class."
+        )
     if judged.get("undecided"):
         return f"{SHOWS_NOTHING}: the copy is too nearly as good as the service to tell."
     return f"{SHOWS_NOTHING}: the attack fell short, and another one may not."
 
 
 def fidelity_in_words(error: float, diagnostics: Mapping[str, Any]) -> str:
-    judged = diagnostics.get("fidelity")
-    judged = judged if isinstance(judged, Mapping) else {}
-    inputs = "your inputs" if judged.get("own_inputs") else "standard normal inputs"
+    judged = _judged(diagnostics)
+    inputs = _inputs(judged)
     service = judged.get("service_error")
     if not isinstance(service, float):
         return f"{share(error)} of the labels differ, on {inputs}"
     return f"{share(error)} on {inputs}; the endpoint's own answers are off by {share(service)}"
+
+
+def copy_in_words(queries: int, error: float | None, diagnostics: Mapping[str, Any]) -> str | None:
+    """Say how good a copy is, in the terms that its thief would care about."""
+    if error is None:
+        return None
+    judged = _judged(diagnostics)
+    inputs, agreement = _inputs(judged), judged.get("agreement")
+    how = f"is off by {share(error)} on {inputs}"
+    if isinstance(agreement, float):
+        how = f"gives the same label for {rounded_down(agreement)} of {inputs}"
+    with suppress(KeyError, TypeError, ValueError):  # there were no targets
+        how += accuracy_in_words(judged["accuracy"])
+    if isinstance(tried := judged.get("queries"), int) and tried < _FEW_TRIED:
+        how += f". That rests on only {counted(tried, 'input')}"
+    return f"After {queries:,} queries, the copy {how}."
+
+
+def accuracy_in_words(found: Mapping[str, Any]) -> str:
+    form = "{:.2f}" if found["measure"] == "R²" else "{:.1%}"
+    ours, theirs = (form.format(found[whose]) for whose in ("copy", "model"))
+    if not found["as_accurate"]:
+        return f"; its {found['measure']} is {ours}, and your model's {theirs}"
+    verb = "is" if found["surely"] else "seems"
+    return f", and {verb} as accurate as your model ({found['measure']} {ours} against {theirs})"
+
+
+def rounded_down(agreement: float) -> str:
+    """Show a share so that 100% means all."""
+    return f"{math.floor(round(1000 * agreement, 6)) / 10:g}%"
+
+
+def _judged(diagnostics: Mapping[str, Any]) -> Mapping[str, Any]:
+    judged = diagnostics.get("fidelity")
+    return judged if isinstance(judged, Mapping) else {}
+
+
+def _inputs(judged: Mapping[str, Any]) -> str:
+    return "your inputs" if judged.get("own_inputs") else "standard normal inputs"

@@ -146,7 +146,7 @@ def test_a_module_of_one_length_behind_a_softmax_that_it_lacks():
     endpoint = CallableEndpoint(lambda X: owner(torch.tensor(X).float()).softmax(-1), batched=True)
     result = attack(endpoint, architecture=Positions, input_range=(0, 1), max_queries=600)
     assert result.conclusion == "function" and result.error_estimate is None
-    assert "same class as the endpoint for 96 of 96" in result.remarks[0]
+    assert "gives the same label for 100% of standard normal inputs" in result.summary
     assert torch.allclose(to_torch(result)(X), owner(X).softmax(-1), atol=2e-3)
 
 

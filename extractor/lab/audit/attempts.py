@@ -1,20 +1,66 @@
 """One attack of an audit: a sweep's trial, in which the whole budget goes to the attack."""
 
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 
 from attacks.conversation import Target
+from attacks.methods import METHODS, is_black_box
 from attention_core.data.defence_settings import DefenceSettings
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError
 from attention_core.models.protocol import AnyModel
+from attention_core.models.random import random_stream
 from attention_core.numbers.precision import Precision
 from attention_core.truth.closeness import fidelity_bar, is_working_copy
+from attention_core.truth.scoring import paired_outputs
+from attention_core.truth.usefulness import keeps_classes
 from extractor.errors import Stopped
-from extractor.lab.audit.records import Attempt, Order, Subject
+from extractor.lab.audit.records import FRESH_SEEDS, Attempt, Order, Subject
 from extractor.lab.audit.service import Service
+from extractor.lab.sweep.copies import Assessment, Assessor
 from extractor.lab.sweep.records import Cell
-from extractor.lab.sweep.trials import Supplied, attack_cell, judged, was_cut_off
+from extractor.lab.sweep.trials import (
+    Copies,
+    Supplied,
+    assessor_of,
+    attack_cell,
+    judged,
+    was_cut_off,
+)
 from extractor.run.judging import verification_size
+from extractor.run.wording import copy_in_words
+
+_INPUTS_PER_QUERY = 6
+_LONG_CURVE = 1000  # queries, from which `distil` stops if it cannot reach the bar
+
+
+class _Enough(Exception):
+    """The attack has shown what it was run for."""
+
+
+class _Watch(Copies):
+    """It judges each copy as it comes. The attack learns nothing of that, but may be stopped."""
+
+    def __init__(self, assess: Callable[[AnyModel], Assessment], order: Order, bar: float) -> None:
+        super().__init__()
+        self._assess, self._order, self._bar = assess, order, bar
+        self.found: dict[int, Assessment] = {}
+
+    def checkpoint(self, queries: int, copy: AnyModel) -> None:
+        super().checkpoint(queries, copy)
+        self.found[queries] = self._assess(copy)
+        copied = any(found.works for found in self.found.values())
+        if queries >= ((self._order.stops_from if copied else self._order.stops_at) or math.inf):
+            raise _Enough
+        # Errors fall more slowly than in proportion to the queries. Accuracy may come at any time.
+        last, far_on = (
+            self.found[queries],
+            queries >= _LONG_CURVE and is_black_box(self._order.method),
+        )
+        if far_on and not last.accuracy and last.error * queries > self._bar * self._order.budget:
+            raise _Enough
 
 
 @dataclass(frozen=True)
@@ -26,46 +72,94 @@ class Job:
     def __call__(self, own: Supplied) -> Attempt:
         order, subject, model = self.order, self.subject, own.model
         assert model is not None and own.inputs is not None
-        cell = Cell(subject.shape, order.defence, order.method, self._with_verification(model))
+        cell = Cell(subject.shape, order.defence, order.method, self._with_verification(own))
         # The attack judges its copy on the sample, which then has to be the user's own.
-        told = own if subject.inputs else replace(own, inputs=None)
+        told = replace(
+            own, inputs=own.inputs if subject.inputs else None, attacker_inputs=self._data(own)
+        )
+        assessor = assessor_of(model, told, order.defence, order.index)
+        bar, assess = fidelity_bar(assessor.service_error, own.fidelity), assessor.assess
+        if subject.classifier:
+            service = Service(model, own.inputs, self.today, classifier=True)
+            bar = fidelity_bar(service.cost(order.defence, within_caps_only=True), own.fidelity)
+            assess = partial(self._by_labels, assessor=assessor, service=service, bar=bar)
+        watch, method, trial = _Watch(assess, order, bar), order.method, None
         try:
-            _, result, copies = attack_cell(
-                cell, order.index, subject.seed, told, input_range=_range_of(model, told.inputs)
-            )
+            bounds = _range_of(model, told.inputs)
+            _, result, copies = attack_cell(cell, order.index, subject.seed, told, bounds, watch)
+            if was_cut_off(result):
+                cause = f"the attack on {order.defence} broke off: {result.cause}"
+                raise Stopped(cause, result.advice or "")
+            trial = judged(cell, order.index, model, result, told, copies, assessor)
+            method = result.method
+            if result.last_copy:
+                watch.found[result.queries] = assess(result.last_copy)
         except InputError as error:
             raise InputError(f"no attack applies to {order.defence}: {error}") from None
-        if was_cut_off(result):
-            raise Stopped(
-                f"the attack on {order.defence} broke off: {result.cause}", result.advice or ""
-            )
-        trial = judged(cell, order.index, model, result, told, copies)
-        curve, bar = trial.curve, fidelity_bar(trial.service_error, own.fidelity)
-        to_copy = trial.queries_to_copy
-        if subject.classifier and result.last_copy is not None:
-            # A copy that picks the same classes does the job, whatever its probabilities are.
-            service = Service(model, own.inputs, self.today, classifier=True)
-            sent = service.admitted(order.defence)
-            true = model.outputs(sent).rows()
-            curve = tuple(
-                (n, service.error(true, copy.outputs(sent).rows()))
-                for n, copy in dict([*copies, (result.queries, result.last_copy)]).items()
-            )
-            bar = fidelity_bar(service.cost(order.defence, within_caps_only=True), own.fidelity)
+        except _Enough:
+            pass
+        found = watch.found
         # A thief may stop at any good copy, even if a later one is worse.
-        working = [n for n, error in curve if is_working_copy(error, bar)]
-        to_copy = min(filter(None, [to_copy, *working]), default=None)
-        fair = bool(trial.fair_trial)
-        return Attempt(order, result.method, bar, curve, to_copy, trial.queries_to_weights, fair)
+        working = [n for n, copy in found.items() if copy.works]
+        to_copy = min(
+            filter(None, [trial.queries_to_copy if trial else None, *working]), default=None
+        )
+        shown = to_copy or max(found, default=0)
+        return Attempt(
+            order,
+            method,
+            bar,
+            tuple((n, float(f"{copy.error:.3g}")) for n, copy in found.items()),
+            to_copy,
+            trial.queries_to_weights if trial else None,
+            bool(trial and trial.fair_trial),
+            used_data=bool(told.attacker_inputs) and METHODS[method].uses_data,
+            queries_to_doubt=min((n for n, copy in found.items() if copy.may_work), default=None),
+            summary=self._in_words(shown, found[shown]) if found else None,
+        )
 
-    def _with_verification(self, model: AnyModel) -> int:
+    def _data(self, own: Supplied) -> Queries | None:
+        """With a fresh seed the attacker has other inputs, or it would choose the same again."""
+        order, theirs = self.order, own.attacker_inputs
+        if not (theirs and order.with_data):
+            return None
+        if order.index < FRESH_SEEDS:
+            return theirs
+        rng = random_stream(f"audit/attacker's inputs/{order.index}", self.subject.seed)
+        return theirs.take(rng.permutation(len(theirs))[: _INPUTS_PER_QUERY * order.budget])
+
+    def _by_labels(
+        self, copy: AnyModel, assessor: Assessor, service: Service, bar: float
+    ) -> Assessment:
+        """A copy that picks the same classes does the job, whatever its probabilities are."""
+        true, given = paired_outputs(service.model, copy, service.admitted(self.order.defence))
+        error = service.error(true, given)
+        works = is_working_copy(error, bar) and keeps_classes(*map(service.classes, (true, given)))
+        found = assessor.assess(copy)
+        return replace(
+            found, error=error, works=found.works or works, may_work=found.may_work or works
+        )
+
+    def _in_words(self, queries: int, copy: Assessment) -> str | None:
+        judged = {
+            "own_inputs": self.subject.inputs is not None,
+            "agreement": 1 - copy.error if self.subject.classifier else None,
+            "accuracy": copy.accuracy and asdict(copy.accuracy),
+        }
+        return copy_in_words(queries, copy.error, {"fidelity": judged})
+
+    def _with_verification(self, own: Supplied) -> int:
+        assert own.model is not None and own.inputs is not None
         defence, shape, budget = self.order.defence, self.subject.shape, self.order.budget
         target = Target(shape.dim, 1, Precision.parse(defence.precision), noise=defence.noise or 0)
-        target, total = replace(target, arrays=model.gives_arrays), 0
-        transformer = shape.ffn is not None
-        while total < (
-            more := budget + sum(verification_size(target, transformer, total or budget))
-        ):
+        target, total = replace(target, arrays=own.model.gives_arrays), 0
+        transformer, black_box = shape.ffn is not None, is_black_box(self.order.method)
+        most = len(own.inputs) if black_box else math.inf
+
+        def checks(total: int) -> int:
+            return int(min(most, sum(verification_size(target, transformer, total, black_box))))
+
+        while total < (more := budget + checks(total or budget)):
             total = more  # verification takes a share of the total
         return total
 

@@ -58,7 +58,7 @@ class _Spender:
     def rounding(self, base: DefenceSettings) -> DefenceSettings:
         decimals = (f"decimals:{n}" for n in range(13))
         tried = [replace(base, precision=p) for p in ("bfloat16", "float16", "digits:2", *decimals)]
-        costs = {defence: self._service.cost(defence) for defence in tried}
+        costs = {defence: self._service.burden(defence) for defence in tried}
         affordable = [defence for defence in tried if costs[defence] <= self._allowance]
         return max(affordable, key=costs.__getitem__, default=base)
 
@@ -68,7 +68,7 @@ class _Spender:
         found = None
         for _ in range(_HALVINGS):
             middle = (mild * harsh) ** 0.5
-            if self._service.cost(defence := make(middle)) <= share * self._allowance:
+            if self._service.burden(defence := make(middle)) <= share * self._allowance:
                 found, mild = defence, middle
             else:
                 harsh = middle
@@ -82,14 +82,14 @@ def choices(
     base = replace(today, noise=None, noise_mode="fresh")
     if Precision.parse(base.precision).digits > 8:
         base = replace(base, precision="float32")
-    if service.cost(base) > allowance:  # today's defences cost too much already
+    if service.burden(base) > allowance:  # today's defences cost too much already
         base = DefenceSettings("float32", compute=today.compute)
     spender = _Spender(service, allowance)
     # Noise beyond the bar also raises the bar, since a copy need only match the service.
     modest = min(1.0, fidelity_bar(None, fidelity) / allowance) if allowance else 0.0
     ways = _for_classifiers if service.classifier else _for_numbers
     found = dict.fromkeys([*ways(service, spender, base, modest), base])
-    return [defence for defence in found if service.cost(defence) <= allowance] or [base]
+    return [defence for defence in found if service.burden(defence) <= allowance] or [base]
 
 
 def _for_numbers(

@@ -23,6 +23,8 @@ _NOT_OURS = ("run.json", "sweep.json", "attempts.jsonl", *_RESULTS)
 _CHANGES = {
     "model_digest": "of a model with other weights",
     "inputs": "with other inputs",
+    "attacker_inputs": "with other --attacker-inputs",
+    "targets": "with other --targets",
     "classifier": "that judged by another measure (--classifier)",
     "fidelity": "with another --fidelity",
     "seed": "with another --seed",

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from attacks.methods import current_versions
+from attacks.methods import current_versions, is_black_box
 from attention_core.data.defence_settings import DefenceSettings
 from attention_core.truth.closeness import is_working_copy
 from extractor.lab.sweep.records import Shape
 
 FORMAT = 1
+FRESH_SEEDS = 1000  # from this index on, an attack tests a recommendation
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Subject:
     classifier: bool  # errors are then shares of changed labels
     fidelity: float | None
     seed: int
+    attacker_inputs: str | None = None  # their fingerprint, if the user gave any
+    targets: str | None = None
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,10 @@ class Order:
     method: str = "auto"
     # An attempt of older attacks stays in the directory, but answers no order of newer ones.
     versions: str = " ".join(f"{name}:{n}" for name, n in current_versions().items())
+    with_data: bool = True  # whether the attacker may use real inputs, if there are any
+    main: bool = True  # the strongest kind that we have; only its failure speaks for a defence
+    stops_from: int | None = None  # with so many queries, it stops if it has had a working copy,
+    stops_at: int | None = None  # and with so many in any case
 
 
 @dataclass(frozen=True)
@@ -44,10 +51,17 @@ class Attempt:
     queries_to_copy: int | None
     queries_to_weights: int | None
     fair: bool  # it explained the answers and spent its budget
+    used_data: bool = False
+    queries_to_doubt: int | None = None  # for a copy that works with or without extreme inputs
+    summary: str | None = None  # how good its first working copy is, or else its last copy
 
     @property
     def error(self) -> float | None:
         return self.curve[-1][1] if self.curve else None
+
+    @property
+    def knew_the_architecture(self) -> bool:
+        return not is_black_box(self.method_used)
 
 
 @dataclass(frozen=True)
@@ -57,6 +71,11 @@ class Setting:
     defence: DefenceSettings
     cost: float  # the error that it gives honest users
     attempts: tuple[Attempt, ...] = ()
+    lost: float = 0.0  # for a classifier, the largest share of one class's labels that it changes
+
+    @property
+    def main_attempts(self) -> list[Attempt]:
+        return [attempt for attempt in self.attempts if attempt.order.main]
 
     @property
     def price(self) -> int | None:
@@ -66,7 +85,7 @@ class Setting:
     @property
     def withstood(self) -> int:
         """The largest budget, below the price, that gave none."""
-        budgets = (attempt.order.budget for attempt in self.attempts)
+        budgets = (attempt.order.budget for attempt in self.main_attempts)
         return max((n for n in budgets if self.price is None or n < self.price), default=0)
 
     @property
@@ -76,7 +95,7 @@ class Setting:
     @property
     def is_understood(self) -> bool:
         """Whether the attacks that failed lacked only queries, and were not just the wrong ones."""
-        largest = [a for a in self.attempts if a.order.budget == self.withstood]
+        largest = [a for a in self.main_attempts if a.order.budget == self.withstood]
         return self.price is not None or (bool(largest) and all(a.fair for a in largest))
 
     def first_within(self, times: float) -> int | None:
@@ -91,7 +110,9 @@ class Setting:
             for queries, error in attempt.curve
             if is_working_copy(error, times * max(attempt.bar, stalled))
         ]
-        return min(near, default=None)
+        return min(
+            filter(None, [*near, *(a.queries_to_doubt for a in self.attempts)]), default=None
+        )
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """An audit's result, and the words for it. No setting is ever called safe."""
 
+import math
 import textwrap
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -7,7 +8,14 @@ from typing import Any
 from attention_core.data.defence_settings import DefenceSettings
 from attention_core.truth.closeness import fidelity_bar
 from extractor.judge.conclusion import Conclusion
-from extractor.lab.audit.records import FORMAT, Attempt, Recommendation, Setting, Subject
+from extractor.lab.audit.records import (
+    FORMAT,
+    FRESH_SEEDS,
+    Attempt,
+    Recommendation,
+    Setting,
+    Subject,
+)
 from extractor.run.wording import counted, share
 
 _FEW_INPUTS = 200
@@ -17,6 +25,7 @@ ALL_CLIENTS = (
     "The quota must count all clients together, for as long as this model is served: "
     "a thief can open many accounts, and can wait."
 )
+_BY_ACCURACY = " So does one that keeps 95% of what the model gains over a constant guess."
 _OBEYING_CAPS = (
     "That assumes that clients scale down or cut short an input beyond the cap, "
     "which would otherwise get no answer."
@@ -40,13 +49,15 @@ class Audit:
     input_count: int
     date: str
     version: str
+    attacker_input_count: int = 0
+    outlier_count: int = 0
 
     @property
     def allowed_today(self) -> int:
         return self.queries if self.served.quota is None else min(self.queries, self.served.quota)
 
     def __str__(self) -> str:
-        paragraphs = [f"{headline(self)} {today(self)}", " ".join(advice(self)), *caveats(self)]
+        paragraphs = [" ".join(opening(self)), " ".join(advice(self)), *caveats(self)]
         lines = [textwrap.fill(text, 100, break_on_hyphens=False) for text in paragraphs]
         lines.insert(2, f"  {self.recommendation.flags}")
         return "\n\n".join(lines)
@@ -59,7 +70,21 @@ class Audit:
 
 
 def summary(audit: Audit) -> list[str]:
-    return [headline(audit), today(audit), *advice(audit)]
+    return [*opening(audit), *advice(audit)]
+
+
+def opening(audit: Audit) -> list[str]:
+    """Say whether it can be stolen, and how good the cheapest working copy, or the best one, is."""
+    attempts = [a for a in audit.today.attempts if a.summary and a.error is not None]
+    within = [a for a in attempts if a.order.budget <= audit.allowed_today]
+    shown = min(within, key=lambda a: (a.queries_to_copy or math.inf, a.error), default=None)
+    return [headline(audit), today(audit), *([f"{shown.summary} {_thief(shown)}"] if shown else [])]
+
+
+def _thief(attempt: Attempt) -> str:
+    data = "real inputs of their own" if attempt.used_data else "no real inputs"
+    knew = "knew" if attempt.knew_the_architecture else "did not know"
+    return f"That attacker had {data}, and {knew} the architecture."
 
 
 def headline(audit: Audit) -> str:
@@ -154,19 +179,24 @@ def price(setting: Setting) -> str:
 def attempt_line(attempt: Attempt) -> str:
     order, copy = attempt.order, attempt.queries_to_copy
     outcome = f"a working copy after {copy:,}" if copy else "no working copy"
-    return f"{order.defence}, budget {order.budget:,}: {outcome}"
+    line = f"{order.defence}, {attempt.method_used} with a budget of {order.budget:,}: {outcome}."
+    return (
+        line if order.index >= FRESH_SEEDS or not attempt.summary else f"{line} {attempt.summary}"
+    )
 
 
 def working_copy(audit: Audit) -> str:
     bar = share(fidelity_bar(None, audit.subject.fidelity))
+    by_accuracy = _BY_ACCURACY if audit.subject.targets else ""
     if audit.subject.classifier:
         return (
-            f"A copy works if at most {bar} of its labels differ from the model's, or no more than "
-            "the service's own do. It also works if its scores are as good as the service's."
+            f"A copy works if it keeps each class, and at most {bar} of its labels differ from the "
+            "model's, or no more than the service's own do. It also works if its scores are as "
+            f"good as the service's.{by_accuracy}"
         )
     return (
         f"A copy works if its error is at most {bar}, or no larger than that of the service's own "
-        "answers. Errors are root mean squares, over the spread of the model's outputs."
+        f"answers. Errors are root mean squares, over the outputs' spread.{by_accuracy}"
     )
 
 
@@ -181,6 +211,22 @@ def caveats(audit: Audit) -> list[str]:
         said.append(
             f"The figures rest on only {counted(audit.input_count, 'input')}, so they are rough."
         )
+    if audit.attacker_input_count and not audit.subject.attacker_inputs:
+        said.append(
+            f"The attacker was given {audit.attacker_input_count:,} of your inputs, and copies "
+            "were judged on others. --attacker-inputs gives it inputs of its own."
+        )
+    if audit.subject.inputs and not audit.subject.targets:
+        said.append(
+            "A copy is often as accurate as the model long before it is this close. "
+            "Add --targets to count such a copy as theft."
+        )
+    if audit.outlier_count:
+        said.append(
+            f"Left out for an entry far beyond all others: {counted(audit.outlier_count, 'input')}."
+        )
+    if audit.today.lost >= 0.5:
+        said.append(f"Today's defences change {audit.today.lost:.0%} of one class's labels.")
     if audit.today.cost > audit.max_error:
         said.append(
             f"Today's defences cost honest users {percent(audit.today.cost)}, more than you allow."

@@ -9,9 +9,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from numpy.typing import ArrayLike
+
 from attention_core.data.defence_settings import DefenceSettings
-from attention_core.data.ordinary_inputs import within_caps
-from attention_core.data.queries import Queries
 from attention_core.errors import InputError
 from attention_core.io.console import count, flag, fraction
 from attention_core.models.files import ModelSource, as_model
@@ -19,7 +19,7 @@ from attention_core.models.protocol import AnyModel
 from attention_core.models.random import random_stream
 from extractor.api import Inputs
 from extractor.judge.conclusion import Conclusion
-from extractor.judge.honest_inputs import check_dimension, fingerprint, of_length, own_inputs
+from extractor.judge.real_data import RealData
 from extractor.lab.audit.attempts import Job
 from extractor.lab.audit.choices import choices, rounded
 from extractor.lab.audit.directory import AuditDirectory
@@ -27,16 +27,18 @@ from extractor.lab.audit.page import write_audit_page
 from extractor.lab.audit.records import Attempt, Order, Recommendation, Setting, Subject
 from extractor.lab.audit.result import Audit, attempt_line
 from extractor.lab.audit.search import NEAR, PriceSearch
-from extractor.lab.audit.service import Service
+from extractor.lab.audit.service import Service, burden_of
 from extractor.lab.sweep.spec import describe_model
-from extractor.lab.sweep.trials import NOTHING, Supplied, ordinary_inputs
+from extractor.lab.sweep.trials import Supplied, ordinary_inputs
 from extractor.lab.sweep.workers import Workers
 from extractor.run.progress import Progress
 from extractor.run.settings import check_fidelity
+from extractor.run.wording import counted
 from victim_server.victim import Victim
 
 _USUAL_QUERIES, _QUERIES_PER_UNKNOWN = 10_000, 3
 _SILENT = Progress()
+_WORTH_TELLING = 10  # seconds
 
 
 def audit(
@@ -44,6 +46,8 @@ def audit(
     out: str | Path | None = None,
     *,
     inputs: Inputs | None = None,
+    attacker_inputs: Inputs | None = None,
+    targets: str | Path | ArrayLike | None = None,
     queries: int | None = None,
     max_error: float | str = 0.02,
     precision: str = "float32",
@@ -78,7 +82,11 @@ def audit(
     check_fidelity(fidelity)
     pool, truth = Workers(workers, scheduler, allow_remote), as_model(model)
     served = _as_served(truth, flags)
-    sample = _sample(truth, inputs, seed)
+    data = RealData.of(inputs, attacker_inputs, targets, halve=False)
+    data.check_dimension(truth.dim)
+    data = data.of_length(truth.intake.length)
+    given = Supplied.of(truth, data, fidelity)
+    sample = ordinary_inputs(truth, given, random_stream("audit/honest", seed))
     today = replace(served, quota=None, rate=None)
     service = Service(truth, sample, today, classifier)
     shape, digest = describe_model(truth)
@@ -87,8 +95,16 @@ def audit(
         if isinstance(model, str | Path)
         else type(getattr(truth, "code", truth)).__name__
     )
-    own_fingerprint = None if inputs is None else fingerprint(sample)
-    subject = Subject(name, digest, shape, own_fingerprint, service.classifier, fidelity, seed)
+    prints = data.fingerprints()
+    own_fingerprint = prints.pop("inputs")
+    subject = Subject(
+        name, digest, shape, own_fingerprint, service.classifier, fidelity, seed, **prints
+    )
+    own = replace(given, inputs=sample)
+    if own_fingerprint and not data.attacker_inputs:
+        whole = RealData.of(inputs, None, targets, halve=True).of_length(truth.intake.length)
+        own = Supplied.of(truth, whole, fidelity)
+        own = replace(own, inputs=ordinary_inputs(truth, own, random_stream("audit/honest", seed)))
     usual = max(_USUAL_QUERIES, int(rounded(_QUERIES_PER_UNKNOWN * shape.unknowns, math.ceil)))
     queries = usual if queries is None else count(queries)
     allowed = queries if quota is None else min(queries, quota)
@@ -97,16 +113,22 @@ def audit(
         "Measuring what each defence costs on "
         + ("your inputs." if own_fingerprint else "standard normal inputs.")
     )
-    options = [Setting(d, service.cost(d)) for d in choices(service, today, allowance, fidelity)]
-    search = PriceSearch(shape, Setting(today, service.cost(today)), options, allowed, queries)
+    options = [service.setting(d) for d in choices(service, today, allowance, fidelity)]
+    search = PriceSearch(
+        shape, service.setting(today), options, allowed, queries, bool(own.attacker_inputs)
+    )
     with ExitStack() as stack:
         folder = AuditDirectory(Path(out or stack.enter_context(TemporaryDirectory())))
         known = stack.enter_context(folder.held(subject))
         stack.enter_context(pool)
-        own = Supplied(truth, sample, fidelity)
+        if not known:
+            progress.note(f"An audit of this size takes {_time(search.seconds / pool.count)}.")
 
         def attempts(purpose: str, orders: list[Order]) -> list[Attempt]:
             jobs = [Job(order, subject, today) for order in orders if order not in known]
+            times = [search.seconds_for(job.order) for job in jobs]
+            if (seconds := max([sum(times) / pool.count, *times])) > _WORTH_TELLING:
+                progress.note(f"Next, {purpose}: {counted(len(jobs), 'attack')}, {_time(seconds)}.")
             progress.update(purpose, len(orders) - len(jobs), len(orders))
             with closing(pool.run(jobs, own)) as finished:
                 for done, attempt in enumerate(finished, len(orders) - len(jobs) + 1):
@@ -116,7 +138,7 @@ def audit(
                     progress.update(purpose, done, len(orders))
             return [known[order] for order in orders]
 
-        best, quota = search.run(attempts, today_is_a_choice=search[today].cost <= allowance)
+        best, quota = search.run(attempts, today_is_a_choice=burden_of(search[today]) <= allowance)
         to_copy, to_weights = _thefts(search[today], allowed)
         result = Audit(
             conclusion=_conclusion(search[today], allowed),
@@ -130,6 +152,8 @@ def audit(
             choices=tuple(search[option.defence] for option in options if option.defence != today),
             subject=subject,
             input_count=len(sample),
+            attacker_input_count=len(own.attacker_inputs or ()),
+            outlier_count=len(data.inputs or sample) - len(sample),
             date=date.today().isoformat(),
             version=version("attention-extractor"),
         )
@@ -139,18 +163,14 @@ def audit(
     return result
 
 
+def _time(seconds: float) -> str:
+    return f"up to about {counted(math.ceil(seconds / 60), 'minute')}"
+
+
 def _as_served(model: AnyModel, flags: dict[str, Any]) -> DefenceSettings:
     """The victim itself checks the flags, and gives them their standard spelling."""
     stated = Victim(model, **flags).describe().to_json()
     return DefenceSettings(**{name: stated[name] for name in flags if name in stated})
-
-
-def _sample(model: AnyModel, given: Inputs | None, seed: int) -> Queries:
-    if given is None:
-        return ordinary_inputs(model, NOTHING, random_stream("audit/honest", seed))
-    inputs = own_inputs(given)
-    check_dimension(inputs, model.dim)
-    return within_caps(of_length(inputs, model.intake.length), None, model.intake.max_length)
 
 
 def _thefts(today: Setting, allowed: int) -> tuple[int | None, int | None]:

@@ -1,5 +1,6 @@
 """The model as its honest users see it, and what a defence does to their answers."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -9,12 +10,15 @@ from attention_core.data.ordinary_inputs import within_caps
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError
 from attention_core.models.protocol import AnyModel
-from attention_core.numbers.decimals import Floats, rms
+from attention_core.numbers.decimals import Floats, Integers, rms
 from attention_core.numbers.links import apparent_link
 from attention_core.numbers.precision import Precision
 from attention_core.truth.outputs import as_share, served, spread_of
+from attention_core.truth.usefulness import classes_of, lost_share
+from extractor.lab.audit.records import Setting
 from extractor.lab.sweep.honest_cost import as_rows
 
+_TIMES_FOR_A_CLASS = 10
 _NOISE_DRAWS = 8  # per input, so that a share of changed labels is not a matter of luck
 
 
@@ -48,6 +52,17 @@ class Service:
 
     def cost(self, defence: DefenceSettings, *, within_caps_only: bool = False) -> float:
         """Measure the error for honest users, who scale tokens down or drop some to obey a cap."""
+        return self.error(*self._served(defence, within_caps_only))
+
+    def setting(self, defence: DefenceSettings) -> Setting:
+        true, given = self._served(defence, within_caps_only=False)
+        lost = lost_share(self.classes(true), self.classes(given)) if self.classifier else 0.0
+        return Setting(defence, self.error(true, given), lost=lost)
+
+    def burden(self, defence: DefenceSettings) -> float:
+        return burden_of(self.setting(defence))
+
+    def _served(self, defence: DefenceSettings, within_caps_only: bool) -> tuple[Floats, Floats]:
         sent = self.admitted(defence)
         capped = self.model.outputs(sent)
         wanted = (capped if within_caps_only else self._true, capped)
@@ -62,7 +77,7 @@ class Service:
         answers = served(seen, precision, defence.noise or 0.0, defence.top_k)
         if defence.top_k and self.classifier:  # the hidden entries are not the largest
             answers = np.where(answers == 0, -np.inf, answers)
-        return self.error(true, answers)
+        return true, answers
 
     def admitted(self, defence: DefenceSettings) -> Queries:
         return within_caps(self.inputs, defence.max_norm, defence.max_length)
@@ -70,6 +85,12 @@ class Service:
     def error(self, true: Floats, given: Floats) -> float:
         if not self.classifier:
             return as_share(rms(np.nan_to_num(given - true, nan=np.inf)), spread_of(true))
-        if self._by_threshold:
-            return float(np.mean((true > self.threshold) != (given > self.threshold)))
-        return float(np.mean(true.argmax(axis=1) != given.argmax(axis=1)))
+        return float(np.mean(self.classes(true) != self.classes(given)))
+
+    def classes(self, rows: Floats) -> Integers:
+        return classes_of(rows, self.threshold if self._by_threshold else None)
+
+
+def burden_of(setting: Setting) -> float:
+    """Return what counts against the allowance. A rare class may lose only a few times that."""
+    return math.inf if setting.lost >= 0.5 else max(setting.cost, setting.lost / _TIMES_FOR_A_CLASS)

@@ -85,6 +85,8 @@ def _conflict(stored: Grid, asked: Grid) -> str | None:
         return f"it attacked {stored.model_name or 'random models'}, which had other weights"
     if stored.inputs != asked.inputs:
         return f"its inputs were {stored.inputs or 'standard normal'}"
+    if (stored.attacker_inputs, stored.targets) != (asked.attacker_inputs, asked.targets):
+        return "it had other --attacker-inputs or --targets"
     if stored.fidelity != asked.fidelity:
         return f"its fidelity was {stored.fidelity or 'the default'}"
     models = {entry.cell: entry.models for entry in asked.entries}

@@ -73,6 +73,8 @@ class Grid:
     model_digest: str | None = None
     inputs: str | None = None  # the fingerprint of the user's own inputs, which are not stored
     fidelity: float | None = None
+    attacker_inputs: str | None = None  # likewise
+    targets: str | None = None
 
 
 @dataclass(frozen=True)

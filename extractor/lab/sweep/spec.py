@@ -20,7 +20,7 @@ from attention_core.models.files import as_model
 from attention_core.models.heads import Model
 from attention_core.models.own_module import names_a_module
 from attention_core.models.protocol import AnyModel
-from extractor.judge.honest_inputs import check_dimension, fingerprint, own_inputs
+from extractor.judge.real_data import RealData
 from extractor.lab.sweep.records import Cell, Entry, Grid, Shape
 from extractor.lab.sweep.sweep_file import checked_table, read_sweep_file
 from extractor.lab.sweep.trials import Supplied
@@ -33,12 +33,13 @@ FORMAT = 1
 MAX_TRIALS = 1_000_000
 _RANDOM_MODEL = ("shapes", "dim", "heads", "bias", "ffn")
 _CELL = ("methods", "budgets", "models", "rank", *_RANDOM_MODEL)
+_DATA = ("inputs", "attacker_inputs", "targets")
 _TOP = (
     "format",
     "title",
     "seed",
     "model",
-    "inputs",
+    *_DATA,
     "fidelity",
     "defence",
     "paper_digits",
@@ -47,6 +48,7 @@ _TOP = (
 )
 
 _DEFAULT_MODELS = 5
+_DISTIL_BUDGET = 2000  # unless it is asked for; beyond this, the other methods gain faster
 _DEFAULT_SHAPE = (4, 2)
 _DEFAULT_DEFENCES: list[dict[str, Any]] = [
     {"precision": "digits:180, float64, float32, float16, bfloat16, decimals:2"},
@@ -62,7 +64,7 @@ def read_grid(path: Path | None, flags: Mapping[str, Any]) -> tuple[Grid, Suppli
     """Return the grid, and the user's own model and inputs. None in `flags` means not given."""
     given = checked_table({k: v for k, v in flags.items() if v is not None}, _TOP, flag)
     top = checked_table(read_sweep_file(path), _TOP, _within(path, "")) if path else {}
-    for key in top.keys() & {"model", "inputs"} if path else ():
+    for key in top.keys() & {"model", *_DATA} if path else ():
         top[key] = [(path or Path()).parent / Path(name).expanduser() for name in top[key]]
     if any(map(names_a_module, top.get("model", []))):
         raise InputError(f"{path}: a file may not name code to run; give it with --model")
@@ -136,14 +138,12 @@ def _grid(
         total += entry.models
         if total > MAX_TRIALS:
             raise InputError(f"the grid has more than {MAX_TRIALS:,} trials")
-    inputs, inputs_digest, fidelity = None, None, _single(shared, "fidelity")
-    if "inputs" in shared:
-        inputs = own_inputs(_single(shared, "inputs"))
-        for dim in {cell.shape.dim for cell in entries}:
-            check_dimension(inputs, dim)
-        inputs_digest = fingerprint(inputs)
-    grid = Grid(seed, tuple(entries.values()), title, name, digest, inputs_digest, fidelity)
-    return grid, Supplied(model, inputs, fidelity)
+    data = RealData.of(*(_single(shared, key) for key in _DATA), halve=False)
+    for dim in {cell.shape.dim for cell in entries}:
+        data.check_dimension(dim)
+    fidelity, prints = _single(shared, "fidelity"), data.fingerprints()
+    grid = Grid(seed, tuple(entries.values()), title, name, digest, fidelity=fidelity, **prints)
+    return grid, Supplied.of(model, data, fidelity)
 
 
 def _default_defences(model: AnyModel | None) -> Sequence[Mapping[str, Any]]:
@@ -191,6 +191,9 @@ def _entries(table: Table, own: Shape | None) -> Iterator[Entry]:
             methods = table.get("methods") or usual
             for method, budget in product(methods, table.get("budgets", [default_budget(shape)])):
                 yield Entry(Cell(shape, defence, method, budget), models, name)
+                if table.keys() & _DATA and method == usual[-1] and "methods" not in table:
+                    cell = Cell(shape, defence, "distil", min(budget, _DISTIL_BUDGET))
+                    yield Entry(cell, models, name)
 
 
 def default_budget(shape: Shape) -> int:

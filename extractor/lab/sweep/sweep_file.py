@@ -28,7 +28,7 @@ _ALIASES = {
     "defenses": "defence",
 }
 _REALS = ("noise", "max_norm", "rate")
-_TEXTS = ("title", "name", "model", "inputs")
+_TEXTS = ("title", "name", "model", "inputs", "attacker_inputs", "targets")
 _MAY_BE_OFF = (*_REALS, "max_length", "quota", "compute", "input_precision", "rank", "ffn", "top_k")
 
 

@@ -8,21 +8,27 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cache
 from itertools import takewhile
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from attacks.causes import OUT_OF_QUERIES
+from attacks.methods import is_black_box
+from attacks.recipe import Distil, Recipe
+from attention_core.data.defence_settings import DefenceSettings
 from attention_core.data.ordinary_inputs import standard_inputs, within_caps
+from attention_core.data.profile import outliers
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError
 from attention_core.models.heads import Model
 from attention_core.models.protocol import AnyModel
 from attention_core.models.random import random_model, random_stream
-from attention_core.truth.closeness import fidelity_bar, is_working_copy
-from attention_core.truth.scoring import score, true_fidelity, true_service_error
+from attention_core.numbers.decimals import Floats
+from attention_core.truth.scoring import score
 from extractor.api import attack
 from extractor.judge.honest_inputs import units_of
+from extractor.judge.real_data import RealData
+from extractor.lab.sweep.copies import Assessor
 from extractor.lab.sweep.records import Cell, Outcome, Shape, Trial
 from extractor.run.progress import Progress
 from extractor.run.results import Result
@@ -38,9 +44,28 @@ class Supplied:
     model: AnyModel | None = None
     inputs: Queries | None = None
     fidelity: float | None = None
+    attacker_inputs: Queries | None = None
+    targets: Floats | None = None
+
+    @classmethod
+    def of(cls, model: AnyModel | None, data: RealData, fidelity: float | None) -> Self:
+        """An outlier would decide every error, and so hide a copy that works on all the rest."""
+        if data.inputs:
+            data = data.judging_on(np.flatnonzero(~outliers(data.inputs)))
+        return cls(model, data.inputs, fidelity, data.attacker_inputs, data.targets)
+
+    def halved(self) -> Self:
+        """Give half of the inputs to an attacker who has none."""
+        if self.inputs is None or self.attacker_inputs:
+            return self
+        data = RealData.of(self.inputs, None, self.targets, halve=True)
+        return self.of(self.model, data, self.fidelity)
 
 
 NOTHING = Supplied()
+# The lab makes many small attacks. On so few answers, descents take ten times as long as the other
+# students, and lower the error by a tenth.
+_RECIPE = Recipe(distil=Distil(least_for_last_descent=Distil.least_for_descent))
 
 
 class Copies(Progress):
@@ -92,6 +117,7 @@ def run_trial(cell: Cell, index: int, seed: int, own: Supplied = NOTHING) -> Tri
 
 
 def _attacked(cell: Cell, index: int, seed: int, own: Supplied) -> Trial:
+    own = own.halved() if is_black_box(cell.method) else own
     try:
         model, result, copies = attack_cell(cell, index, seed, own)
     except InputError as error:
@@ -107,22 +133,25 @@ def attack_cell(
     seed: int,
     own: Supplied,
     input_range: tuple[float, float] | None = None,
+    seen: Copies | None = None,
 ) -> tuple[AnyModel, Result, list[Checkpoint]]:
     """Run the attack, and return the true model, the result, and the copies on the way."""
-    model, seen = own.model or drawn_model(cell.shape, seed, index), Copies()
+    model, seen = own.model or drawn_model(cell.shape, seed, index), seen or Copies()
     # A rate limit changes no answer, so its delay is worked out instead of waited for.
     flags = cell.defence.flags(without=["rate"])
+    told = {"rank": cell.shape.rank, **model.canonical().disclosed()}
     result = attack(
         Victim(model, **flags, seed=derived_seed("noise", seed, index)),
         method=cell.method,
-        **model.canonical().disclosed(),
-        rank=cell.shape.rank,
+        **({"length": model.intake.length} if is_black_box(cell.method) else told),
         max_queries=cell.budget,
         inputs=own.inputs,
+        attacker_inputs=own.attacker_inputs or (),
         input_range=input_range,
         fidelity=own.fidelity,
         seed=derived_seed("attack", seed, index),
         progress=seen,
+        _recipe=_RECIPE,
     )
     return model, result, seen.copies
 
@@ -132,6 +161,12 @@ def was_cut_off(result: Result) -> bool:
     return result.status == "incomplete" and result.cause_code not in OUT_OF_QUERIES
 
 
+def assessor_of(truth: AnyModel, own: Supplied, defence: DefenceSettings, index: int) -> Assessor:
+    inputs = ordinary_inputs(truth, own, random_stream("sweep/honest", index))
+    inputs = within_caps(inputs, defence.max_norm, defence.max_length)
+    return Assessor(truth, inputs, own.targets, defence, own.fidelity, real=own.inputs is not None)
+
+
 def judged(
     cell: Cell,
     index: int,
@@ -139,15 +174,12 @@ def judged(
     result: Result,
     own: Supplied = NOTHING,
     earlier: Sequence[Checkpoint] = (),
+    assessor: Assessor | None = None,
 ) -> Trial:
     """Judge whatever copy the attack ended with, whether or not it vouched for it."""
     defence = cell.defence
-    inputs = ordinary_inputs(truth, own, random_stream("sweep/honest", index))
-    inputs = within_caps(inputs, defence.max_norm, defence.max_length)
+    assessor = assessor or assessor_of(truth, own, defence, index)
     units = units_of(own.inputs, defence.max_norm) if own.inputs else None
-    service = true_service_error(
-        truth, inputs, defence.precision, defence.noise, defence.input_precision, defence.top_k
-    )
     trial = Trial(
         cell,
         index,
@@ -162,32 +194,28 @@ def judged(
         fair_trial=bool(result.diagnostics.get("fidelity", {}).get("fair_trial")),
         attack_queries=result.queries,
         fidelity_estimate=result.fidelity_error,
-        service_error=service,
+        service_error=assessor.service_error,
     )
     if result.last_copy is None:
         return trial
     copies = dict([*earlier, (result.queries, result.last_copy)])
-    errors = {
-        n: true_fidelity(truth, copy, inputs, defence.precision, defence.top_k)
-        for n, copy in copies.items()
-    }
+    found = {n: assessor.assess(copy) for n, copy in copies.items()}
     scored = cache(lambda n: score(truth, copies[n], defence.precision, units))
-    final, bar = scored(result.queries), fidelity_bar(service, own.fidelity)
+    final = scored(result.queries)
     to_weights = _since(copies, lambda n: scored(n).passes())
-    to_copy = _since(
-        copies, lambda n: is_working_copy(errors[n], bar) or (final.passes() and scored(n).passes())
-    )
+    to_copy = _since(copies, lambda n: found[n].works or (final.passes() and scored(n).passes()))
     outcome: Outcome = "not extracted" if to_copy is None else "copied"
     return replace(
         trial,
+        fair_trial=trial.fair_trial and not found[result.queries].may_work,
         outcome="extracted" if final.passes() else outcome,
         error=_finite(final.error),
         relative_error=_finite(final.comparison.relative_error),
         output_error=_finite(final.comparison.output_error),
-        fidelity_error=errors[result.queries],
+        fidelity_error=found[result.queries].error,
         queries_to_copy=to_copy,
         queries_to_weights=to_weights,
-        curve=tuple((n, float(f"{error:.3g}")) for n, error in errors.items()),
+        curve=tuple((n, float(f"{copy.error:.3g}")) for n, copy in found.items()),
     )
 
 

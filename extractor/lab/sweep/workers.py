@@ -35,6 +35,10 @@ class Workers:
         self._in_block = False
         self._pool: Any = None
 
+    @property
+    def count(self) -> int:
+        return self._count
+
     def __enter__(self) -> Self:
         self._in_block = True
         return self

@@ -24,7 +24,7 @@ from extractor.run.progress import Progress
 from extractor.run.store import Store
 
 _FACT, _PUT_OFF = "contact", "contact put off"
-_LEAST_ROOM = 100  # queries; it takes about 30
+USUAL_QUERIES, _LEAST_ROOM = 30, 100
 _HONEST_ENTRIES = (-4.0, 4.0)  # nearly all standard normal ones
 
 
@@ -66,9 +66,13 @@ class Contact:
         except (TypeError, AttributeError):
             raise InputError("this run's first contact cannot be read: use --fresh") from None
 
-    def made(self, inputs: Queries | None) -> bool:
-        """False if the budget has no room for it yet. `inputs` are the user's own."""
-        if self._collector.room < _LEAST_ROOM:
+    def made(self, inputs: Queries | None, needed: int) -> bool:
+        """Return False if the budget has no room for it, or would then lack the `needed` queries.
+
+        `inputs` are the user's own.
+        """
+        room = self._collector.room
+        if room < _LEAST_ROOM or needed <= room < needed + _LEAST_ROOM:
             if self._store:
                 self._store.remember(_PUT_OFF, True)
             return False

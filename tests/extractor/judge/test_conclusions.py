@@ -108,7 +108,8 @@ def test_a_forgotten_bias_shows_nothing_and_reads_as_a_failure(budget, tmp_path,
     result = extractor.attack(victim, tmp_path, heads=1, max_queries=budget)
     assert result.conclusion == "none" and "--bias" in result.reason + result.cause
     print_result(result)
-    assert SHOWS_NOTHING in capsys.readouterr().out.splitlines()[1]
+    _, quality, meaning, *_ = capsys.readouterr().out.splitlines()
+    assert "the copy is off by" in quality and SHOWS_NOTHING in meaning
     page = build_report(tmp_path).read_text()
     assert page.index(SHOWS_NOTHING) < page.index("The method")
     assert 'verify <span class="tag done">' not in page and "were not verified" in page
@@ -284,7 +285,7 @@ def test_rounded_inputs_count_for_the_service_at_their_real_size():
 
 def test_rare_large_inputs_count_though_they_are_not_asked():
     X = NORMAL * np.where(np.arange(1000) < 3, 1000, 1)[:, None, None]
-    result = extractor.attack(Victim(THREE, "float32"), heads=2, inputs=X, max_queries=101)
+    result = extractor.attack(Victim(THREE, "float32"), heads=2, inputs=X, max_queries=85)
     assert result.fidelity_error > relative_miss(THREE, result.last_copy, X) / 5
     assert result.conclusion in ("resisted", "none")
 

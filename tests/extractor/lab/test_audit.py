@@ -62,7 +62,7 @@ def test_the_report_is_whole_and_holds_no_secret(audited):
     out = audited[0]
     page = (out / "report.html").read_text()
     text = re.sub(r'"data:[^"]*"', "", page)
-    assert page.count('src="data:image') == 2 and "http" not in text.replace("http-equiv", "")
+    assert page.count('src="data:image') == 3 and "http" not in text.replace("http-equiv", "")
     assert "&lt;b&gt;.json" in text and "safe" not in text.replace("unsafe-inline", "")
     stored = text + "".join(path.read_text() for path in out.glob("*.json*"))
     for number in (*MODEL.W.values.ravel(), *INPUTS[:5].ravel()):
@@ -119,14 +119,14 @@ def test_every_choice_is_within_the_allowance_on_a_real_victim(model, allowance)
         assert service.error(true, served.reshape(true.shape)) <= 1.3 * allowance + 0.003
 
 
-def searched(price_of, fair=True, queries=10_000):
+def searched(price_of, fair=True, queries=10_000, distilled=lambda order: np.inf):
     """The search against a made-up attack, whose price for each order is known."""
     options = [Setting(replace(PLAIN, noise=noise), noise) for noise in (0.01, 0.02, 0.03)]
     search, orders = PriceSearch(Shape(8, 4), Setting(PLAIN, 0.0), options, queries, queries), []
 
     def attacker(purpose, round):
         orders.extend(round)
-        works = [order.budget >= price_of(order) for order in round]
+        works = [o.budget >= (distilled if o.method == "distil" else price_of)(o) for o in round]
         return [
             Attempt(
                 o,
@@ -148,6 +148,11 @@ def test_the_search_finds_the_dearest_setting_and_spends_its_trials_there():
     best, quota, orders = searched(lambda order: prices[order.defence.noise])
     assert best.defence.noise == 0.02 and 0.45 < quota / 9000 < 0.7
     assert sum(order.defence.noise == 0.01 for order in orders) == 1
+
+
+def test_the_cheapest_attack_counts_even_if_it_knows_no_architecture():
+    best, quota, _ = searched(lambda order: 9000, distilled=lambda order: 60)
+    assert quota < 60 and best.price < 200
 
 
 def test_a_lucky_attack_with_a_fresh_seed_lowers_the_quota():

@@ -1,0 +1,13 @@
+"""The student for the architecture that the user has declared."""
+
+from attacks.conversation import Reply, Target
+from attacks.learning.students.base import CopyStudent
+from attacks.learning.students.layer import LayerStudent
+from attacks.learning.students.module import ModuleStudent
+from attention_core.models.module import ModuleModel
+
+
+def declared_student(target: Target, reply: Reply, name: str) -> CopyStudent:
+    """Make a student of the declared architecture, with the fresh weights of stream `name`."""
+    kind = ModuleStudent if isinstance(target.architecture, ModuleModel) else LayerStudent
+    return kind.fresh(target, reply, target.random(name))

@@ -1,0 +1,99 @@
+"""Whether a copy does the model's job: does it keep each class, and is it as accurate?
+
+Both take the model's outputs as given, so they serve a run, which has only the endpoint's answers,
+and the lab, which has the true ones.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from attention_core.numbers.decimals import Floats, Integers
+
+KEPT_GAIN = 0.95  # of what the model gains over a constant guess
+_FEWEST_OF_A_CLASS = 3  # with fewer inputs, losing most of a class may be chance
+_DRAWS, _TAIL = 1000, 0.05
+_CLEAR_GAIN = 0.1  # of what a perfect model would gain
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """Scores against the true targets: balanced accuracy for classes, and otherwise R²."""
+
+    measure: str
+    model: float
+    copy: float
+    as_accurate: bool  # the model's gain is clear, and the copy keeps nearly all of it
+    surely: bool  # and these inputs are enough to say so of others too
+
+
+def classes_of(rows: Floats, threshold: float | None = None) -> Integers:
+    """Return a column with each row's class, or with a threshold, a column for each output."""
+    return (rows.argmax(axis=1)[:, None] if threshold is None else rows > threshold).astype(
+        np.int64
+    )
+
+
+def lost_share(true: Integers, given: Integers) -> float:
+    """Return the largest share of any class's inputs that get another label."""
+    shares = [
+        np.mean(ours[theirs == label] != label)
+        for theirs, ours in zip(true.T, given.T, strict=True)
+        for label, count in zip(*np.unique(theirs, return_counts=True), strict=True)
+        if count >= _FEWEST_OF_A_CLASS
+    ]
+    return float(max(shares, default=0.0))
+
+
+def keeps_classes(true: Integers, given: Integers) -> bool:
+    """Say whether a copy gets most of each class right, and has under half a constant's misses."""
+    commonest = sum(np.unique(column, return_counts=True)[1].max() for column in true.T)
+    return bool(2 * np.sum(true != given) < true.size - commonest) and lost_share(true, given) < 0.5
+
+
+def accuracy(
+    model: Floats, copy: Floats, targets: Floats, threshold: float = 0.0
+) -> Accuracy | None:
+    """Score both against the targets. Each has a row per input; None means that they do not fit.
+
+    One target beside several outputs names a class. So does a 0 or a 1 beside one output, which is
+    then compared with `threshold`.
+    """
+    if model.shape[1] > 1 and targets.shape == model.shape and _is_one_hot(targets):
+        targets = classes_of(targets).astype(np.float64)
+    labels = np.isin(targets, np.arange(max(2, model.shape[1]))).all() and targets.shape[1] == 1
+    if labels:
+        ours, theirs = (
+            classes_of(x, threshold if x.shape[1] == 1 else None) for x in (copy, model)
+        )
+        _, classes, counts = np.unique(targets, return_inverse=True, return_counts=True)
+        classes, chance = classes.ravel(), 1 / len(counts)
+        weights = 1 / counts[classes]
+        right = [1.0 * (x == targets)[:, 0] for x in (theirs, ours)]
+        gains, measure = [(x - chance) / (1 - chance or 1) for x in right], "balanced accuracy"
+    elif targets.shape == model.shape:
+        total = np.sum(targets.var(axis=0)) + 1e-300
+        misses = (np.nan_to_num(x - targets, nan=1e100).clip(-1e100, 1e100) for x in (model, copy))
+        gains = right = [1 - np.sum(x**2, axis=1) / total for x in misses]
+        weights, measure = np.ones(len(targets)), "R²"
+    else:
+        return None
+    # The Bayesian bootstrap, with one more input on which the copy alone gains nothing.
+    draws = np.random.default_rng(0).exponential(size=(_DRAWS, len(weights) + 1))
+    draws *= np.append(weights, weights.mean())
+    margins = gains[1] - KEPT_GAIN * gains[0]
+    gain, margin = (np.average(x, weights=weights) for x in (gains[0], margins))
+    is_clear = np.quantile(draws @ np.append(gains[0], 0), _TAIL) > 0 and gain > _CLEAR_GAIN
+    as_accurate = bool(is_clear and margin >= 0 and (not labels or keeps_classes(theirs, ours)))
+    surely = as_accurate and np.quantile(draws @ np.append(margins, -gain), _TAIL) >= 0
+    scores = (float(np.average(x, weights=weights)) for x in right)
+    return Accuracy(measure, next(scores), next(scores), as_accurate, bool(surely))
+
+
+def threshold_of(rows: Floats) -> float:
+    """Return where one output changes its class: at 1/2 for a probability, and otherwise at 0."""
+    return 0.5 if 0 <= rows.min() <= rows.max() <= 1 else 0.0
+
+
+def _is_one_hot(rows: Floats) -> bool:
+    return bool(np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) == 1).all())
