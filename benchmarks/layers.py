@@ -4,7 +4,6 @@ Each trial is appended to the file, so the benchmark resumes. It ends with the t
 The row `copycat` needs: pip install adversarial-robustness-toolbox
 """
 
-import json
 import sys
 import tempfile
 import time
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from joblib import Parallel, delayed
+from joblib import delayed
 from safetensors.torch import save_file
 
 import extractor
@@ -23,6 +22,7 @@ from attention_core.data.queries import Queries
 from attention_core.models.module import ModuleModel
 from attention_core.truth.closeness import fidelity_bar
 from attention_core.truth.scoring import score, true_fidelity, true_service_error
+from benchmarks import journal
 from benchmarks import trained_layers as nets
 from victim_server import Victim, import_model
 
@@ -167,25 +167,17 @@ def print_table(records: list[dict]) -> None:
 
 
 def main(path: str, *names: str) -> None:
-    log = Path(path)
-    log.touch()
-
-    def records() -> list[dict]:
-        return [json.loads(line) for line in log.read_text().splitlines()]
-
-    def run(jobs: dict) -> None:
-        done = {(record["row"], record["seed"]) for record in records()}
-        missing = (job for key, job in jobs.items() if key not in done)
-        for record in Parallel(-1, return_as="generator_unordered", batch_size=1)(missing):
-            with log.open("a") as file:
-                print(json.dumps(record), file=file)
-
     names = names or (*ROWS, "copycat")
-    run({(n, seed): delayed(trial)(n, seed) for n in names if n in ROWS for seed in range(MODELS)})
+    journal.run(
+        path,
+        {(n, seed): delayed(trial)(n, seed) for n in names if n in ROWS for seed in range(MODELS)},
+    )
     if "copycat" in names:
-        ours = [r for r in records() if r["row"] == "pooled"]
-        run({("copycat", record["seed"]): delayed(copycat)(record) for record in ours})
-    print_table(records())
+        ours = [r for r in journal.records(path) if r["row"] == "pooled"]
+        journal.run(
+            path, {("copycat", record["seed"]): delayed(copycat)(record) for record in ours}
+        )
+    print_table(journal.records(path))
 
 
 if __name__ == "__main__":
