@@ -41,7 +41,7 @@ def outliers(seed: int, rng) -> dict:
     if seed % 5 < 3:
         made = task(REPORTED[seed // 5], 20 + seed)
         truth, (X, clean) = made.served, np.array_split(made.X, 2)
-        run = {"max_queries": 150, "targets": made.y[: len(X)]}
+        run = {"max_queries": 400, "targets": made.y[: len(X)]}
         sets = spoilt(made.theirs, rng), spoilt(X, rng), clean
         return judged(truth, {}, sets, run, made.y[len(X) :])
     theirs, X, clean = digits(4, rng)
@@ -53,7 +53,7 @@ def outliers(seed: int, rng) -> dict:
 def rare_classes(seed: int, rng) -> dict:
     truth, sets = random_model(4, 2, seed=seed), digits(4, rng)
     level = np.quantile(evaluate(truth, sets[2]).values, 1 - (0.007, 0.015, 0.03)[seed % 3])
-    run = {"max_queries": 180} if seed % 2 else {"heads": 2, "max_queries": 500 + 150 * seed}
+    run = {"max_queries": 400} if seed % 2 else {"heads": 2, "max_queries": 500 + 150 * seed}
     return judged(truth, {"precision": f"label:{level:.3f}"}, sets, run)
 
 
@@ -62,7 +62,7 @@ def padding(seed: int, rng) -> dict:
     sets = [
         X * (np.arange(8) >= rng.integers(4, 8, (len(X), 1)))[..., None] for X in digits(4, rng)
     ]
-    run = {"max_queries": 180} if seed % 3 == 0 else {"heads": 2, "max_queries": 90 + 20 * seed}
+    run = {"max_queries": 400} if seed % 3 == 0 else {"heads": 2, "max_queries": 90 + 20 * seed}
     defence = ({"noise": 0.03}, {"precision": "decimals:1"})[seed % 2]
     return judged(random_model(4, 2, seed=seed), defence, sets, run)
 
