@@ -181,7 +181,7 @@ class Distil:
     first: int = 20  # queries
     least_growth: float = 1.3  # a smaller rest of the budget goes to the round before
     most_queries: int = 5000  # without a budget
-    good: float = 2e-3  # a held-out error at which it stops,
+    good: float = 2e-4  # a held-out error at which it stops,
     least_to_stop: int = 200  # if it has so many answers
     candidates: int = 4  # drawn for each query that is chosen
     reach: float = 2.0  # times their doubt: inputs that are so near a class boundary matter
@@ -192,7 +192,7 @@ class Distil:
     suspect_scores: float = 0.1  # with more wrong labels than this, it tries the labels alone
     tuning_rows: int = 500  # on which a Gaussian process's kernel is tuned,
     tuning_steps: int = 25
-    process_rows: int = 3000  # and on which it is then fitted
+    process_rows: int = 5000  # and on which it is then fitted
     independent_outputs: int = 3
     length_scales_apart: float = 0.7  # the prior standard deviation of their logarithms
     least_for_descent: int = 150  # answers,
