@@ -87,7 +87,7 @@ def _frontier(audit: Audit, settings: list[Setting], advised: Setting) -> Plot:
     figure = Figure(_SIZE)
     axes = figure.subplots()
     attacked = [(n, s) for n, s in enumerate(settings, 1) if s.attempts]
-    points = {n: (100 * s.cost, max(1, s.price or s.withstood)) for n, s in attacked}
+    points = {n: (100 * s.cost, max(1, s.price or s.tried)) for n, s in attacked}
     costs, prices = np.array(sorted(points.values())).T
     axes.step(costs, np.maximum.accumulate(prices), where="post", color=GREY, linewidth=1)
     for n, setting in attacked:

@@ -89,6 +89,11 @@ class Setting:
         return max((n for n in budgets if self.price is None or n < self.price), default=0)
 
     @property
+    def tried(self) -> int:
+        """The budget to show if there is no price. Some settings get no main attack."""
+        return self.withstood or max((a.order.budget for a in self.attempts), default=0)
+
+    @property
     def best_error(self) -> float | None:
         return min((error for a in self.attempts for _, error in a.curve), default=None)
 

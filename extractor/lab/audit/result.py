@@ -168,9 +168,7 @@ def price(setting: Setting) -> str:
     if not setting.attempts:
         return "not attacked"
     if setting.price is None:
-        return f"no copy in {setting.withstood:,}" + (
-            "" if setting.is_understood else " (unproven)"
-        )
+        return f"no copy in {setting.tried:,}" + ("" if setting.is_understood else " (unproven)")
     return f"{setting.price:,}" + (
         "" if 2 * setting.withstood >= setting.price - 2 else " or fewer"
     )

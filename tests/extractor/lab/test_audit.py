@@ -13,8 +13,8 @@ import extractor as api
 from attention_core import Queries, evaluate, random_model, save_model
 from attention_core.data.defence_settings import DefenceSettings
 from extractor.lab.audit.choices import choices
-from extractor.lab.audit.records import Attempt, Setting
-from extractor.lab.audit.result import summary
+from extractor.lab.audit.records import Attempt, Order, Setting
+from extractor.lab.audit.result import price, summary
 from extractor.lab.audit.search import PriceSearch
 from extractor.lab.audit.service import Service
 from extractor.lab.sweep.records import Shape
@@ -194,3 +194,9 @@ def test_a_dask_cluster_gives_the_same_advice(audited):
     with LocalCluster(n_workers=1, threads_per_worker=1, **options) as cluster:
         result = api.audit(MODEL, inputs=Queries.of(INPUTS), scheduler=cluster.scheduler_address)
     assert result.recommendation.flags == audited[2].json["recommendation"]["flags"]
+
+
+def test_a_setting_that_only_distil_attacked_shows_that_budget():
+    order = Order(PLAIN, 200, 0, "distil", main=False)
+    attempt = Attempt(order, "distil", 0.01, ((200, 0.3),), None, None, fair=False)
+    assert price(Setting(PLAIN, 0.0, (attempt,))) == "no copy in 200 (unproven)"
