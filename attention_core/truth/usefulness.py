@@ -25,6 +25,7 @@ class Accuracy:
     copy: float
     as_accurate: bool  # the model's gain is clear, and the copy keeps nearly all of it
     surely: bool  # and these inputs are enough to say so of others too
+    possibly: bool  # it keeps nearly all of a gain that more inputs might show to be clear
 
 
 def classes_of(rows: Floats, threshold: float | None = None) -> Integers:
@@ -49,6 +50,14 @@ def keeps_classes(true: Integers, given: Integers) -> bool:
     """Say whether a copy gets most of each class right, and has under half a constant's misses."""
     commonest = sum(np.unique(column, return_counts=True)[1].max() for column in true.T)
     return bool(2 * np.sum(true != given) < true.size - commonest) and lost_share(true, given) < 0.5
+
+
+def may_agree(true: Integers, given: Integers, bar: float) -> bool:
+    """Say whether a copy that meets `bar` might get so many of these labels wrong by chance."""
+    from scipy.special import bdtrc  # the binomial's upper tail; slow to load
+
+    by_chance = bdtrc(np.sum(true != given) - 1, true.size, min(bar, 1.0)) > _TAIL
+    return bool(by_chance) and keeps_classes(true, given)
 
 
 def accuracy(
@@ -83,11 +92,13 @@ def accuracy(
     draws *= np.append(weights, weights.mean())
     margins = gains[1] - KEPT_GAIN * gains[0]
     gain, margin = (np.average(x, weights=weights) for x in (gains[0], margins))
-    is_clear = np.quantile(draws @ np.append(gains[0], 0), _TAIL) > 0 and gain > _CLEAR_GAIN
-    as_accurate = bool(is_clear and margin >= 0 and (not labels or keeps_classes(theirs, ours)))
+    least, most = np.quantile(draws @ np.append(gains[0], 0) / draws.sum(1), (_TAIL, 1 - _TAIL))
+    keeps = bool(margin >= 0 and (not labels or keeps_classes(theirs, ours)))
+    as_accurate = keeps and bool(least > 0 and gain > _CLEAR_GAIN)
+    possibly = as_accurate or (keeps and bool(most > _CLEAR_GAIN))
     surely = as_accurate and np.quantile(draws @ np.append(margins, -gain), _TAIL) >= 0
     scores = (float(np.average(x, weights=weights)) for x in right)
-    return Accuracy(measure, next(scores), next(scores), as_accurate, bool(surely))
+    return Accuracy(measure, next(scores), next(scores), as_accurate, bool(surely), possibly)
 
 
 def threshold_of(rows: Floats) -> float:

@@ -26,7 +26,7 @@ class Use:
 
     @property
     def may_be_accurate(self) -> bool:
-        return any(found.as_accurate for found in self.accuracies)
+        return any(found.possibly for found in self.accuracies)
 
     def to_json(self) -> dict[str, Any]:
         accuracy = None

@@ -15,7 +15,7 @@ from attention_core.models.random import random_stream
 from attention_core.numbers.precision import Precision
 from attention_core.truth.closeness import fidelity_bar, is_working_copy
 from attention_core.truth.scoring import paired_outputs
-from attention_core.truth.usefulness import keeps_classes
+from attention_core.truth.usefulness import keeps_classes, may_agree
 from extractor.errors import Stopped
 from extractor.lab.audit.records import FRESH_SEEDS, Attempt, Order, Subject
 from extractor.lab.audit.service import Service
@@ -133,12 +133,11 @@ class Job:
     ) -> Assessment:
         """A copy that picks the same classes does the job, whatever its probabilities are."""
         true, given = paired_outputs(service.model, copy, service.admitted(self.order.defence))
-        error = service.error(true, given)
-        works = is_working_copy(error, bar) and keeps_classes(*map(service.classes, (true, given)))
+        error, classes = service.error(true, given), (service.classes(true), service.classes(given))
         found = assessor.assess(copy)
-        return replace(
-            found, error=error, works=found.works or works, may_work=found.may_work or works
-        )
+        works = found.works or (is_working_copy(error, bar) and keeps_classes(*classes))
+        may_work = works or found.may_work or may_agree(*classes, bar=bar)
+        return replace(found, error=error, works=works, may_work=may_work)
 
     def _in_words(self, queries: int, copy: Assessment) -> str | None:
         judged = {

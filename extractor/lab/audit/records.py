@@ -52,7 +52,7 @@ class Attempt:
     queries_to_weights: int | None
     fair: bool  # it explained the answers and spent its budget
     used_data: bool = False
-    queries_to_doubt: int | None = None  # for a copy that works with or without extreme inputs
+    queries_to_doubt: int | None = None  # for a copy that other inputs might show to work
     summary: str | None = None  # how good its first working copy is, or else its last copy
 
     @property

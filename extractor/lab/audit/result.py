@@ -25,6 +25,10 @@ ALL_CLIENTS = (
     "The quota must count all clients together, for as long as this model is served: "
     "a thief can open many accounts, and can wait."
 )
+_NO_QUOTA = (
+    "No quota above 0 is shown to hold: within your allowance, a copy works or may work after only "
+    "a few queries. Assume that whoever can query this model can copy it."
+)
 _BY_ACCURACY = " So does one that keeps 95% of what the model gains over a constant guess."
 _OBEYING_CAPS = (
     "That assumes that clients scale down or cut short an input beyond the cap, "
@@ -124,6 +128,8 @@ def advice(audit: Audit) -> list[str]:
     advised = audit.recommendation
     quota, price = f"{advised.quota:,}", advised.cheapest_attack
     setting = next(s for s in (audit.today, *audit.choices) if s.defence == advised.without_quota)
+    if not advised.quota:
+        return [_NO_QUOTA]
     if advised.holds is None:
         verdict = (
             f"No setting is shown to hold for {audit.queries:,} queries. Our attacks got no "
@@ -135,7 +141,7 @@ def advice(audit: Audit) -> list[str]:
     else:
         verdict = (
             f"Nothing within your allowance holds for {audit.queries:,} queries. "
-            f"What would hold is {quota}."
+            f"What would hold is a quota of {quota}."
         )
     unchanged = advised.without_quota == audit.today.defence
     steps = "Keep the answers as they are" if unchanged else _in_words(advised.defence).capitalize()

@@ -205,7 +205,7 @@ class PriceSearch:
         mains = self._effort.confirmations * (quota >= _LEAST_BUDGET and self._main_leads(defence))
         others = min(max(1, _LUCK // max(1, quota)), _MOST_LUCKY) if self._has_data else 1
         orders = [self._order(defence, quota, first + n) for n in range(mains)]
-        if quota >= _FEWEST_DISTILLED:
+        if quota:
             orders += [self._distil(defence, quota, first + mains + n) for n in range(others)]
             orders += self._on_real_inputs(defence, quota, first)
         return orders
@@ -283,9 +283,10 @@ class PriceSearch:
 
 
 def quota_for(setting: Setting) -> int:
+    """A quota that is too small for us to attack is untested, so it becomes 0."""
     near = setting.first_within(NEAR) or math.inf
     most = min(MARGIN * (setting.price or setting.withstood), _BEFORE_NEAR * near)
-    return int(rounded(most, math.floor)) if most >= 1 else 0
+    return int(rounded(most, math.floor)) if most >= _FEWEST_DISTILLED else 0
 
 
 def _gives_labels(defence: DefenceSettings) -> bool:

@@ -1,6 +1,6 @@
 """Whether a copy works, judged with the true model. Sweeps and audits share these rules."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from attention_core.truth.usefulness import (
     accuracy,
     classes_of,
     keeps_classes,
+    may_agree,
     threshold_of,
 )
 
@@ -26,7 +27,7 @@ from attention_core.truth.usefulness import (
 class Assessment:
     error: float
     works: bool  # both with and without the most extreme inputs
-    may_work: bool  # with or without them, and so the defence cannot be said to hold
+    may_work: bool  # with or without them, or on more inputs; so no defence is shown to hold
     accuracy: Accuracy | None
 
 
@@ -54,25 +55,27 @@ class Assessor:
         if known := [found for other, found in self._found if other is copy]:
             return known[0]
         found = [self._on(copy, *subset) for subset in zip(self._subsets, self._bars, strict=True)]
-        errors, verdicts, accuracies = zip(*found, strict=True)
-        assessment = Assessment(errors[0], all(verdicts), any(verdicts), accuracies[0])
+        works, may_work = all(x.works for x in found), any(x.may_work for x in found)
+        assessment = replace(found[0], works=works, may_work=may_work)
         self._found.append((copy, assessment))
         return assessment
 
-    def _on(
-        self, copy: AnyModel, rows: Integers, bar: float
-    ) -> tuple[float, bool, Accuracy | None]:
+    def _on(self, copy: AnyModel, rows: Integers, bar: float) -> Assessment:
         inputs, defence = self._inputs.take(rows), self._defence
         true, given = paired_outputs(self._truth, copy, inputs)
         precision = Precision.parse(defence.precision)
         error = fidelity_of(true, given, precision, defence.top_k)
-        works = is_working_copy(error, bar)
-        if works and labels_of(true, precision, defence.top_k) is not None:
+        works = may_work = is_working_copy(error, bar)
+        if labels_of(true, precision, defence.top_k) is not None:
             threshold = precision.threshold if precision.kind == "label" else None
-            works = keeps_classes(classes_of(true, threshold), classes_of(given, threshold))
+            classes = classes_of(true, threshold), classes_of(given, threshold)
+            works = works and keeps_classes(*classes)
+            may_work = works or may_agree(*classes, bar)
         if self._targets is None or true.size % len(inputs):
-            return error, works, None
+            return Assessment(error, works, may_work, None)
         true, given = (x.reshape(len(inputs), -1) for x in (true, given))
         threshold = precision.threshold if precision.kind == "label" else threshold_of(true)
         found = accuracy(true, given, self._targets[rows], threshold)
-        return error, works or bool(found and found.as_accurate), found
+        if found:
+            works, may_work = works or found.as_accurate, may_work or found.possibly
+        return Assessment(error, works, may_work, found)

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from scipy.stats import binomtest
 from sklearn.linear_model import RidgeCV
 from sklearn.metrics import balanced_accuracy_score, r2_score
 
@@ -14,7 +15,7 @@ import extractor
 from attention_core import LayerModel, Queries, evaluate, random_model
 from attention_core.data.defence_settings import DefenceSettings
 from attention_core.data.input_files import read_targets
-from attention_core.truth.usefulness import accuracy
+from attention_core.truth.usefulness import accuracy, may_agree
 from extractor import CallableEndpoint
 from extractor.lab.audit.choices import choices
 from extractor.lab.audit.service import Service
@@ -46,6 +47,23 @@ def test_a_copy_that_is_as_accurate_as_the_model_is_theft():
     assert (without.conclusion, told.conclusion, told.queries) == ("none", "function", 50)
     assert "gives the same label for 9" in without.summary
     assert "is as accurate as your model" in told.summary
+
+
+@pytest.mark.parametrize(("count", "wrong"), [(86, 0), (86, 2), (86, 4), (1000, 14), (1000, 23)])
+def test_a_few_wrong_labels_among_few_inputs_do_not_speak_for_a_defence(count, wrong):
+    true = np.arange(count)[:, None] % 2
+    given = np.concatenate([1 - true[:wrong], true[wrong:]])
+    by_chance = binomtest(wrong, count, 0.01, alternative="greater").pvalue > 0.05
+    assert may_agree(true, given, 0.01) == by_chance == (wrong in (0, 2, 14))
+
+
+def test_a_copy_of_a_model_whose_gain_is_in_doubt_does_not_speak_for_a_defence():
+    rng = np.random.default_rng(0)
+    signal, noise, mistake = rng.normal(size=(3, 60, 1))
+    y, overfit = signal + noise, signal + 0.9 * mistake
+    better, worse = (accuracy(overfit, copy, y) for copy in (signal, -signal))
+    assert (better.as_accurate, better.possibly, worse.possibly) == (False, True, False)
+    assert not accuracy(5 * mistake, signal, y).possibly  # this model is surely of no use
 
 
 def test_accuracy_is_scikit_learns_and_needs_a_model_that_gains():

@@ -13,8 +13,10 @@ import extractor as api
 from attention_core import Queries, evaluate, random_model, save_model
 from attention_core.data.defence_settings import DefenceSettings
 from extractor.lab.audit.choices import choices
+from extractor.lab.audit.directory import AuditDirectory
 from extractor.lab.audit.records import Attempt, Order, Setting
 from extractor.lab.audit.result import price, summary
+from extractor.lab.audit.running import _conclusion, _recommendation
 from extractor.lab.audit.search import PriceSearch
 from extractor.lab.audit.service import Service
 from extractor.lab.sweep.records import Shape
@@ -168,9 +170,6 @@ def test_an_attack_that_does_better_on_a_smaller_budget_is_found():
 def test_attacks_that_fail_for_their_own_reasons_prove_nothing(audited):
     best, quota, _ = searched(lambda order: np.inf, fair=False)
     assert not best.is_understood and quota < 10_000
-    from extractor.lab.audit.directory import AuditDirectory
-    from extractor.lab.audit.running import _conclusion, _recommendation
-
     audit = replace(
         AuditDirectory(audited[0]).read_result(),
         today=best,
@@ -180,6 +179,15 @@ def test_attacks_that_fail_for_their_own_reasons_prove_nothing(audited):
     )
     assert (audit.conclusion, audit.recommendation.holds) == ("none", None)
     assert "No setting is shown to hold" in " ".join(summary(audit))
+
+
+def test_a_quota_that_is_too_small_to_attack_is_not_said_to_hold(audited):
+    best, quota, _ = searched(lambda order: 9000, distilled=lambda order: 3)
+    advice = _recommendation(best, quota, 10_000, 0, None)
+    words = " ".join(
+        summary(replace(AuditDirectory(audited[0]).read_result(), recommendation=advice))
+    )
+    assert quota == 0 and "No quota above 0" in words and "would hold" not in words
 
 
 @pytest.mark.slow
