@@ -17,7 +17,7 @@ from benchmarks.real_models import REPORTED, Task, task
 from extractor.run.progress import Progress
 from victim_server import Victim
 
-SEEDS = range(10, 14)
+SEEDS = range(14, 18)  # the rule for the quota was corrected on 10 to 12
 
 
 class Clock(Progress):
