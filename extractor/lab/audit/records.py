@@ -83,6 +83,12 @@ class Setting:
         return min(filter(None, (a.queries_to_copy for a in self.attempts)), default=None)
 
     @property
+    def least_price(self) -> int | None:
+        """The fewest queries that gave a copy which works, or might on other inputs."""
+        doubts = (attempt.queries_to_doubt for attempt in self.attempts)
+        return min(filter(None, [self.price, *doubts]), default=None)
+
+    @property
     def withstood(self) -> int:
         """The largest budget, below the price, that gave none."""
         budgets = (attempt.order.budget for attempt in self.main_attempts)

@@ -146,7 +146,7 @@ class PriceSearch:
         before: dict[DefenceSettings, int | None] = {}  # each price, before the last fresh seeds
         while True:
             winner = self._winner(contenders)
-            quota, price = quota_for(self[winner]), self[winner].price
+            quota, price = quota_for(self[winner]), self[winner].least_price
             if before.get(winner, 0) == price:
                 return self[winner], quota
             if orders := self._besides_main(winner, quota / MARGIN):
@@ -155,7 +155,7 @@ class PriceSearch:
             before[winner], orders = price, self._confirmations(winner, quota)
             self.confirmed = len(orders)
             orders += self._smaller(winner, quota / _RUNG)
-            while orders and self[winner].price == price:
+            while orders and self[winner].least_price == price:
                 attack("attacking the recommendation", orders[:_AT_ONCE])
                 del orders[:_AT_ONCE]
 

@@ -162,6 +162,19 @@ def test_a_lucky_attack_with_a_fresh_seed_lowers_the_quota():
     assert quota < 300
 
 
+def test_a_copy_that_might_work_lowers_the_quota_until_none_comes():
+    def attacker(purpose, orders):
+        return [
+            Attempt(
+                o, "fit", 0.01, (), None, None, True, queries_to_doubt=o.budget * (o.budget > 8)
+            )
+            for o in orders
+        ]
+
+    search = PriceSearch(Shape(8, 4), Setting(PLAIN, 0.0), [], 1000, 1000)
+    assert 3 <= search.run(attacker, today_is_a_choice=True)[1] <= 8
+
+
 def test_an_attack_that_does_better_on_a_smaller_budget_is_found():
     _, quota, _ = searched(lambda order: 100 if order.budget < 250 else 1000)
     assert quota < 250
