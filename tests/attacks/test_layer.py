@@ -49,7 +49,8 @@ def test_a_trained_stock_layer_gives_up_its_weights():
         (module(X) - X.abs() - X.amax(dim=1, keepdim=True)).square().mean().backward()
         optimiser.step()
     shape = ENCODER | {"bias": False}
-    result = attack(Victim(module, "float32"), architecture=shape, max_queries=1500)
+    # The shortened search ends in a local minimum now and then, as the processor's roundoff has it.
+    result = extractor.attack(Victim(module, "float32"), architecture=shape, max_queries=1500)
     truth = LayerModel(shape, ModuleModel.of(module).tensors)
     assert result.conclusion == "weights", result.reason
     assert compare(truth, result.model).error < 3 * result.error_estimate + Decimal("1e-5") < 1e-2
