@@ -136,6 +136,16 @@ class Target:
         return snapped
 
 
+def query_limit(target: Target) -> int:
+    """Return the budget, or without one the most queries that an attack allows itself."""
+    return OPEN_ENDED_LIMIT if target.budget is None else target.budget
+
+
+def probe_centre(target: Target) -> Floats | float:
+    """Return the point nearest to 0 that the endpoint's range of entries allows."""
+    return np.clip(0.0, *target.input_range) if target.input_range else 0.0
+
+
 @dataclass(frozen=True)
 class Round:
     """A round holds queries to ask, under a name unique in the attack. Its `notes` are stored JSON.

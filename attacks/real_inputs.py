@@ -16,7 +16,6 @@ import numpy as np
 
 from attacks.causes import CauseCode
 from attacks.conversation import (
-    OPEN_ENDED_LIMIT,
     Attack,
     AttackFailure,
     Conversation,
@@ -54,7 +53,7 @@ def with_real_inputs(target: Target, attack: Attack, needed: int) -> Conversatio
         remark = "The model is too large to fit to --attacker-inputs; --method distil uses them."
         return replace(found, remarks=(*found.remarks, remark))
     oracle, replies, profile = Oracle(target), list[Reply](), Profile.of(own)
-    spare = (OPEN_ENDED_LIMIT if budget is None else budget) - needed
+    spare = oracle.limit - needed
     limit = oracle.limit if spare < 0 else min(oracle.limit // _SHARE, spare, _MOST_BESIDE_PROBES)
     ours, total = None, _FIRST if spare < 0 else limit
     while oracle.asked < limit:

@@ -30,6 +30,7 @@ from attacks.conversation import (
     Recovery,
     Reply,
     Target,
+    query_limit,
 )
 from attacks.fit import arithmetic, clipping, failures, rounding_steps
 from attacks.fit.calibration import Calibration, measured_errors
@@ -194,7 +195,7 @@ def _chosen(solution: Solution, sampler: Sampler, confirmed: bool) -> Asking[Sam
     target, calibration = solution.target, solution.calibration
     unknowns, spent = solution.heads.size, sampler.spent
     short = _shortfall(solution)
-    left = max(1, (OPEN_ENDED_LIMIT if target.budget is None else target.budget) - spent)
+    left = max(1, query_limit(target) - spent)
     if short <= 1:
         confirming = int(_CONFIRMING_SAMPLES * unknowns) + _SPARE_SAMPLES // 2
         wanted = spent // 2 if confirmed else confirming

@@ -25,6 +25,7 @@ from attacks.conversation import (
     Recovery,
     Round,
     Target,
+    query_limit,
 )
 from attacks.labels.calibration import calibrate
 from attacks.labels.solver import BoundaryFit, solve, true_weights
@@ -116,8 +117,7 @@ class _Lines:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._rounds = 0
-        limit = OPEN_ENDED_LIMIT if target.budget is None else target.budget
-        self._left = limit - _CALIBRATION_QUERIES
+        self._left = query_limit(target) - _CALIBRATION_QUERIES
 
     @property
     def at_own_limit(self) -> bool:

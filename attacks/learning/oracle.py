@@ -10,7 +10,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from attacks.conversation import OPEN_ENDED_LIMIT, Asking, NoMoreQueries, Reply, Round, Target
+from attacks.conversation import (
+    Asking,
+    NoMoreQueries,
+    Reply,
+    Round,
+    Target,
+    query_limit,
+)
 from attention_core.data.queries import Queries
 
 Source = Callable[[int, np.random.Generator], Queries]  # it draws so many queries
@@ -22,7 +29,7 @@ SMALLEST_ROUND = 8
 class Oracle:
     def __init__(self, target: Target) -> None:
         self.target, self.asked = target, 0
-        self.limit = OPEN_ENDED_LIMIT if target.budget is None else target.budget
+        self.limit = query_limit(target)
         self._read: set[str] = set()
 
     @property

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import scipy.linalg
 
-from attacks.conversation import Target
+from attacks.conversation import Target, probe_centre
 from attacks.learning.oracle import Source
 from attacks.units import as_units
 from attention_core.data.profile import Profile, positions_among
@@ -41,7 +41,7 @@ def as_queries(tokens: Floats, lengths: Integers, target: Target) -> Queries:
     return Queries.from_lengths(Numbers(target.admissible(tokens)), np.arange(len(tokens)), lengths)
 
 
-def _in_float32(tokens: Floats, lengths: Integers, target: Target) -> Queries:
+def in_float32(tokens: Floats, lengths: Integers, target: Target) -> Queries:
     """Such numbers are short on the wire."""
     short = tokens.reshape(-1, target.dim).astype(np.float32).astype(np.float64)
     return as_queries(short, lengths, target)
@@ -67,7 +67,7 @@ class RandomProbes:
     def _where(self) -> tuple[Floats | float, Floats]:
         """Probes lie around 0, except in a feature whose real values lie far from it."""
         target, profile, units = self.target, self.target.profile, units_of(self.target)
-        centre = np.clip(0.0, *target.input_range) if target.input_range else 0.0
+        centre = probe_centre(target)
         if profile is None:
             return centre, units
         mean = profile.mean.mean(axis=0)
@@ -99,12 +99,12 @@ class LikeInputs:
         lengths = lengths.clip(1, target.max_length)
         tokens = rng.normal(size=(lengths.sum(), target.dim))
         if profile is None:
-            centre = np.clip(0.0, *target.input_range) if target.input_range else 0.0
-            return _in_float32(centre + tokens * units_of(target), lengths, target)
+            centre = probe_centre(target)
+            return in_float32(centre + tokens * units_of(target), lengths, target)
         tokens = profile.mean + target.probe_scale * profile.spread * tokens.reshape(
             -1, *profile.mean.shape
         )
-        return _in_float32(tokens.clip(profile.low, profile.high), lengths, target)
+        return in_float32(tokens.clip(profile.low, profile.high), lengths, target)
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ class Blends:
             moved += profile.spread * rng.normal(size=own.shape) * recipe.jitter / len(X) ** 0.5
             parts.append(moved.clip(profile.low, profile.high).reshape(-1, X.shape[2]))
         lengths = np.repeat([X.shape[1] for X in groups], counts)
-        return _in_float32(np.vstack(parts), lengths, self.target).take(rng.permutation(count))
+        return in_float32(np.vstack(parts), lengths, self.target).take(rng.permutation(count))
 
 
 @dataclass(frozen=True)

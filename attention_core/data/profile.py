@@ -50,8 +50,7 @@ def only_length(inputs: Queries) -> int | None:
 
 def outliers(inputs: Queries) -> NDArray[np.bool_]:
     """Mark the inputs with an entry that is far beyond all the usual ones."""
-    extremity = _extremity(inputs)
-    return np.asarray(extremity > max(_GROSS, np.median(extremity)))
+    return _is_gross(_extremity(inputs))
 
 
 def without_outliers(inputs: Queries) -> Queries:
@@ -61,11 +60,10 @@ def without_outliers(inputs: Queries) -> Queries:
 
 def ordinary(inputs: Queries) -> NDArray[np.bool_]:
     """Mark all inputs but the most extreme 1%, and any outliers beyond those."""
-    marks = ~outliers(inputs)
+    extremity = _extremity(inputs)
+    marks = ~_is_gross(extremity)
     if len(inputs) > 2:
-        marks[
-            np.argsort(_extremity(inputs), kind="stable")[-math.ceil(EXTREME * len(inputs)) :]
-        ] = False
+        marks[np.argsort(extremity, kind="stable")[-math.ceil(EXTREME * len(inputs)) :]] = False
     return marks
 
 
@@ -78,6 +76,10 @@ def positions_among(inputs: Queries, others: Queries) -> Integers:
     """Return the position of each input in `others`, or -1."""
     places = {key: place for place, key in enumerate(keys_of(others))}
     return np.array([places.get(key, -1) for key in keys_of(inputs)])
+
+
+def _is_gross(extremity: Floats) -> NDArray[np.bool_]:
+    return np.asarray(extremity > max(_GROSS, np.median(extremity)))
 
 
 def _extremity(inputs: Queries) -> Floats:

@@ -5,7 +5,7 @@ from decimal import Decimal
 import numpy as np
 
 from attacks.causes import CauseCode
-from attacks.conversation import AttackFailure, Round, Target
+from attacks.conversation import AttackFailure, Round, Target, probe_centre
 from attention_core.data.queries import Queries
 from attention_core.numbers.decimals import EXACT, Numbers
 from attention_core.numbers.precision import MAX_DIGITS, Precision
@@ -19,7 +19,7 @@ def survey_round(target: Target, name: str = SURVEY) -> Round:
     """Answers of several sizes, which tell fixed decimals from significant digits."""
     rng = target.random(name)
     shape = target.length or min(2, target.max_length or 2), target.dim
-    centre = np.clip(0.0, *target.input_range) if target.input_range else 0.0
+    centre = probe_centre(target)
     sequences = [
         centre + rng.normal(0, size, shape).round(4)
         for size in np.resize(_SIZES[name], SURVEY_SIZE)

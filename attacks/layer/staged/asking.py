@@ -12,7 +12,7 @@ from attacks.conversation import Asking, AttackFailure, NetworkRecovery, Reply
 from attacks.layer.staged.values import Pairs, pair_count
 from attacks.learning.oracle import Oracle
 from attacks.learning.reading import Reading
-from attacks.learning.sources import as_queries, units_of
+from attacks.learning.sources import in_float32, units_of
 from attention_core.data.queries import Queries
 from attention_core.models.architecture import Architecture
 from attention_core.models.layer import LayerModel
@@ -86,9 +86,7 @@ class Prober:
         return self.oracle.read(stem, lambda reply: keep(self._observed(reply)))
 
     def _queries(self, X: Floats) -> Queries:
-        count, length, d = X.shape
-        short = (X.reshape(-1, d) * self.units).astype(np.float32)  # half the bytes on the wire
-        return as_queries(short.astype(np.float64), np.full(count, length), self.target)
+        return in_float32(X * self.units, np.full(len(X), X.shape[1]), self.target)
 
     def _observed(self, reply: Reply) -> Observed:
         ((_, X),) = reply.queries.by_length()

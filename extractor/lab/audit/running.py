@@ -12,6 +12,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from attention_core.data.defence_settings import DefenceSettings
+from attention_core.data.input_files import read_inputs
 from attention_core.errors import InputError
 from attention_core.io.console import count, flag, fraction
 from attention_core.models.files import ModelSource, as_model
@@ -82,6 +83,7 @@ def audit(
     check_fidelity(fidelity)
     pool, truth = Workers(workers, scheduler, allow_remote), as_model(model)
     served = _as_served(truth, flags)
+    inputs = None if inputs is None else read_inputs(inputs)  # once, since it may be split below
     data = RealData.of(inputs, attacker_inputs, targets, halve=False)
     data.check_dimension(truth.dim)
     data = data.of_length(truth.intake.length)

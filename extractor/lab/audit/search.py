@@ -201,14 +201,14 @@ class PriceSearch:
         return list(filter(is_due, orders))
 
     def _confirmations(self, defence: DefenceSettings, quota: int) -> list[Order]:
+        if not quota:
+            return []
         first = FRESH_SEEDS + len(self[defence].attempts)
         mains = self._effort.confirmations * (quota >= _LEAST_BUDGET and self._main_leads(defence))
-        others = min(max(1, _LUCK // max(1, quota)), _MOST_LUCKY) if self._has_data else 1
+        others = min(max(1, _LUCK // quota), _MOST_LUCKY) if self._has_data else 1
         orders = [self._order(defence, quota, first + n) for n in range(mains)]
-        if quota:
-            orders += [self._distil(defence, quota, first + mains + n) for n in range(others)]
-            orders += self._on_real_inputs(defence, quota, first)
-        return orders
+        orders += [self._distil(defence, quota, first + mains + n) for n in range(others)]
+        return orders + self._on_real_inputs(defence, quota, first)
 
     def _smaller(self, defence: DefenceSettings, budget: float) -> list[Order]:
         """An attack plans otherwise for a smaller budget, and may then succeed where it failed."""
