@@ -33,6 +33,7 @@ class EndpointInfo:
     rate: Limit | None = None  # queries per second
     top_k: Count | None = None  # of a vector, only so many entries are shown
     length: Count | None = None  # the only one that it takes
+    shape: tuple[int, ...] | None = None  # of one input, without the batch; -1 is any length
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "EndpointInfo":

@@ -8,6 +8,7 @@ from typing import Any
 from attention_core.data.answers import Answers
 from attention_core.data.endpoint_info import EndpointInfo
 from attention_core.data.queries import Queries
+from attention_core.data.space import SEQUENCES, InputSpace
 from attention_core.numbers.decimals import Integers
 
 
@@ -43,6 +44,7 @@ class Account:
     keep: Callable[[Integers, Answers], None]
     arrays: bool = False  # whether an answer may be more than one number
     manner: Manner = Manner()
+    space: InputSpace = SEQUENCES  # how the model takes a query; our own victim takes the tokens
 
 
 class Endpoint(ABC):

@@ -15,6 +15,7 @@ from attacks.conversation import NoMoreQueries, Round
 from attention_core.data.answers import Answers
 from attention_core.data.endpoint_info import EndpointInfo
 from attention_core.data.queries import Queries
+from attention_core.data.space import SEQUENCES, InputSpace
 from attention_core.numbers.decimals import Integers
 from extractor.endpoints.interface import Account, Endpoint, Manner
 from extractor.errors import Stopped
@@ -35,10 +36,11 @@ class Collector:
         max_queries: int | None = None,
         quota: int | None = None,
         arrays: bool = False,
+        space: InputSpace = SEQUENCES,
     ) -> None:
         self._endpoint = endpoint
         self._store = store
-        self._arrays = arrays
+        self._arrays, self._space = arrays, space
         self._progress = progress
         self._max_queries = math.inf if max_queries is None else max_queries
         self._quota = math.inf if quota is None else quota
@@ -149,9 +151,8 @@ class Collector:
             keep(positions, answers)
 
         assert self._endpoint is not None
-        self._endpoint.ask(
-            queries, Account(self._spend, kept, self._arrays, manner or self._manner)
-        )
+        account = Account(self._spend, kept, self._arrays, manner or self._manner, self._space)
+        self._endpoint.ask(queries, account)
 
     def _spend(self, count: int) -> None:
         if self.sent + count > self._max_queries:
