@@ -106,7 +106,7 @@ def test_config_json_gives_the_heads_and_the_scale_of_scores(saved_gpt2):
         import_model(saved_gpt2, 4, layer="h.1")
 
 
-def test_a_hugging_face_name_fetches_only_the_config_and_safetensors(saved_gpt2, monkeypatch):
+def test_a_hugging_face_name_fetches_only_configs_and_safetensors(saved_gpt2, monkeypatch):
     asked = []
 
     def download(name, file):
@@ -117,7 +117,8 @@ def test_a_hugging_face_name_fetches_only_the_config_and_safetensors(saved_gpt2,
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     assert gap(import_model("owner/tiny", layer="1"), "gpt2_rescaled") < 1e-13
-    assert asked == [("owner/tiny", "config.json"), ("owner/tiny", "model.safetensors")]
+    files = ["config.json", "adapter_config.json", "model.safetensors"]
+    assert asked == [("owner/tiny", file) for file in files]
     with pytest.raises(InputError, match=r"owner/other is not a file.*404"):
         import_model("owner/other")
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)

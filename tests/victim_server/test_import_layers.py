@@ -57,6 +57,13 @@ def test_an_encoder_layer_says_what_it_assumed(tmp_path):
     assert "norm_position post, activation relu" in imported.summary
 
 
+def test_an_architectures_defaults_are_printed(tmp_path):
+    file, shape = saved(encoder(), tmp_path), {"dim": 8, "heads": 2, "ffn": 12, "norm": "layer"}
+    said = import_block(file, None, None, None, "layer", shape).summary
+    assert "activation relu, norm_eps 1e-05, residual False (usually True)" in said
+    assert "residual" not in import_block(file, None, None, None, "layer", STOCK).summary
+
+
 def test_an_encoder_layer_with_a_head(tmp_path):
     parts = {"body": encoder(norm_first=True, activation="gelu"), "classes": torch.nn.Linear(8, 3)}
     file = saved(torch.nn.ModuleDict(parts), tmp_path)

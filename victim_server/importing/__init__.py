@@ -9,11 +9,14 @@ from attention_core.errors import InputError, errors_in, excerpt
 from attention_core.models.architecture import Architecture
 from attention_core.models.attention import AttentionModel
 from attention_core.models.layer import LayerModel
-from victim_server.importing.blocks import find_block, score_scale
+from victim_server.importing.assumptions import assumed_of_the_model
+from victim_server.importing.blocks import Place, find_block
 from victim_server.importing.checkpoint import Checkpoint
 from victim_server.importing.folding import fold
 from victim_server.importing.layers import read_block, read_layer
 from victim_server.importing.readout import read_readout
+from victim_server.importing.settings import Settings
+from victim_server.importing.sources import open_checkpoint
 
 _PARTS = ("readout", "attention", "layer")
 
@@ -54,20 +57,31 @@ def import_block(
     if architecture is not None and part == "readout":
         raise InputError("--architecture needs --part attention or --part layer")
     given = None if architecture is None else Architecture.of(architecture)
-    checkpoint = Checkpoint.open(str(source))
+    checkpoint = open_checkpoint(str(source))
     with errors_in(source):
         place = find_block(checkpoint, layer)
-        if part != "readout":
+        settings = Settings(checkpoint.config, place.family)
+        dropped = place.drop_unused_biases(checkpoint, settings)
+        model: AttentionModel | LayerModel
+        if part == "readout":
+            model, notes = _read_one_number(checkpoint, place, settings, heads, readout)
+        else:
             whole = part == "layer"
             model, notes = read_layer(
-                checkpoint, place, whole=whole, heads=heads, readout=readout, given=given
+                checkpoint, place, settings, whole=whole, heads=heads, readout=readout, given=given
             )
-            return Imported(model, "\n".join([f"Read {place}{' and its layer' * whole}", *notes]))
-        block = read_block(checkpoint, place, heads)
-        chosen = read_readout(checkpoint, readout, block.dim)
-        stems = (place.prefix + stem for stem in place.family.attention)
-        used = {name for stem in stems for name in checkpoint.under(stem)} | chosen.tensors
-        notes = place.left_out(checkpoint, used, block.dim, whole=False)
-        summary = f"Read {place}; the output is {chosen.description}"
-        scale = score_scale(checkpoint, place.prefix, block.architecture.head_dim)
-        return Imported(fold(block, scale, chosen), "\n".join([summary, *notes]))
+            notes.insert(0, f"Read {place}{' and its layer' * whole}")
+    return Imported(model, "\n".join([*notes, *dropped, *assumed_of_the_model(settings)]))
+
+
+def _read_one_number(
+    checkpoint: Checkpoint, place: Place, settings: Settings, heads: int | None, readout: str | None
+) -> tuple[AttentionModel, list[str]]:
+    block = read_block(checkpoint, place, settings, heads)
+    chosen = read_readout(checkpoint, readout, block.dim)
+    stems = (place.prefix + stem for stem in place.family.attention)
+    used = {name for stem in stems for name in checkpoint.under(stem)} | chosen.tensors
+    place.check_explained(checkpoint, used, whole=False)
+    scale = settings.score_scale(place.prefix, block.architecture.head_dim)
+    notes = place.left_out(checkpoint, used, whole=False)
+    return fold(block, scale, chosen), [f"Read {place}; the output is {chosen.description}", *notes]

@@ -4,8 +4,13 @@ import re
 from dataclasses import dataclass
 
 from attention_core.errors import InputError, excerpt
+from victim_server.importing.altered import refuse_altered, unwrapped
 from victim_server.importing.checkpoint import Checkpoint
 from victim_server.importing.layouts import FAMILIES, Family
+from victim_server.importing.messages import AUDIT_INSTEAD, listed
+from victim_server.importing.settings import Settings
+
+_CROSS = "crossattention."
 
 
 @dataclass(frozen=True)
@@ -34,26 +39,60 @@ class Place:
         names = {name for stem in stems for name in checkpoint.under(stem)}
         return names | {self.prefix + name for name in family.harmless}
 
-    def left_out(
-        self, checkpoint: Checkpoint, used: set[str], dim: int, *, whole: bool
-    ) -> list[str]:
-        """Write notes on the tensors that are not `used`. An unexplained one stops the import."""
-        known, prefix = self.known(checkpoint), self.layer_prefix if whole else self.prefix
-        others = sorted(checkpoint.names - known - used)
-        if prefix:
-            strange = [name for name in others if name.startswith(prefix)]
-        elif whole:  # without a prefix, only a head may stand beside the layer
-            heads = (n for n in others if checkpoint.shape(n)[1:] == (dim,))
-            stems = (name.removesuffix("weight") for name in heads if name.endswith(".weight"))
-            strange = sorted(set(others).difference(*map(checkpoint.under, stems)))
-        else:
-            parts = tuple(stem.partition(".")[0] + "." for stem in self.family.attention)
-            strange = [name for name in others if name.startswith(parts)]
+    def drop_unused_biases(self, checkpoint: Checkpoint, settings: Settings) -> list[str]:
+        """Forget the biases that config.json switches off, as `transformers` does, with a note."""
+        family, outer = self.family, self.layer_prefix
+        switches = {"attention_bias": [self.prefix + stem for stem in family.attention]}
+        if outer is not None:
+            switches["mlp_bias"] = [outer + stem for stem in (*family.up, family.down)]
+        notes = []
+        for key, stems in switches.items():
+            biases = checkpoint.names & {stem + "bias" for stem in stems}
+            if biases and settings.stated.get(key) is False:
+                checkpoint.names -= biases
+                notes.append(f"Left out: {listed(sorted(biases))}, since {key} is off")
+        return notes
+
+    def check_explained(self, checkpoint: Checkpoint, used: set[str], *, whole: bool) -> None:
+        """Refuse a tensor that lies in the block, or the layer, and has no known part in it."""
+        scope = (self.layer_prefix if whole else self.prefix) or ""
+        strange = {name for name in checkpoint.names if name.startswith(scope)}
+        strange -= self.known(checkpoint) | used
+        refuse_altered(sorted(strange))
+        if not scope:  # nothing sets the block apart, so only read-outs may stand beside it
+            strange -= self._readouts(checkpoint, whole)
+        if any(name.startswith(scope + _CROSS) for name in strange):
+            raise InputError(
+                "this layer has cross-attention to another input: use --part attention"
+            )
         if strange:
             raise InputError(
                 f"this block cannot be imported: {self.family.name} has no tensor like "
-                f"{listed(strange)}, so it computes something else"
+                f"{listed(sorted(strange))}, so it computes something else. {AUDIT_INSTEAD}"
             )
+
+    def _readouts(self, checkpoint: Checkpoint, whole: bool) -> set[str]:
+        """Linear layers on the output and, beside a block alone, bare vectors and matrices."""
+        family, found = self.family, set[str]()
+        dim = checkpoint.shape(self.prefix + family.attention[-1] + "weight")[:1]
+        stems = (
+            (family.block, *family.norms, *family.up, family.down) if whole else family.attention
+        )
+        modules = tuple("".join(stem.partition(".")[:2]) for stem in stems)
+        for name in checkpoint.names:
+            if name.startswith(modules):
+                continue
+            shape = checkpoint.shape(name)
+            if name.endswith(".weight") and shape[1:] == dim:
+                found |= checkpoint.under(name.removesuffix("weight"))
+            elif not whole and "." not in name and (shape[-1:] == dim or shape == (*dim, 1)):
+                found.add(name)
+        return found
+
+    def left_out(self, checkpoint: Checkpoint, used: set[str], *, whole: bool) -> list[str]:
+        """Write notes on the tensors that are not `used`."""
+        known = self.known(checkpoint)
+        others = sorted(checkpoint.names - known - used)
         rest = sorted(
             (known & checkpoint.names) - used - {self.prefix + n for n in self.family.harmless}
         )
@@ -65,6 +104,8 @@ class Place:
             )
         if whole and others:
             notes.append(f"Left out: {listed(others)}. A head needs --architecture, with outputs")
+        elif others and not self.prefix:
+            notes.append(f"Left out: {listed(others)}")
         return notes
 
 
@@ -76,15 +117,15 @@ _UNSUPPORTED = {
     "self.rotary_embeddings.inv_freq": "its scores depend on the tokens' positions",
     "q_attn.weight": "it is cross-attention",
 }
-_HEAD_COUNTS = ("num_attention_heads", "n_head", "n_heads")
 
 
 def find_block(checkpoint: Checkpoint, layer: str | None) -> Place:
     blocks = {
-        name.removesuffix(layout.attention[0] + "weight"): layout
-        for name in sorted(checkpoint.names, key=lambda name: (len(name), name))
+        found[1]: layout
+        for name in sorted(map(unwrapped, checkpoint.names), key=lambda name: (len(name), name))
         for layout in FAMILIES
-        if f".{name}".endswith(f".{layout.attention[0]}weight")
+        # An altered weight marks a block too, so that its refusal can name the cause.
+        if (found := re.match(rf"(|.*\.){re.escape(layout.attention[0])}q?weight", name))
     }
     if not blocks:
         for name in checkpoint.names:
@@ -93,7 +134,7 @@ def find_block(checkpoint: Checkpoint, layer: str | None) -> Place:
         known = ", ".join(layout.name for layout in FAMILIES)
         raise InputError(
             f"no attention block in a known layout ({known}); "
-            f"its tensors are {listed(sorted(checkpoint.names))}"
+            f"its tensors are {listed(sorted(checkpoint.names))}. {AUDIT_INSTEAD}"
         )
     wanted = (layer or "").strip().strip(".")
     matches = [prefix for prefix in blocks if prefix.rstrip(".") == wanted] or [
@@ -101,6 +142,7 @@ def find_block(checkpoint: Checkpoint, layer: str | None) -> Place:
         for prefix, layout in blocks.items()
         if not wanted or f".{wanted}." in f".{prefix}{layout.attention[0]}"
     ]
+    matches = [prefix for prefix in matches if not prefix.endswith(_CROSS)] or matches
     if not matches and list(blocks) == [""]:
         raise InputError("this file holds one block, with no prefix: drop --layer")
     if not matches:
@@ -112,33 +154,9 @@ def find_block(checkpoint: Checkpoint, layer: str | None) -> Place:
 
 
 def _check_supported(checkpoint: Checkpoint, prefix: str) -> None:
+    if prefix.endswith(_CROSS):
+        raise InputError("this block cannot be imported: it is cross-attention")
     for name, cause in _UNSUPPORTED.items():
         if prefix + name in checkpoint.names:
             raise InputError(f"this block cannot be imported: {cause}")
-
-
-def head_count(checkpoint: Checkpoint, given: int | None, dim: int) -> int:
-    counts = (checkpoint.config.get(name) for name in _HEAD_COUNTS)
-    stated = next((count for count in counts if type(count) is int), None)
-    heads = stated if given is None else given
-    if heads is None:
-        raise InputError("the weights do not tell the number of heads: give --heads")
-    if stated not in (None, heads):
-        raise InputError(f"--heads is {given}, but config.json says {stated}")
-    if heads < 1 or dim % heads:
-        raise InputError(f"the number of heads ({heads}) must divide the dimension ({dim})")
-    return heads
-
-
-def score_scale(checkpoint: Checkpoint, prefix: str, head_size: int) -> float:
-    """1 / sqrt(k), unless one of GPT-2's two options changes it."""
-    scale = head_size**-0.5 if checkpoint.config.get("scale_attn_weights", True) else 1.0
-    depth = re.search(r"\bh\.([0-9]{1,6})\.", prefix)
-    if checkpoint.config.get("scale_attn_by_inverse_layer_idx") and depth:
-        scale /= int(depth[1]) + 1
-    return float(scale)
-
-
-def listed(names: list[str], shown: int = 4) -> str:
-    text = ", ".join(excerpt(name.rstrip("."), 100) for name in names[:shown]) or "none"
-    return text + (f" and {len(names) - shown} more" if len(names) > shown else "")
+    refuse_altered(sorted(name for name in checkpoint.names if name.startswith(prefix)))

@@ -1,9 +1,11 @@
-"""Finding a safetensors file and its `config.json`, and reading single tensors from it."""
+"""Reading single tensors from a safetensors file, or from its shards."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,72 +13,36 @@ import ml_dtypes  # noqa: F401  (teaches numpy bfloat16)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from attention_core.errors import InputError, errors_in, excerpt
-from attention_core.io.files import PICKLE_SUFFIXES, read_text
+from attention_core.errors import InputError, excerpt
+from attention_core.io.files import read_text
+from attention_core.models.architecture import MAX_WEIGHTS
 from attention_core.numbers.decimals import Floats
-from victim_server.importing.layouts import check_config
+from victim_server.importing.messages import listed
 
-_WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
-_SHARD = re.compile(r"\w[\w.-]*\.safetensors")
-_CONFIG = "config.json"
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+FILE_NAME = re.compile(r"\w[\w.-]*\.safetensors")
+
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+_HEADER_BYTES = 2**20  # of a broken file, read to say what is wrong with it
 
 
 class Checkpoint:
     """Named tensors, read on demand, and the settings saved beside them."""
 
     def __init__(
-        self, weights: Path, config: Mapping[str, Any], fetch: Callable[[str], Path] | None = None
+        self, weights: Path, config: Mapping[str, Any], fetch: Callable[[str], Path]
     ) -> None:
         """`weights` may be the index of shards, which `fetch` then gets by name when needed."""
-        self.config, self._open = config, cache(_opened)
-        self._fetch = fetch or weights.with_name
-        if weights.name == _INDEX:
-            shards = _read_config(weights).get("weight_map")
-            if not isinstance(shards, dict) or not all(
-                _SHARD.fullmatch(str(x)) for x in shards.values()
-            ):
-                raise InputError(
-                    f"{weights} needs a weight_map that names safetensors files beside it"
-                )
+        self.config, self._fetch, self._open = config, fetch, cache(self._open_shard)
+        if weights.name.endswith(".safetensors.index.json"):
+            self._shards = shards_of(weights)
         else:
-            shards = dict.fromkeys(self._open(weights).keys(), weights.name)
-            self._fetch = weights.with_name
-        self._places = {_modern(name): (shard, name) for name, shard in shards.items()}
-        self.names = set(self._places)
-
-    @classmethod
-    def open(cls, source: str) -> "Checkpoint":
-        """Open a file, a folder written by `save_pretrained`, or a Hugging Face name."""
-        path = Path(source).expanduser()
-        if path.suffix.lower() in PICKLE_SUFFIXES:
-            raise InputError(
-                f"{source} looks like a pickle, which can run code and is never loaded. "
-                "Save the state dict with safetensors.torch.save_file"
-            )
-        if path.is_dir():
-            path /= _INDEX if (path / _INDEX).is_file() else _WEIGHTS
-        if path.is_file():
-            # A config.json beside a file with any other name may belong to another model.
-            saved = re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", path.name)
-            if saved and saved[1] and path.with_name(_INDEX).is_file():
-                path = path.with_name(_INDEX)
-            config = path.with_name(_CONFIG)
-            return cls(path, _checked(config, source) if saved and config.is_file() else {})
-        if path.suffix.lower() in (".safetensors", ".json") or not _HUB_NAME.fullmatch(source):
-            raise InputError(f"cannot read {path}: there is no such file")
-        fetch = cache(partial(_download, source))
-        settings = _checked(fetch(_CONFIG), source)
-        try:
-            weights = fetch(_WEIGHTS)
-        except InputError as whole:
-            try:
-                weights = fetch(_INDEX)
-            except InputError:
-                raise whole from None
-        return cls(weights, settings, fetch)
+            file = _opened(weights)
+            self._shards = dict.fromkeys(file.keys(), weights.name)
+            self._open = cache(lambda _: file)
+        self._stored = {_modern(name): name for name in self._shards}
+        if twice := sorted(self._shards.keys() - self._stored.values()):
+            raise InputError(f"{weights} holds {listed(twice)} under an old and a new name")
+        self.names = set(self._stored)
 
     def under(self, stem: str) -> set[str]:
         return self.names & {stem + "weight", stem + "bias"}
@@ -85,17 +51,18 @@ class Checkpoint:
         file, stored = self._find(name)
         return tuple(file.get_slice(stored).get_shape())
 
-    def tensor(self, name: str, *shape: int) -> Floats:
-        """Read a tensor's exact values as doubles. It must have this shape."""
+    def tensor(self, name: str, *shape: int, row: int | None = None) -> Floats:
+        """Read a tensor's exact values as doubles, or only one row's. It must have this shape."""
         quoted = excerpt(name, 100)
         if self.shape(name) != shape:
             raise InputError(f"the tensor {quoted} has shape {self.shape(name)}, not {shape}")
         file, stored = self._find(name)
-        dtype = file.get_slice(stored).get_dtype()
-        if dtype not in _FLOAT_TYPES:
+        part = file.get_slice(stored)
+        if (dtype := part.get_dtype()) not in _FLOAT_TYPES:
             raise InputError(f"the tensor {quoted} is {dtype}; use {', '.join(_FLOAT_TYPES)}")
+        raw = file.get_tensor(stored) if row is None else part[row : row + 1]
         with np.errstate(invalid="ignore"):
-            values: Floats = file.get_tensor(stored).astype(np.float64)
+            values: Floats = raw.astype(np.float64)
         if not (np.abs(values) < 1e50).all():
             raise InputError(f"the tensor {quoted} holds NaN, infinity or values above 1e50")
         return values
@@ -106,18 +73,56 @@ class Checkpoint:
 
     def _find(self, name: str) -> tuple[Any, str]:
         if name in self.names:
-            shard, stored = self._places[name]
-            file = self._open(self._fetch(shard))
+            stored = self._stored[name]
+            file = self._open(self._shards[stored])
             if stored in file.keys():  # noqa: SIM118
                 return file, stored
         raise InputError(f"the tensor {excerpt(name, 100)} is missing")
+
+    def _open_shard(self, shard: str) -> Any:
+        file = _opened(self._fetch(shard))
+        # `transformers` loads all that a shard holds, whatever the index says.
+        if unlisted := [name for name in file.keys() if name not in self._shards]:  # noqa: SIM118
+            raise InputError(f"{shard} holds {listed(unlisted)}, which its index does not list")
+        return file
+
+
+def shards_of(index: Path) -> dict[str, str]:
+    shards = read_object(index).get("weight_map")
+    if isinstance(shards, dict) and all(FILE_NAME.fullmatch(str(x)) for x in shards.values()):
+        return shards
+    raise InputError(f"{index} needs a weight_map that names safetensors files beside it")
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    try:
+        found = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(found, dict):
+        raise InputError(f"{path} must hold a JSON object")
+    return found
 
 
 def _opened(path: Path) -> Any:
     try:
         return safe_open(path, framework="numpy")
     except (SafetensorError, OSError) as error:
-        raise InputError(f"cannot read {path} as safetensors: {error}") from None
+        raise InputError(f"cannot read {path} as safetensors: {error}{_too_large(path)}") from None
+
+
+def _too_large(path: Path) -> str:
+    """The library calls a header invalid without saying which tensor is at fault."""
+    malformed = (ValueError, TypeError, AttributeError, OverflowError, RecursionError)
+    with suppress(OSError, *malformed), path.open("rb") as file:
+        length = min(int.from_bytes(file.read(8), "little"), _HEADER_BYTES)
+        for name, entry in json.loads(file.read(length)).items():
+            if math.prod(map(float, shape := entry.get("shape", ()))) > MAX_WEIGHTS:
+                return (
+                    f". Its header gives {excerpt(name, 100)} the shape {excerpt(shape)}, "
+                    f"and the limit for a layer is {MAX_WEIGHTS:,} weights"
+                )
+    return ""
 
 
 def _modern(name: str) -> str:
@@ -125,37 +130,3 @@ def _modern(name: str) -> str:
     return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace(
         "LayerNorm.beta", "LayerNorm.bias"
     )
-
-
-def _checked(path: Path, source: str) -> dict[str, Any]:
-    config = _read_config(path)
-    with errors_in(source):
-        check_config(config)
-    return config
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    try:
-        config = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(config, dict):
-        raise InputError(f"{path} must hold a JSON object")
-    return config
-
-
-def _download(name: str, file: str) -> Path:
-    try:
-        from huggingface_hub import hf_hub_download
-    except ImportError:
-        raise InputError(
-            f"{name} is not a file. To read it as a Hugging Face name, install the extra `hub`: "
-            "pip install huggingface_hub"
-        ) from None
-    try:
-        return Path(hf_hub_download(name, file))
-    except Exception as error:  # the types vary with the library's version and its HTTP client
-        cause = " ".join(str(error).split())[:300]
-        raise InputError(
-            f"{name} is not a file, and its {file} could not be fetched from Hugging Face: {cause}"
-        ) from None

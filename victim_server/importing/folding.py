@@ -13,14 +13,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from attention_core.models.architecture import OUT, QKV
+from attention_core.errors import InputError
+from attention_core.models.architecture import OUT, QKV, Architecture
 from attention_core.models.attention import AttentionModel
 from attention_core.models.layer import LayerModel
 from attention_core.numbers.decimals import Floats, Numbers
 from victim_server.importing.readout import Readout
 
+_MAX_FOLDED_WEIGHTS = 100_000_000  # GPT-2 XL needs 64 million
 _MAX_EXACT_WEIGHTS = 200_000
 _FACTOR_DIGITS = 18
+
+
+def check_foldable(block: Architecture) -> None:
+    """Each head gets a whole d x d matrix, so the result can be far larger than the block."""
+    if (size := block.heads * block.dim**2) > _MAX_FOLDED_WEIGHTS:
+        raise InputError(
+            f"as one number this block has {size:,} weights, and the limit is "
+            f"{_MAX_FOLDED_WEIGHTS:,}: use --part attention"
+        )
 
 
 def fold(block: LayerModel, scale: float, readout: Readout) -> AttentionModel:

@@ -5,10 +5,20 @@ computations, so config.json must name a known type, and no tensor may be left u
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from attention_core.errors import InputError, excerpt
+
+class Key:
+    """A setting's default, or its type if it has none, and its names in config.json.
+
+    If several of the names are there, the last one counts: that is how aliases work.
+    """
+
+    def __init__(self, default: Any, *names: str) -> None:
+        self.names = names
+        self.default = None if isinstance(default, type) else default
+        self.kind = default if isinstance(default, type) else type(default)
 
 
 @dataclass(frozen=True)
@@ -23,7 +33,7 @@ class Family:
     up: tuple[str, ...]
     down: str
     fixed: Mapping[str, Any]  # keys of the architecture that the family settles
-    usual: Mapping[str, Any] = field(default_factory=dict)  # and those assumed without a config
+    keys: Mapping[str, Key]  # what may vary. Its class reads no other key of config.json
     transposed: bool = False
     harmless: tuple[str, ...] = ()  # buffers of the attention block
 
@@ -38,7 +48,16 @@ FAMILIES = (
         ("linear1.",),
         "linear2.",
         fixed={},
-        usual={"norm": "layer", "norm_position": "post", "activation": "relu", "norm_eps": 1e-5},
+        keys={
+            "heads": Key(int, "n_heads", "n_head", "num_attention_heads"),
+            "norm": Key("layer"),
+            "norm_position": Key("post"),
+            "activation": Key("relu"),
+            "norm_eps": Key(1e-5),
+            "residual": Key(True),
+            "causal": Key(False),
+            "add_zero_attn": Key(False),
+        },
     ),
     Family(
         "BERT",
@@ -48,8 +67,16 @@ FAMILIES = (
         ("attention.output.LayerNorm.", "output.LayerNorm."),
         ("intermediate.dense.",),
         "output.dense.",
-        fixed={"norm": "layer", "norm_position": "post"},
-        usual={"activation": "gelu", "norm_eps": 1e-12},
+        fixed={"norm": "layer", "norm_position": "post", "residual": True},
+        keys={
+            "dim": Key(int, "hidden_size"),
+            "heads": Key(12, "num_attention_heads"),
+            "ffn": Key(int, "intermediate_size"),
+            "activation": Key("gelu", "hidden_act"),
+            "norm_eps": Key(1e-12, "layer_norm_eps"),
+            "causal": Key(False, "is_decoder"),
+            "is_causal": Key(bool, "is_causal"),
+        },
     ),
     Family(
         "DistilBERT",
@@ -59,8 +86,15 @@ FAMILIES = (
         ("sa_layer_norm.", "output_layer_norm."),
         ("ffn.lin1.",),
         "ffn.lin2.",
-        fixed={"norm": "layer", "norm_position": "post", "norm_eps": 1e-12},
-        usual={"activation": "gelu"},
+        fixed={"norm": "layer", "norm_position": "post", "residual": True, "norm_eps": 1e-12},
+        keys={
+            "dim": Key(int, "dim", "hidden_size"),
+            "heads": Key(12, "n_heads", "num_attention_heads"),
+            "ffn": Key(int, "hidden_dim"),
+            "activation": Key("gelu", "activation"),
+            "causal": Key(False),
+            "is_causal": Key(bool, "is_causal"),
+        },
     ),
     Family(
         "GPT-2",
@@ -70,8 +104,18 @@ FAMILIES = (
         ("ln_1.", "ln_2."),
         ("mlp.c_fc.",),
         "mlp.c_proj.",
-        fixed={"norm": "layer", "norm_position": "pre", "causal": True},
-        usual={"activation": "gelu_tanh", "norm_eps": 1e-5},
+        fixed={"norm": "layer", "norm_position": "pre", "residual": True},
+        keys={
+            "dim": Key(int, "n_embd", "hidden_size"),
+            "heads": Key(12, "n_head", "num_attention_heads"),
+            "ffn": Key(int, "n_inner"),
+            "activation": Key("gelu_new", "activation_function"),
+            "norm_eps": Key(1e-5, "layer_norm_epsilon"),
+            "causal": Key(True),
+            "is_causal": Key(bool, "is_causal"),
+            "scale_attn_weights": Key(True, "scale_attn_weights"),
+            "scale_attn_by_inverse_layer_idx": Key(False, "scale_attn_by_inverse_layer_idx"),
+        },
         transposed=True,
         harmless=("bias", "masked_bias"),
     ),
@@ -83,50 +127,41 @@ FAMILIES = (
         ("input_layernorm.", "post_attention_layernorm."),
         ("mlp.gate_proj.", "mlp.up_proj."),
         "mlp.down_proj.",
-        fixed={"norm": "rms", "norm_position": "pre", "causal": True, "activation": "swiglu"},
-        usual={"rotary": 10000.0, "norm_eps": 1e-6},
+        fixed={"norm": "rms", "norm_position": "pre", "residual": True, "activation": "swiglu"},
+        keys={
+            "dim": Key(int, "hidden_size"),
+            "heads": Key(32, "num_attention_heads"),
+            "head_dim": Key(int, "head_dim"),
+            "kv_heads": Key(int, "num_key_value_heads"),
+            "ffn": Key(int, "intermediate_size"),
+            "activation": Key("silu", "hidden_act"),
+            "norm_eps": Key(1e-6, "rms_norm_eps"),
+            "rotary": Key(10000.0, "rope_theta"),
+            "causal": Key(True),
+            "is_causal": Key(bool, "is_causal"),
+            "attention_bias": Key(False, "attention_bias"),
+            "mlp_bias": Key(False, "mlp_bias"),
+        },
         harmless=("rotary_emb.inv_freq",),
     ),
 )
 
-_CONFIG_KEYS = {
-    "activation": ("hidden_act", "activation", "activation_function"),
-    "norm_eps": ("layer_norm_eps", "layer_norm_epsilon", "rms_norm_eps"),
-    "rotary": ("rope_theta",),
-    "causal": ("is_decoder",),
+# Where a model type departs from its family.
+OWN_KEYS = {
+    "electra": {"heads": Key(4, "num_attention_heads")},
+    "layoutlm": {"causal": Key(False), "is_causal": Key(bool)},
 }
-_ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "swish": "silu"}
 
-
-def check_config(config: Mapping[str, Any]) -> None:
-    """This needs no weights, so it comes before any are downloaded."""
-    kind, known = config.get("model_type"), [t for f in FAMILIES for t in f.model_types]
-    positions = config.get("position_embedding_type") or "absolute"
-    if positions != "absolute" or kind == "roformer":
-        cause = "config.json says that its scores depend on the tokens' positions"
-    elif kind is not None and kind not in known:
-        cause = f"its model_type is {excerpt(kind)}, and only {', '.join(known)} are known"
-    elif (rope := _rope(config)).get("rope_type", rope.get("type", "default")) != "default":
-        cause = "its rotary positions are rescaled"
-    else:
-        return
-    raise InputError(f"this model cannot be imported: {cause}")
-
-
-def stated_by(config: Mapping[str, Any], family: Family) -> dict[str, Any]:
-    """The keys of the architecture that the family or its config.json settle."""
-    settings, stated = {**config, **_rope(config)}, {}
-    for key, names in _CONFIG_KEYS.items():
-        for name in names:
-            if settings.get(name) is not None and family.model_types:
-                stated[key] = settings[name]
-    if "activation" in stated:
-        stated["activation"] = _ACTIVATIONS.get(str(stated["activation"]), stated["activation"])
-    if family.fixed.get("activation") == "swiglu" and stated.get("activation", "silu") != "silu":
-        raise InputError(f"its gates use {excerpt(stated['activation'])}, and only silu is known")
-    return stated | dict(family.fixed)
-
-
-def _rope(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    found = config.get("rope_scaling") or config.get("rope_parameters")
-    return found if isinstance(found, dict) else {}
+# From their names to ours.
+ACTIVATIONS = {
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",  # it rounds a constant to ten digits
+    "gelu_accurate": "gelu_tanh",
+    "gelu_python_tanh": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "silu": "silu",
+    "swish": "silu",
+}
