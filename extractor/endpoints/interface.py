@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from attention_core.data.answers import Answers
@@ -45,6 +45,8 @@ class Account:
     arrays: bool = False  # whether an answer may be more than one number
     manner: Manner = Manner()
     space: InputSpace = SEQUENCES  # how the model takes a query; our own victim takes the tokens
+    # The names of an answer's entries, in order. The first reply that has any fills them in.
+    labels: list[str] = field(default_factory=list)
 
 
 class Endpoint(ABC):

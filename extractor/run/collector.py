@@ -47,6 +47,8 @@ class Collector:
         self.sent = int(store.fact("queries_sent") or 0) if store else 0
         self.used: dict[str, int] = {}  # answers handed out, by round
         self._manner = Manner(**store.fact("manner") or {}) if store else Manner()
+        self.labels: list[str] = list(store.fact("labels") or ()) if store else []
+        self._labels_are_stored = bool(self.labels)
 
     @property
     def is_online(self) -> bool:
@@ -147,11 +149,15 @@ class Collector:
         manner: Manner | None = None,
     ) -> None:
         def kept(positions: Integers, answers: Answers) -> None:
+            if self._store and self.labels and not self._labels_are_stored:
+                self._store.remember("labels", self.labels)  # a resumed run must read the same
+                self._labels_are_stored = True
             self._quota -= len(positions)
             keep(positions, answers)
 
         assert self._endpoint is not None
-        account = Account(self._spend, kept, self._arrays, manner or self._manner, self._space)
+        manner = manner or self._manner
+        account = Account(self._spend, kept, self._arrays, manner, self._space, self.labels)
         self._endpoint.ask(queries, account)
 
     def _spend(self, count: int) -> None:

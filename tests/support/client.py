@@ -88,5 +88,10 @@ def files_in(run):
 
 
 def no_backoff():
-    """A context in which retries do not wait. `Retry-After` is still obeyed."""
-    return patch("extractor.endpoints.http.session._BACKOFF", tenacity.wait_none())
+    """A context in which no retry or start-up is waited for. `Retry-After` is still obeyed."""
+    return patch.multiple(
+        "extractor.endpoints.http.patience",
+        _BACKOFF=tenacity.wait_none(),
+        _WAIT=0,
+        _WAIT_IF_CLOSED=0,
+    )

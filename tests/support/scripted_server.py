@@ -75,6 +75,10 @@ class ScriptedServer(ThreadingHTTPServer):
         with suppress(OSError):  # clients hang up on purpose here
             raise
 
+    def start(self):
+        self.server_activate()
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
     @property
     def queries(self):
         return sum(seen.count for seen in self.seen)
@@ -100,16 +104,21 @@ def not_found(exchange):
 
 
 @contextmanager
-def scripted_server(victim=None, script=answer, on_get=describe, tls=None):
-    """Yields the server. Its `victim`, `script` and `on_get` may be changed while it runs."""
-    with ScriptedServer(("127.0.0.1", 0), Exchange) as server:
+def scripted_server(victim=None, script=answer, on_get=describe, tls=None, listening=True):
+    """Yields the server. Its `victim`, `script` and `on_get` may be changed while it runs.
+
+    If it is not `listening`, it refuses connections until its `start`.
+    """
+    with ScriptedServer(("127.0.0.1", 0), Exchange, bind_and_activate=False) as server:
+        server.server_bind()
         server.victim, server.script, server.on_get = victim, script, on_get
         server.seen, server.gets = [], []
         server.lock, server.closing = threading.Lock(), threading.Event()
         server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        if listening:
+            server.start()
         try:
             yield server
         finally:

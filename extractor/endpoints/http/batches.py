@@ -1,6 +1,5 @@
 """Cutting a round into requests, one at a time, so that only those in flight take memory."""
 
-from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +19,7 @@ class Batch:
     positions: Integers  # in the round
     tokens: int
     message: Message
+    sent: int  # queries, with those that pad a fixed batch
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -36,14 +36,19 @@ class Batches:
         self._protocol = protocol
         self._max_bytes = min(_MAX_BODY_BYTES, max_body_bytes or _MAX_BODY_BYTES)
         self._fits = len(queries)  # a guess from the last batch, which saves encoding twice
-        self._left = deque([positions])
+        self._left = positions
 
     def __bool__(self) -> bool:
-        return bool(self._left)
+        return len(self._left) > 0
 
     def take(self, max_count: int) -> Batch:
         """Take the next batch. One query is sent even above the limits: the server decides."""
-        group = self._left.popleft()
+        group = self._left
+        if fixed := self._protocol.fixed_batch:
+            count = min(max_count, fixed)
+            chosen = self._queries.take(np.resize(group[:count], fixed))
+            self._left = group[count:]
+            return Batch(group[:count], len(chosen.indices), self._protocol.encode(chosen), fixed)
         ends = np.cumsum(self._lengths[group[: min(max_count, self._fits)]])
         count = max(1, int(np.searchsorted(ends, _MAX_TOKENS, "right")))
         while True:
@@ -54,10 +59,9 @@ class Batches:
                 fullness = max(fullness, len(message.body) / self._max_bytes)
             self._fits = max(1, int(0.9 * count / fullness))
             if fullness <= 1 or count == 1:
-                self.put_back(group[count:])
-                return Batch(group[:count], len(chosen.indices), message)
+                self._left = group[count:]
+                return Batch(group[:count], len(chosen.indices), message, count)
             count = self._fits
 
     def put_back(self, positions: Integers) -> None:
-        if len(positions):
-            self._left.appendleft(positions)
+        self._left = np.concatenate([positions, self._left])

@@ -1,7 +1,6 @@
 """One attempt at one request: it gives the reply or raises a `Fault`.
 
 It uses httpx's transport and not its client. The transport follows no redirect, reads no proxy
-from dataclasses import dataclass
 from the environment and logs no URL.
 """
 
@@ -116,14 +115,16 @@ class Connection:
         if status == 413:
             return faults.TooLarge(text, status, said)
         if pause is not None:
-            return faults.Throttled(text, status)
+            return faults.Throttled(text, status, said)
+        if status == 503 or (status not in (401, 403) and faults.is_starting(said)):
+            return faults.NotReady(text, 503, said)  # some say so with a status that blames us
         if status in (408, 425) or (status >= 500 and status not in _NEVER_BETTER):
             return faults.Transient(text, status, said)
         return faults.Rejected(text, status, said)
 
     def _broken(self, error: Exception) -> faults.Fault:
         causes: list[BaseException] = [error]
-        while (deeper := causes[-1].__cause__ or causes[-1].__context__) and len(causes) < 10:
+        while (deeper := _cause(causes[-1])) and len(causes) < 10:
             causes.append(deeper)
         for cause in causes:
             if isinstance(cause, ssl.SSLCertVerificationError):
@@ -137,8 +138,17 @@ class Connection:
             return faults.Rejected(f"cannot be asked in this way ({detail})")
         hung_up = isinstance(root, ssl.SSLEOFError | ConnectionResetError)
         if isinstance(error, httpx.ConnectError) and not hung_up:
-            return faults.Transient(f"cannot be reached ({detail})")
+            closed = any(isinstance(cause, ConnectionRefusedError) for cause in causes)
+            return (faults.PortClosed if closed else faults.Transient)(
+                f"cannot be reached ({detail})"
+            )
         return faults.Dropped(f"broke the connection ({detail.rstrip('.')})")
+
+
+def _cause(error: BaseException) -> BaseException | None:
+    if isinstance(error, BaseExceptionGroup):  # one for each address of a host such as localhost
+        return error.exceptions[-1]
+    return error.__cause__ or error.__context__
 
 
 async def _read(response: httpx.Response, limit: int) -> bytes:

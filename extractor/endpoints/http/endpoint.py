@@ -1,7 +1,6 @@
 """`HttpEndpoint`: its settings, and the way from a run to the session."""
 
 import math
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,9 +15,11 @@ from extractor.endpoints.http.background import BackgroundLoop
 from extractor.endpoints.http.batch_size import BatchSize
 from extractor.endpoints.http.connection import Connection
 from extractor.endpoints.http.pacing import Pacer
+from extractor.endpoints.http.patience import Patience
 from extractor.endpoints.http.protocols import ANY_JSON, build_protocol, protocol_name
-from extractor.endpoints.http.protocols.base import Tensors, float_format
-from extractor.endpoints.http.protocols.template import Template
+from extractor.endpoints.http.protocols.datatypes import float_format
+from extractor.endpoints.http.protocols.signature import ExtraInputs, Tensors, constants
+from extractor.endpoints.http.protocols.template import Template, secrets_in, without
 from extractor.endpoints.http.redaction import Redactor
 from extractor.endpoints.http.session import Session
 from extractor.endpoints.http.tls import tls_context
@@ -38,7 +39,8 @@ class HttpEndpoint(Endpoint):
 
     `headers` is a mapping, or lines like `Name: value`. They add to those in the environment
     variable ATTENTION_EXTRACTOR_HEADERS. `timeout` is for one whole request, in seconds.
-    `request` is JSON text, or the dict or list itself.
+    `request` is JSON text, or the dict or list itself. `extra_inputs` is a mapping, or lines like
+    `mask=1`.
     """
 
     def __init__(
@@ -61,16 +63,18 @@ class HttpEndpoint(Endpoint):
         response: str | None = None,
         client_cert: str | Path | None = None,
         client_key: str | Path | None = None,
+        extra_inputs: ExtraInputs | None = None,
     ) -> None:
         self._url = address.parse_url(url, allow_remote=allow_remote)
         self._headers = address.request_headers(self._url, headers)
         template = None if request is None else Template.parse(request)
-        secrets = address.secrets_of(self._url, self._headers)
+        extras = constants(extra_inputs)
+        secrets = address.secrets_of(self._url, self._headers) | secrets_in(extras)
         secrets |= template.secrets if template else set()
         self._redact = Redactor(secrets)
         files = {"ca_bundle": ca_bundle, "client_cert": client_cert, "client_key": client_key}
         tensors = Tensors(
-            input_name, input_type and float_format(input_type), output_name, output_index
+            input_name, input_type and float_format(input_type), output_name, output_index, extras
         )
         self._options: dict[str, Any] = {
             "protocol": protocol_name(protocol),
@@ -80,6 +84,7 @@ class HttpEndpoint(Endpoint):
             "timeout": timeout,
             **{name: path and str(Path(path).absolute()) for name, path in files.items()},
             **asdict(tensors),
+            "extra_inputs": without(extras, secrets_in(extras)),
             "request": template and template.without(secrets),
             "response": response,
         }
@@ -89,7 +94,11 @@ class HttpEndpoint(Endpoint):
         path = address.path_of(self._url, as_given=name == ANY_JSON)
         self._protocol = build_protocol(name, path, tensors, template, response)
         self._tls = tls_context(self._url, *(self._options[name] for name in files))
-        self._advisor = Advisor(self._protocol.where_to_look, self._url.scheme == "https")
+        self._advisor = Advisor(
+            self._protocol.where_to_look,
+            self._protocol.for_a_missing_field,
+            self._url.scheme == "https",
+        )
         self._states_its_limits = False
         self._pacer = Pacer()
         self._open: tuple[BackgroundLoop, Session] | None = None
@@ -131,9 +140,14 @@ class HttpEndpoint(Endpoint):
                     raise self._advisor.explained(fault, said, first=True) from None
                 self.why_undescribed = said
         more = {}
+        # These pages may well be absent. If none came before, a server that is starting has them.
+        retry = () if path else (faults.NotReady, faults.PortClosed, faults.Throttled)
         for name, page in self._protocol.more_pages.items():
-            with suppress(faults.Fault):
-                more[name] = loop.run(session.get(page, optional=True))
+            try:
+                more[name] = loop.run(session.get(page, retry=retry))
+            except faults.Fault as fault:
+                if isinstance(fault, retry):
+                    self.why_undescribed = f"{self._place(page)} {fault}"
         try:
             info = self._protocol.describe(stated, more)
         except InputError as error:
@@ -150,7 +164,7 @@ class HttpEndpoint(Endpoint):
         try:
             loop.run(session.ask(queries, account))
         except faults.Fault as fault:
-            first, trying = not session.answered, account.manner.trying
+            first, trying = not session.patience.answered, account.manner.trying
             first |= trying and isinstance(fault, faults.WrongShape)
             said = f"{self._place(self._protocol.query_path)} {fault}"
             error = self._advisor.explained(fault, said, first=first)
@@ -159,6 +173,8 @@ class HttpEndpoint(Endpoint):
                 plain = fault.status != 500 and not isinstance(fault, faults.Dropped)
                 raise NotTaken(fault.said or str(fault), error, plain) from None
             raise error from None
+        except InputError as error:  # it may quote the metadata
+            raise InputError(self._redact(error)) from None
 
     def close(self) -> None:
         if self._open is not None:
@@ -175,7 +191,9 @@ class HttpEndpoint(Endpoint):
                 self._url, self._headers, self._tls, timeout, self._pacer, self._redact
             )
             size = BatchSize(size or self._protocol.usual_batch)
-            session = Session(connection, self._protocol, size, concurrency, retries)
+            session = Session(
+                connection, self._protocol, size, concurrency, Patience(retries, timeout)
+            )
             self._open = BackgroundLoop(), session
         return self._open
 

@@ -1,4 +1,4 @@
-"""Asking one server: retries, concurrency, and what has been learnt of its limits.
+"""Asking one server: concurrency, and what has been learnt of its limits.
 
 A request of a size that the server has not yet answered is sent alone, so wrong flags cost little.
 Requests of different lengths are never in flight together: a server that batches them would pad
@@ -8,13 +8,11 @@ the shorter sequences, and so answer other queries than ours.
 import asyncio
 import json
 import math
-import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
-import tenacity
 
 from attention_core.data.answers import Answers
 from attention_core.data.endpoint_info import EndpointInfo
@@ -22,21 +20,19 @@ from attention_core.data.queries import Queries
 from extractor.endpoints.http import faults
 from extractor.endpoints.http.batch_size import BatchSize
 from extractor.endpoints.http.batches import Batch, Batches
-from extractor.endpoints.http.complaints import complaint
+from extractor.endpoints.http.complaints import reported_error
 from extractor.endpoints.http.connection import Connection
 from extractor.endpoints.http.message import Message
+from extractor.endpoints.http.patience import Patience
 from extractor.endpoints.http.protocols.base import FORMS, MAX_REPLY_BYTES, Protocol
 from extractor.endpoints.interface import Account
 
 T = TypeVar("T")
+Retry = type[faults.Fault] | tuple[type[faults.Fault], ...]  # the faults that are worth it
 
-RETRIES = 10
-RETRIES_AT_FIRST = 5  # a server that has never answered is more likely to be the wrong one
 _RETRIES_IF_SUSPECT = 2  # enough to tell a refusal of the queries from bad luck
-_BACKOFF = tenacity.wait_random_exponential(multiplier=0.1, max=8, min=0.02)
 _INFO_BYTES = 2**20
 _SHOWN_BYTES = 300
-_ERROR_OBJECT = re.compile(rb'\s*\{[^\[]{0,200}?"error"\s*:\s*["{]')  # though the status was 200
 
 
 @dataclass
@@ -55,12 +51,11 @@ class Session:
     protocol: Protocol
     size: BatchSize
     concurrency: int
-    retries: int | None
+    patience: Patience
     max_body_bytes: int | None = None
-    answered: int = 0  # good replies so far
 
     def obey(self, info: EndpointInfo) -> None:
-        if most := info.max_batch or self.protocol.max_batch:
+        if most := info.max_batch or self.protocol.signature.max_batch:
             self.size.limit_to(most, stated=True)
         self.max_body_bytes = info.max_body_bytes
         self.connection.pacer.rate = info.rate
@@ -68,7 +63,7 @@ class Session:
             self.size.limit_to(max(1, int(info.rate / 4)))
 
     async def get(
-        self, path: str, message: Message | None = None, *, optional: bool = False
+        self, path: str, message: Message | None = None, *, retry: Retry = faults.Transient
     ) -> dict[str, Any]:
         """Fetch a JSON object, such as metadata. Its header `Accept-Post` is among the fields."""
 
@@ -77,38 +72,44 @@ class Session:
             reply = await self.connection.exchange(path, message, _INFO_BYTES)
             return self._parsed(reply, _json_object) | {FORMS: reply.headers.get(FORMS, "")}
 
-        return await (attempt() if optional else self._retried(attempt))
+        return await self.patience.retried(
+            attempt, lambda fault: math.inf if isinstance(fault, retry) else 0
+        )
 
     async def ask(self, queries: Queries, account: Account) -> None:
-        size, manner = self.size, account.manner
-        most = manner.batch_size or len(queries)
-        kinds = queries.lengths * self.protocol.one_length_per_batch
+        size, protocol = self.size, self.protocol
+        protocol.prepare(account.space, account.labels)
+        if protocol.fixed_batch not in (None, 1):
+            size.fix(protocol.fixed_batch)
+        most = account.manner.batch_size or len(queries)
+        kinds = queries.lengths * protocol.one_length_per_batch
         for kind in np.unique(kinds):
             positions = np.flatnonzero(kinds == kind)
-            batches = Batches(queries, positions, self.protocol, self.max_body_bytes)
-            while batches and (wanted := min(most, size.to_try)) > size.known_good:
+            batches = Batches(queries, positions, protocol, self.max_body_bytes)
+            while batches and (
+                (wanted := min(most, size.to_try, protocol.fixed_batch or most)) > size.known_good
+            ):
                 if await self._send_alone(batches, wanted, account) in range(1, wanted):
                     break  # no larger batch fits in a request
             await self._send_together(batches, most, account)
 
     async def _send_alone(self, batches: Batches, max_count: int, account: Account) -> int:
         """Until the first answer, a refusal may be about the form of the request."""
-        batch, protocol = batches.take(max_count), self.protocol
         try:
-            return await self._send(batch, batches, account, _Crew())
+            return await self._send(batches.take(max_count), batches, account, _Crew())
         except faults.Fault as fault:
-            if self.answered or not (protocol.has_other_form and fault.may_be_the_queries):
+            if self.patience.answered or not fault.may_be_the_queries:
                 raise
-            protocol.switch_form()
-            batches.put_back(batch.positions)
-            try:
-                return await self._send(batches.take(1), batches, account, _Crew())
-            except faults.Fault as other:
-                protocol.switch_form()
-                if other.said != fault.said:
-                    fault.args = (f"{fault}; to binary tensors it {other}",)
-                    fault.said += f" {other.said}"
-                raise fault from None
+            for form in self.protocol.other_forms():
+                try:
+                    await self._send(batches.take(1), batches, account, _Crew())
+                except faults.Fault as other:
+                    if other.said not in fault.said:
+                        fault.args = (f"{fault}; to {form} it {other}",)
+                        fault.said += f" {other.said}"
+                else:
+                    return 0
+            raise
 
     async def _send_together(self, batches: Batches, most: int, account: Account) -> None:
         crew = _Crew()
@@ -131,50 +132,54 @@ class Session:
             raise crew.failures[0]
 
     async def _send(self, batch: Batch, batches: Batches, account: Account, crew: _Crew) -> int:
-        """How many queries were answered. A batch that was too large is put back."""
-        untried, trying = self.size.may_be_too_large(batch), account.manner.trying
+        """Return the batch's size, or 0 if it may have been too large. A failed one is put back."""
+        untried, in_doubt = self.size.may_be_too_large(batch), self.size.is_in_doubt(batch)
+        trying = account.manner.trying
 
         async def attempt() -> Answers:
-            await self.connection.pacer.turn(len(batch))
+            await self.connection.pacer.turn(batch.sent)
             crew.sending.add(asyncio.current_task())
             try:
                 return await self._post(batch, account)
             finally:
                 crew.sending.discard(asyncio.current_task())
 
-        def is_about_size(fault: faults.Fault) -> bool:
-            cut_short = type(fault) in (faults.Garbled, faults.Stalled)
-            return untried and (fault.may_be_the_queries or cut_short)
-
-        def retries_for(fault: faults.Fault) -> float:
+        def most_retries(fault: faults.Fault) -> float:
             if crew.failures or (trying and isinstance(fault, faults.WrongShape)):
                 return 0
-            suspect = is_about_size(fault) or (trying and fault.may_be_the_queries)
-            return _RETRIES_IF_SUSPECT if suspect else math.inf
+            if untried and fault.may_be_the_size:
+                return 0 if in_doubt else _RETRIES_IF_SUSPECT - 1
+            return _RETRIES_IF_SUSPECT if trying and fault.may_be_the_queries else math.inf
 
         try:
-            answers = await self._retried(attempt, retries_for)
+            answers = await self.patience.retried(attempt, most_retries)
         except faults.Fault as fault:
-            too_large = is_about_size(fault) or isinstance(fault, faults.TooLarge)
-            if len(batch) == 1 or not too_large:
-                raise
-            self.size.refused(batch)
             batches.put_back(batch.positions)
+            too_large = isinstance(fault, faults.TooLarge) and not self.protocol.fixed_batch
+            is_suspect = too_large or (untried and fault.may_be_the_size)
+            if len(batch) == 1 or crew.failures or not is_suspect:
+                raise
+            if in_doubt or isinstance(fault, faults.Rejected):
+                self.size.refused(batch)
+            else:  # a single query waits out an outage, which must not be kept as a limit
+                await self._send(batches.take(1), batches, account, crew)
+                self.size.doubt(batch)
             return 0
-        self.answered += 1
+        self.patience.answered += 1
         self.size.answered(batch)
         account.keep(batch.positions, answers)
         return len(batch)
 
     async def _post(self, batch: Batch, account: Account) -> Answers:
-        protocol, count = self.protocol, len(batch)
+        protocol, sent = self.protocol, batch.sent
         reply = await self.connection.exchange(
             protocol.query_path,
             batch.message,
-            MAX_REPLY_BYTES if account.arrays else protocol.reply_limit(count),
-            before_sending=lambda: account.spend(count),
+            MAX_REPLY_BYTES if account.arrays else protocol.reply_limit(sent),
+            before_sending=lambda: account.spend(sent),
         )
-        return self._parsed(reply, lambda reply: protocol.decode(reply, count, account.arrays))
+        answers = self._parsed(reply, lambda reply: protocol.decode(reply, sent, account.arrays))
+        return answers if sent == len(batch) else answers.take(np.arange(len(batch)))
 
     def _parsed(self, reply: Message, parse: Callable[[Message], T]) -> T:
         redact = self.connection.redact
@@ -184,45 +189,20 @@ class Session:
             kind, problem = type(fault), redact(fault)
         except (ValueError, RecursionError):
             kind, problem = faults.Garbled, "not whole JSON"
-        if kind is faults.WrongShape and _ERROR_OBJECT.match(reply.body):
-            said = redact(complaint(reply.body))
-            raise faults.Transient(f"answered with an error: {said}", 500, said)
+        if kind is faults.Reported:
+            text = f"answered with an error: {problem}"
+            if faults.is_starting(problem):
+                raise faults.NotReady(text, 503, problem)
+            raise faults.Transient(text, 500, problem)
         is_text = b"\0" not in reply.body[:_SHOWN_BYTES] and b"binary_data" not in reply.body
         shown = reply.body[:_SHOWN_BYTES].decode(errors="replace") if is_text else "binary data"
         raise kind(f"sent an unusable reply ({problem}): {redact(shown) or 'an empty body'}")
-
-    async def _retried(
-        self,
-        attempt: Callable[[], Awaitable[T]],
-        retries_for: Callable[[faults.Fault], float] = lambda fault: math.inf,
-    ) -> T:
-        answered, excused = self.answered, 0
-
-        def gives_up(state: tenacity.RetryCallState) -> bool:
-            nonlocal answered, excused
-            fault = state.outcome.exception() if state.outcome else None
-            assert isinstance(fault, faults.Fault)
-            # Losing the race for a rate limit to our own other requests is not a failure.
-            excused += isinstance(fault, faults.Throttled) and self.answered > answered
-            answered = self.answered
-            if isinstance(fault, faults.WrongShape) and not answered:
-                return True
-            patient = answered or isinstance(fault, faults.Throttled)
-            usual = RETRIES if patient else RETRIES_AT_FIRST
-            retries = usual if self.retries is None else self.retries
-            return state.attempt_number - excused > min(retries, retries_for(fault))
-
-        retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type(faults.Transient),
-            stop=gives_up,
-            wait=_BACKOFF,
-            reraise=True,
-        )
-        return await retrying(attempt)
 
 
 def _json_object(reply: Message) -> dict[str, Any]:
     data = json.loads(reply.body)
     if not isinstance(data, dict):
         raise faults.WrongShape("not a JSON object")
+    if faults.is_starting(said := reported_error(data) or ""):
+        raise faults.Reported(said)
     return data

@@ -4,11 +4,12 @@ import re
 
 from attention_core.errors import InputError, excerpt
 from extractor.endpoints.http.protocols.any_json import AnyJson
-from extractor.endpoints.http.protocols.base import Protocol, Tensors
+from extractor.endpoints.http.protocols.base import Protocol
 from extractor.endpoints.http.protocols.kserve_v1 import KServeV1
 from extractor.endpoints.http.protocols.kserve_v2 import KServeV2
 from extractor.endpoints.http.protocols.mlflow import MLflow
 from extractor.endpoints.http.protocols.native import Native
+from extractor.endpoints.http.protocols.signature import Tensors
 from extractor.endpoints.http.protocols.template import Template
 
 ANY_JSON = "json"

@@ -1,4 +1,4 @@
-"""KServe's first protocol."""
+"""KServe's first protocol, which is TensorFlow Serving's."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,43 +7,81 @@ import jmespath
 
 from attention_core.data.endpoint_info import EndpointInfo
 from attention_core.data.queries import Queries
-from extractor.endpoints.http.protocols.base import (
-    Protocol,
-    Tensors,
-    dense,
-    list_in,
-    whole_number,
-)
+from attention_core.errors import InputError
+from extractor.endpoints.http.protocols import datatypes, labels
+from extractor.endpoints.http.protocols.base import TensorProtocol, dense, list_in
+from extractor.endpoints.http.protocols.signature import Signature, Spec, Tensors, stated_shape
 
-# Where TensorFlow Serving states the shapes of a model's inputs.
-_SHAPES = "metadata.signature_def.signature_def.serving_default.inputs.*.tensor_shape.dim[*].size"
+UNNAMED = "--extra-input needs --input-name too, for the input that takes the tokens"
+_SIGNATURE = "metadata.signature_def.signature_def.serving_default"
+_TYPES = {"FLOAT": "FP32", "DOUBLE": "FP64", "HALF": "FP16", "BFLOAT16": "BF16", "STRING": "BYTES"}
 
 
-class KServeV1(Protocol):
-    """TensorFlow Serving's row format is the same."""
-
+class KServeV1(TensorProtocol):
     where_to_look = "--protocol and the URL, which for kserve-v1 ends in /v1/models/NAME:predict"
 
     def __init__(self, path: str, tensors: Tensors) -> None:
         super().__init__(path, tensors)
         if path.endswith(":predict"):
             self.more_pages = {"signature": path.removesuffix(":predict") + "/metadata"}
+        self._field = "predictions"
 
     def describe(self, stated: dict[str, Any], more: dict[str, dict[str, Any]]) -> EndpointInfo:
-        shapes = jmespath.search(_SHAPES, more.get("signature", {})) or [None]
-        is_one = len(shapes) == 1 and isinstance(shapes[0], list) and len(shapes[0]) == 3
-        _, length, dim = map(whole_number, shapes[0] if is_one else [None] * 3)
-        return replace(super().describe(stated, more), dim=dim, length=length)
+        found = jmespath.search(_SIGNATURE, more.get("signature"))
+        self.signature = Signature(self._tensors, _specs(found, "inputs"), _specs(found, "outputs"))
+        info = super().describe(stated, more)
+        if info.input_precision == "float32" and not self._tensors.input_type:
+            # The server rounds doubles itself, and stored runs are bound to having sent those.
+            return replace(info, input_precision=None)
+        return info
 
     def _request(self, batch: Queries) -> dict[str, Any]:
-        name, rows = self._tensors.input_name, dense(batch)
-        return {"instances": [{name: row} for row in rows] if name else rows}
+        tensors = self._feed.tensors(dense(batch))
+        inputs = {tensor.name: tensor.values for tensor in tensors}
+        if None in inputs and len(inputs) > 1:
+            raise InputError(UNNAMED)
+        # Only the columnar format can hold a tensor without a batch axis.
+        by_row = all(tensor.is_batched for tensor in tensors)
+        self._field = "predictions" if by_row else "outputs"
+        is_named = self._tensors.input_name or len(self.signature.inputs) > 1
+        if not (is_named or self._feed.by_column):
+            return {"instances" if by_row else "inputs": tensors[0].values}
+        if not by_row:
+            return {"inputs": inputs}
+        rows = zip(*inputs.values(), strict=True)
+        return {"instances": [dict(zip(inputs, row, strict=True)) for row in rows]}
 
     def _rows(self, reply: Any, count: int) -> list[Any]:
-        found = reply.get("predictions") if isinstance(reply, dict) else None
+        field = self._field
+        found = reply.get(field) if isinstance(reply, dict) else None
         if isinstance(found, dict):
-            reply = {"predictions": (found := self._named(found))}
+            if not self._tensors.output_name:
+                if rows := labels.by_query(found, count):
+                    return rows
+                if count == 1:
+                    return [found]
+            reply = {field: (found := self._reader.named(found))}
         if count == 1 and isinstance(found, str):
             return [found]  # the axis of a batch of one was squeezed away
-        rows = list_in(reply, "predictions")
+        rows = list_in(reply, field)
         return [rows] if count == 1 and len(rows) > 1 else rows
+
+
+def _specs(signature: Any, side: str) -> tuple[Spec, ...]:
+    tensors = jmespath.search(side, signature)
+    if not isinstance(tensors, dict):
+        return ()
+    defaults = signature.get("defaults")
+    return tuple(
+        _spec(name, tensor, isinstance(defaults, dict) and name in defaults)
+        for name, tensor in tensors.items()
+        if isinstance(tensor, dict)
+    )
+
+
+def _spec(name: str, tensor: dict[str, Any], has_default: bool) -> Spec:
+    dtype = str(tensor.get("dtype")).removeprefix("DT_")
+    has_rank = not jmespath.search("tensor_shape.unknown_rank", tensor)
+    shape = stated_shape(jmespath.search("tensor_shape.dim[*].size", tensor)) if has_rank else None
+    optional = has_default or tensor.get("optional") is True
+    return Spec(name, datatypes.known(_TYPES.get(dtype, dtype)), shape, optional)

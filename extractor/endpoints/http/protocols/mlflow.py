@@ -1,17 +1,26 @@
-"""MLflow's scoring server. Its replies are those of KServe v1."""
+"""MLflow's scoring server. It serves no metadata, and its replies are those of KServe v1."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from attention_core.data.queries import Queries
-from extractor.endpoints.http.protocols.base import (
-    dense,
-)
-from extractor.endpoints.http.protocols.kserve_v1 import KServeV1
+from attention_core.errors import InputError
+from extractor.endpoints.http.protocols.base import dense
+from extractor.endpoints.http.protocols.kserve_v1 import UNNAMED, KServeV1
 
 
 class MLflow(KServeV1):
     where_to_look = "--protocol, --input-name and the URL, which for mlflow ends in /invocations"
 
+    def other_forms(self) -> Iterator[str]:
+        yield from ()  # a DataFrame has one form
+
     def _request(self, batch: Queries) -> dict[str, Any]:
-        name, rows = self._tensors.input_name, dense(batch)
-        return {"inputs": {name: rows} if name else rows}
+        X, constants = dense(batch), self._tensors.extra_inputs
+        if self._feed.is_table:
+            rows = [row + list(constants.values()) for row in self._space.cells(X).tolist()]
+            return {"dataframe_split": {"columns": [*self._space.names, *constants], "data": rows}}
+        inputs = {tensor.name: tensor.values for tensor in self._feed.tensors(X)}
+        if None in inputs and constants:
+            raise InputError(UNNAMED)
+        return {"inputs": inputs.get(None, inputs)}

@@ -13,12 +13,8 @@ from attention_core.errors import InputError
 from attention_core.numbers.decimals import MAX_CHARACTERS
 from extractor.endpoints.http.faults import Garbled
 from extractor.endpoints.http.message import Message
-from extractor.endpoints.http.protocols.base import (
-    FORMS,
-    Protocol,
-    Tensors,
-    list_in,
-)
+from extractor.endpoints.http.protocols.base import FORMS, Protocol, list_in
+from extractor.endpoints.http.protocols.signature import Tensors
 
 
 class Native(Protocol):
@@ -70,7 +66,7 @@ class Native(Protocol):
             raise Garbled(str(error)) from None
         if len(sizes) != count or sum(sizes.tolist()) != len(outputs):
             raise Garbled(f"{len(outputs)} numbers in {len(sizes)} outputs for {count} queries")
-        return self._from_doubles(outputs, sizes)
+        return self._reader.from_doubles(outputs, sizes)
 
     def _rows(self, reply: Any, count: int) -> list[Any]:
         return list_in(reply, "outputs")

@@ -1,4 +1,4 @@
-"""The user's request template: any JSON, with "$batch" or "$sequence" where the tokens go."""
+"""The user's request template: any JSON, with a placeholder where the queries go."""
 
 import json
 import re
@@ -10,7 +10,7 @@ import orjson
 
 from attention_core.errors import InputError
 
-BATCH, SEQUENCE = "$batch", "$sequence"
+BATCH, SEQUENCE, RECORDS, RECORD = _PLACEHOLDERS = "$batch", "$sequence", "$records", "$record"
 HIDDEN = "$secret"  # in a stored run, this stands for a value that was left out
 
 _SECRET_NAME = re.compile(
@@ -30,7 +30,7 @@ class Template:
     @classmethod
     def parse(cls, given: Any) -> "Template":
         """Read JSON text, or the value itself. No error quotes it, since it may hold a key."""
-        if isinstance(given, str) and given.strip() in (BATCH, SEQUENCE):
+        if isinstance(given, str) and given.strip() in _PLACEHOLDERS:
             given = json.dumps(given.strip())
         try:
             written = given.lstrip("\ufeff") if isinstance(given, str) else orjson.dumps(given)
@@ -43,15 +43,15 @@ class Template:
                 f"placeholders need double quotes, {_EXAMPLE}"
             ) from None
         texts = [text for _, text in _leaves(data)]
-        used = {BATCH, SEQUENCE} & set(texts)
+        used = set(_PLACEHOLDERS) & set(texts)
         if HIDDEN in texts:
             raise InputError(
                 "the run's request had a secret, which is never stored: give --request"
             )
         if len(used) != 1:
             raise InputError(
-                f'--request needs either "{BATCH}" or "{SEQUENCE}" as a value. Put it in single '
-                f"quotes, or the shell removes that word, {_EXAMPLE}"
+                f'--request needs either "{BATCH}", "{SEQUENCE}", "{RECORDS}" or "{RECORD}" as a '
+                f"value. Put it in single quotes, or the shell removes that word, {_EXAMPLE}"
             )
         return cls(data, used.pop())
 
@@ -60,13 +60,20 @@ class Template:
 
     @property
     def secrets(self) -> set[str]:
-        """These are the values under names like `api_key`, and text that looks like a key."""
-        hidden = {str(leaf) for path, leaf in _leaves(self.data) if _is_secret(path, leaf)}
-        return hidden - {self.placeholder, ""}
+        return secrets_in(self.data) - {self.placeholder}
 
     def without(self, secrets: Collection[str]) -> str:
         """Return the template as JSON without its secrets, for a stored run."""
-        return json.dumps(_mapped(self.data, lambda _, t: HIDDEN if t and str(t) in secrets else t))
+        return json.dumps(without(self.data, secrets))
+
+
+def secrets_in(data: Any) -> set[str]:
+    """These are the values under names like `api_key`, and text that looks like a key."""
+    return {str(leaf) for path, leaf in _leaves(data) if _is_secret(path, leaf)} - {""}
+
+
+def without(data: Any, secrets: Collection[str]) -> Any:
+    return _mapped(data, lambda _, leaf: HIDDEN if leaf and str(leaf) in secrets else leaf)
 
 
 def _is_secret(path: str, leaf: str | int) -> bool:
