@@ -14,6 +14,7 @@ import httpx
 import pytest
 
 from attention_core import random_model, save_model
+from tests.extractor.endpoints.asking import ROWS, TABLE, ask
 from tests.support.client import extractor
 from victim_server.serving import listen, url_of
 
@@ -112,6 +113,27 @@ def test_kserve_with_wrong_flags_says_what_came_back(flags, status, said, kserve
 def test_kserve_with_half_precision_inputs(kserve, truth, tmp_path):
     outcome = attack(kserve, tmp_path, "/v2/models/half/infer", *V2[1:], "--output-index", 1)
     assert_extracted(outcome, truth, tmp_path)
+
+
+@pytest.mark.parametrize("flags", [V1, V2], ids=["v1", "v2"])
+def test_kserve_takes_a_table_and_answers_by_label(flags, kserve):
+    url = kserve + flags[0].replace("block", "table")
+    assert ask(url, ROWS, TABLE, protocol=flags[2])[0] == [[-31.5, 31.5], [-50, 50]]
+
+
+def test_triton_takes_a_table(triton):
+    url = f"{triton}/v2/models/table/infer"
+    assert ask(url, ROWS, TABLE, protocol="kserve-v2") == ([[31.5], [50]], 2)
+
+
+def test_triton_with_a_mask_and_an_optional_input(triton, truth, tmp_path):
+    flags = ("/v2/models/masked/infer", *V2[1:])
+    assert "as in --extra-input mask=1. " in attack(triton, tmp_path, *flags).err
+    assert_extracted(attack(triton, tmp_path, *flags, "--extra-input", "mask=1"), truth, tmp_path)
+
+
+def test_triton_without_a_batch_axis(triton, truth, tmp_path):
+    assert_extracted(attack(triton, tmp_path, "/v2/models/single/infer", *V2[1:]), truth, tmp_path)
 
 
 def test_triton_in_half_precision(triton, truth, tmp_path):

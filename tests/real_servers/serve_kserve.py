@@ -4,12 +4,14 @@ import sys
 
 import kserve
 import numpy as np
+import pandas as pd
 import uvicorn
 from block import Block
 from kserve.model_server import app
 from kserve.protocol.dataplane import DataPlane
 from kserve.protocol.model_repository_extension import ModelRepositoryExtension
 from kserve.protocol.rest.server import RESTServer
+from kserve.utils.utils import get_predict_input, get_predict_response
 
 
 class Served(kserve.Model):
@@ -38,11 +40,25 @@ class Served(kserve.Model):
         return kserve.InferResponse(payload.id or "0", self.name, [scores])
 
 
+class Table(kserve.Model):
+    """It reads and answers a DataFrame, as kserve's scikit-learn server does."""
+
+    def __init__(self):
+        super().__init__("table")
+        self.ready = True
+
+    def predict(self, payload, headers=None):
+        rows = get_predict_input(payload)
+        y = (rows.age + rows.income + (rows.city == "Bern")).to_numpy()
+        return get_predict_response(payload, pd.DataFrame({"1": y, "0": -y}), self.name)
+
+
 if __name__ == "__main__":
     # kserve's own start-up binds every interface, so its application is served here instead.
     models = kserve.ModelRepository()
     models.update(Served("block", sys.argv[1], "FP32"))
     models.update(Served("half", sys.argv[1], "FP16"))
+    models.update(Table())
     rest = RESTServer(app, DataPlane(models), ModelRepositoryExtension(models), http_port=0)
     rest.create_application()
     uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[2]), log_level="warning")
