@@ -16,10 +16,11 @@ from attacks.recipe import Recipe
 from attention_core.data.answers import Answers
 from attention_core.data.profile import Profile
 from attention_core.data.queries import Queries, capped, gathered, offsets_of
+from attention_core.data.space import SEQUENCES, InputSpace
 from attention_core.models.architecture import Architecture
 from attention_core.models.heads import Model
-from attention_core.models.module import ModuleModel
 from attention_core.models.network import Network
+from attention_core.models.own.module import ModuleModel
 from attention_core.models.protocol import AnyModel, Tensors
 from attention_core.models.random import random_stream
 from attention_core.numbers.decimals import Floats, Integers, Numbers
@@ -85,6 +86,7 @@ class Target:
     profile: Profile | None = field(default=None, compare=False)  # of real inputs
     # Real inputs that the attacker owns, as the endpoint takes them. None of them judges the copy.
     attacker_inputs: Queries | None = field(default=None, compare=False)
+    space: InputSpace = field(default=SEQUENCES, compare=False, repr=False)
 
     def random(self, purpose: str) -> np.random.Generator:
         """Make a stream for one purpose, so that one round's size never shifts a later draw."""
@@ -116,7 +118,7 @@ class Target:
 
     def admissible(self, tokens: Floats) -> Floats:
         """Return tokens near these that the endpoint takes, and that the model sees unchanged."""
-        tokens = self.capped(np.asarray(tokens, dtype=np.float64))
+        tokens = self.capped(self.space.valid(np.asarray(tokens, dtype=np.float64)))
         rounding = self.input_precision or self.compute
         if rounding is None:
             return tokens

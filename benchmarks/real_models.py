@@ -13,7 +13,7 @@ import torch
 from sklearn import datasets
 from torch import nn
 
-from attention_core.models.module import ModuleModel
+from attention_core.models.own.module import ModuleModel
 
 REPORTED = ("digits", "cancer", "diabetes", "co2", "elnino")
 TUNING = ("wine", "sunspots", "columns")  # their models are made otherwise too

@@ -7,7 +7,7 @@ from attention_core.lazy import lazy_exports
 if TYPE_CHECKING:
     from attention_core.truth.comparison import Comparison, compare
     from extractor.api import attack, collect, plan, recover
-    from extractor.copies import to_torch
+    from extractor.copies import predict, to_torch
     from extractor.endpoints.http import HttpEndpoint
     from extractor.endpoints.in_process import CallableEndpoint
     from extractor.errors import Stopped
@@ -28,6 +28,7 @@ __all__ = [
     "collect",
     "compare",
     "plan",
+    "predict",
     "recover",
     "to_torch",
 ]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Never, Protocol
 
@@ -16,24 +17,26 @@ from attacks.recipe import Recipe
 from attention_core.data.answers import Answers
 from attention_core.data.endpoint_info import EndpointInfo
 from attention_core.data.queries import Queries
+from attention_core.data.space import InputSpace
 from attention_core.errors import InputError
 from attention_core.models.architecture import Architecture
-from attention_core.models.module import ModuleModel
-from attention_core.models.own_module import fingerprint_of, names_a_module
+from attention_core.models.own.code import built_module, names_code
+from attention_core.models.own.module import ModuleModel
 from attention_core.models.pytorch import checked_device
 from attention_core.numbers.decimals import Numbers
 from extractor.endpoints.in_process import CallableEndpoint, VictimEndpoint
 from extractor.endpoints.interface import Endpoint
 from extractor.errors import Stopped
+from extractor.judge.data_flags import DataFlags
 from extractor.judge.real_data import RealData
-from extractor.run import identity
+from extractor.run import identity, layout
 from extractor.run.collector import Collector
 from extractor.run.context import Context, Supplied
 from extractor.run.directory import RunDirectory, RunRecord
 from extractor.run.portfolio import Portfolio
 from extractor.run.progress import Progress
 from extractor.run.results import Cost, Result
-from extractor.run.settings import Settings
+from extractor.run.settings import Settings, checked_setting
 from extractor.run.store import Store
 
 _PLUGIN = "plugin:"
@@ -73,6 +76,8 @@ def attack(
     inputs: Inputs | None = None,
     attacker_inputs: Inputs | None = None,
     targets: str | Path | ArrayLike | None = None,
+    input_shape: Sequence[int | str] | str | None = None,
+    ignore_columns: Sequence[str] | str | None = None,
     fidelity: float | None = None,
     architecture: Blueprint | None = None,
     link: str | None = None,
@@ -90,6 +95,7 @@ def attack(
     fresh: bool = False,
     progress: Progress = _SILENT,
     _recipe: Recipe | None = None,
+    _space: InputSpace | None = None,
     **unknown: Never,
 ) -> Result:
     """Extract the model behind a URL, an `HttpEndpoint`, a `Victim` or any callable.
@@ -101,8 +107,8 @@ def attack(
     with closing(_endpoint(endpoint)) as source:
         try:
             if run is None:
-                info = _described(source, chosen, own)
-                collector = _collector(source, None, progress, chosen, info)
+                info, own = _described(source, chosen, own, progress)
+                collector = _collector(source, None, progress, chosen, info, own)
                 return Portfolio(Context(chosen, info, collector, None, progress, own)).run()
             with _online(run, source, chosen, progress, own, fresh=fresh) as (folder, portfolio):
                 return _saved(folder, portfolio.run())
@@ -129,6 +135,8 @@ def plan(
     inputs: Inputs | None = None,
     attacker_inputs: Inputs | None = None,
     targets: str | Path | ArrayLike | None = None,
+    input_shape: Sequence[int | str] | str | None = None,
+    ignore_columns: Sequence[str] | str | None = None,
     fidelity: float | None = None,
     architecture: Blueprint | None = None,
     link: str | None = None,
@@ -180,7 +188,7 @@ def collect(
         chosen = Settings.checked(**chosen.to_json() | {"max_queries": max_queries})
     if endpoint is None:
         endpoint = stored_endpoint(run)
-    own = replace(_on(_given_again(chosen, method, architecture), device), dim=record.info.dim)
+    own = _on(_given_again(record, method, architecture), device)
     try:
         with (
             closing(_endpoint(endpoint)) as source,
@@ -207,7 +215,7 @@ def recover(
     """Recover and verify the model from the answers stored in `run`. It needs no network."""
     with RunDirectory(run).held() as folder:
         record = folder.read()
-        own = _on(_given_again(record.settings, method, architecture), device, _recipe)
+        own = _on(_given_again(record, method, architecture), device, _recipe)
         try:
             collector = Collector(None, folder.store, progress, record.settings.max_queries)
         except Stopped as stop:
@@ -227,15 +235,20 @@ def stored_endpoint(run: str | Path, **changes: Any) -> Endpoint:
     return HttpEndpoint.from_record(record or {}, **changes)
 
 
-def _described(source: Endpoint, settings: Settings, own: Supplied) -> EndpointInfo:
+def _described(
+    source: Endpoint, settings: Settings, own: Supplied, progress: Progress
+) -> tuple[EndpointInfo, Supplied]:
     inputs = own.data.inputs or own.data.attacker_inputs
-    info = settings.applied_to(source.describe(), inputs.dim if inputs else own.dim)
+    for note in own.data.notes:
+        progress.note(note)
+    dim = inputs.dim if inputs else own.dim
+    info, space = layout.settled(source.describe(), settings, own.data.space, dim)
     if info.dim is None and source.why_undescribed:
         raise InputError(
             f"{source.why_undescribed}\n"
             "Check the URL and --protocol. If they are right, give the token dimension with --dim."
         )
-    return info
+    return info, replace(own, data=replace(own.data, space=space))
 
 
 @contextmanager
@@ -250,7 +263,8 @@ def _online(
     asks: bool = True,
 ) -> Iterator[tuple[RunDirectory, Portfolio]]:
     """Open or create the run, having made sure that it is about this victim."""
-    info = _described(source, settings, own)
+    info, own = _described(source, settings, own, progress)
+    record = RunRecord(settings, info, source.record(), own.data.space)
     # Built once without the run, so that bad settings are refused before anything is touched.
     Context(settings, info, Collector(None, None, progress), None, progress, own)
     with RunDirectory(run).held(create=True) as folder:
@@ -265,14 +279,14 @@ def _online(
             if changes:
                 folder.discard_plan()
         elif folder.is_unused():
-            folder.write(RunRecord(settings, info, source.record()))
+            folder.write(record)
         else:
             raise InputError(
                 f"{run} is not a run, but has files that a run would overwrite "
                 f"({', '.join(folder.files())}): choose another directory"
             )
         store = folder.store
-        collector = _collector(source, store, progress, settings, info)
+        collector = _collector(source, store, progress, settings, info, own)
         if asks and store.answered_rounds():
             try:
                 identity.check_same_victim(store, collector, info, _copy_miss(folder))
@@ -281,7 +295,7 @@ def _online(
                 if folder.earlier("status") not in (None, "incomplete"):
                     stop.advice += "; or `extractor recover`, since this run is already complete"
                 raise
-        folder.write(RunRecord(settings, info, source.record()))
+        folder.write(record)
         yield folder, Portfolio(Context(settings, info, collector, store, progress, own))
 
 
@@ -291,11 +305,11 @@ def _collector(
     progress: Progress,
     settings: Settings,
     info: EndpointInfo,
+    own: Supplied,
 ) -> Collector:
     limits = settings.max_queries, info.quota_remaining
-    return Collector(
-        source, store, progress, *limits, arrays=settings.arrays or bool(settings.link)
-    )
+    arrays = settings.arrays or bool(settings.link)
+    return Collector(source, store, progress, *limits, arrays=arrays, space=own.data.space)
 
 
 def _copy_miss(folder: RunDirectory) -> float:
@@ -339,30 +353,51 @@ def _settings(arguments: dict[str, Any]) -> tuple[Settings, Supplied]:
     """From the arguments of `attack` or `plan`, which have the names of the fields."""
     given = {f.name: arguments[f.name] for f in fields(Settings)} | arguments["unknown"]
     method = given["method"]
-    module = None
-    if names_a_module(given["architecture"]):
-        module = ModuleModel.of(given["architecture"], given["dim"])
-        given["architecture"] = {"module": fingerprint_of(module.code), **vars(module.intake)}
-    elif given["architecture"] is not None:
-        given["architecture"] = Architecture.of(given["architecture"]).to_json()
     if callable(method):
         given["method"] = _PLUGIN + getattr(method, "__name__", "attack")
     else:
         given["method"] = str(method).strip().lower()
         methods.check_name(given["method"])
     black_box = Settings(**{name: given[name] for name in _OF_THE_MODEL}).black_box
-    data = RealData.of(given["inputs"], given["attacker_inputs"], given["targets"], halve=black_box)
+    flags = DataFlags.among(arguments)
+    given["architecture"], module, data = _model_and_data(given, flags, black_box)
+    data = data.split(halve=black_box and not flags.denies_the_attacker)
+    if space := arguments.get("_space"):  # the lab has read the inputs already
+        data = replace(data, space=space)
     given |= data.fingerprints()
     supplied = Supplied(method if callable(method) else None, data, module)
     return Settings.checked(**given), _on(supplied, arguments["device"], arguments.get("_recipe"))
+
+
+def _model_and_data(
+    given: dict[str, Any], flags: DataFlags, black_box: bool
+) -> tuple[dict[str, Any] | None, ModuleModel | None, RealData]:
+    """Return the architecture as a run stores it, any module, and the data that suits them."""
+    source, dim = given["architecture"], checked_setting("dim", given["dim"])
+    if source is None:
+        return None, None, flags.read(dim) if black_box else flags.read_tokens(dim)
+    if isinstance(source, ModuleModel):
+        module, data = source, flags.read()
+    elif names_code(source):
+        code = built_module(source)
+        module, data = flags.read_for(partial(ModuleModel.of, code, dim), dim)
+    else:
+        architecture = Architecture.of(source)
+        return architecture.to_json(), None, flags.read_tokens(architecture.dim)
+    stored = {"module": module.fingerprint, **vars(module.intake)}
+    if shape := module.space.shape:  # the endpoint may take another
+        stored |= {"shape": list(shape), "transposed": module.space.transposed}
+    return stored, module, data
 
 
 def _on(supplied: Supplied, device: str | None, recipe: Recipe | None = None) -> Supplied:
     return replace(supplied, device=checked_device(device), recipe=recipe or supplied.recipe)
 
 
-def _given_again(settings: Settings, plugin: Attack | None, architecture: Any) -> Supplied:
+def _given_again(record: RunRecord, plugin: Attack | None, architecture: Any) -> Supplied:
     """The user's own code, which a run never stores."""
+    settings, own = record.settings, Supplied(plugin, RealData(space=record.space))
+    own = replace(own, dim=record.info.dim)
     if settings.method.startswith(_PLUGIN) != (plugin is not None):
         raise InputError(
             f"this run uses {settings.method}: "
@@ -372,16 +407,18 @@ def _given_again(settings: Settings, plugin: Attack | None, architecture: Any) -
     if not settings.own_module:
         if architecture is not None and Architecture.of(architecture).to_json() != stored:
             raise InputError("this run has another architecture, or none: drop --architecture")
-        return Supplied(plugin)
-    if not names_a_module(architecture):
+        return own
+    if not names_code(architecture):
         raise InputError(
             f"this run fits {stored['module']}, whose code it does not hold: "
             "give --architecture FILE.py:FUNCTION again"
         )
-    module = ModuleModel.of(architecture, stored["dim"])
-    if (found := fingerprint_of(module.code)) != stored["module"]:
+    shape, transposed = tuple(stored.get("shape", ())) or None, bool(stored.get("transposed"))
+    space = replace(record.space, shape=shape, transposed=transposed)
+    module = ModuleModel.of(architecture, stored["dim"], space, length=stored.get("length"))
+    if (found := module.fingerprint) != stored["module"]:
         raise InputError(f"this run fits {stored['module']}, but --architecture gives {found}")
-    return Supplied(plugin, module=module)
+    return replace(own, module=module)
 
 
 def _endpoint(source: Source) -> Endpoint:

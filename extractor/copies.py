@@ -1,19 +1,24 @@
-"""Putting a copy to use: as a PyTorch module, or as a state dict."""
+"""Putting a copy to use: on a file of inputs, as a PyTorch module, or as a state dict."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from safetensors.numpy import save
 
+from attention_core.data.answers import Answers
+from attention_core.data.input_files import Hints, read_inputs
 from attention_core.errors import InputError, excerpt
 from attention_core.io.files import write_atomically
+from attention_core.io.tables import write_csv
 from attention_core.models.files import as_model, save_model
-from attention_core.models.module import tensors_of
-from attention_core.models.own_module import built_module
+from attention_core.models.own.code import built_module
+from attention_core.models.own.module import ModuleModel, tensors_of
 from attention_core.models.protocol import AnyModel, Code, Tensors
 from attention_core.models.pytorch import require_torch
+from attention_core.numbers.decimals import Floats
+from extractor.judge.real_data import RealData
 from extractor.run.directory import RunDirectory
 from extractor.run.results import Result
 
@@ -24,13 +29,46 @@ if TYPE_CHECKING:
 def to_torch(
     source: AnyModel | Result | str | Path, architecture: Code | None = None
 ) -> "torch.nn.Module":
-    """Turn a model, a result, a file or a run into a module from (count, length, dim) to outputs.
+    """Turn a model, a result, a file or a run into a module that takes a batch of its inputs.
 
     The stored copy of a module of your own needs that module's function as `architecture`.
     """
     require_torch("to_torch")
-    model = _model_in(source)
-    return (model.with_code(architecture) if architecture else model).to_torch()
+    import torch
+
+    model = _model_in(source, architecture)
+    module = model.to_torch()
+    if model.space.shape and not isinstance(model, ModuleModel):
+        module.register_forward_pre_hook(lambda _, given: model.space.tokens(given[0], torch))
+    return module
+
+
+def predict(
+    source: AnyModel | Result | str | Path, inputs: Any, architecture: Code | None = None
+) -> Floats:
+    """Run a copy on a file, a DataFrame or an array of inputs. Columns are found by their names."""
+    return _outputs(source, inputs, architecture)[0].values
+
+
+def write_predictions(
+    source: Path, inputs: Path, output: Path, architecture: Code | None
+) -> tuple[int, tuple[str, ...]]:
+    """Return the number of rows, and notes on how the inputs were read."""
+    if output.suffix.lower() != ".csv" or output.resolve() == inputs.resolve():
+        raise InputError(f"-o must name a new .csv file, not {output}")
+    answers, notes = _outputs(source, inputs, architecture)
+    header = [f"output_{n}" for n in range(answers.sizes.max())]
+    write_csv(output, header, (answer.ravel().tolist() for answer in answers.arrays()))
+    return len(answers), notes
+
+
+def _outputs(
+    source: Any, inputs: Any, architecture: Code | None
+) -> tuple[Answers, tuple[str, ...]]:
+    model = _model_in(source, architecture)
+    read = read_inputs(inputs, Hints(dim=model.dim, sequences=True, space=model.space))
+    RealData(read.queries).check_dimension(model.dim)
+    return model.outputs(read.queries), read.notes
 
 
 def export(source: str | Path, output: Path, like: Code | None = None) -> int:
@@ -50,7 +88,9 @@ def export(source: str | Path, output: Path, like: Code | None = None) -> int:
     return len(model.tensors)
 
 
-def _model_in(source: AnyModel | Result | str | Path) -> AnyModel:
+def _model_in(source: AnyModel | Result | str | Path, code: Code | None = None) -> AnyModel:
+    if code:
+        return _model_in(source).with_code(code)
     if isinstance(source, Result):
         if source.model is None:
             raise InputError(f"this result is `{source.status}`, and has no model")

@@ -44,7 +44,9 @@ class _FloatEngine:
         self._model, self.precision = model, within_float64(precision)
         self.compute, intake = model.compute or asked.compute, model.intake
         lengths = (intake.length or min(n, intake.max_length or n) for n in (1, 2))
-        short, long = (model.outputs(Queries.of(np.ones((1, n, model.dim)))) for n in lengths)
+        short, long = (
+            model.outputs(Queries.of(model.space.example(1, n, model.dim))) for n in lengths
+        )
         if asked.top_k and short.rows().shape[1] == 1:
             raise InputError("--top-k needs several outputs: for one, use --precision label:T")
         per_token = len(long.numbers) - len(short.numbers)

@@ -11,6 +11,7 @@ from attention_core.data.answers import Answers
 from attention_core.data.defence_settings import DefenceSettings
 from attention_core.data.endpoint_info import EndpointInfo
 from attention_core.data.queries import Queries
+from attention_core.data.space import NO_NORMS, parse_shape
 from attention_core.errors import InputError, Refusal
 from attention_core.models.files import ModelSource, as_model
 from attention_core.models.random import random_stream
@@ -30,6 +31,7 @@ class Victim:
     """A victim answers queries about `model`. It takes the flags of `victim-server serve`.
 
     `seed` fixes the noise, for experiments; without it the noise is as secret as the weights.
+    `input_shape` is that of one input to a model of your own.
     """
 
     def __init__(
@@ -47,15 +49,18 @@ class Victim:
         rate: float | None = None,
         top_k: int | None = None,
         seed: int | None = None,
+        input_shape: Sequence[int | str] | str | None = None,
         _extra_defences: Sequence[defences.Defence] = (),
     ) -> None:
         flags = DefenceSettings.among(locals()).flags(without=["precision"])
         asked = EndpointInfo.from_json(flags | {"noise_mode": noise_mode.strip().lower()})
         if asked.compute not in (None, "float32", "float64"):
             raise InputError(f"compute must be float32 or float64, not {asked.compute}")
-        self._model = as_model(model)
+        self._model = as_model(model, None if input_shape is None else parse_shape(input_shape))
+        if asked.max_norm and not self._model.space.has_norms:
+            raise InputError(NO_NORMS)
         self._engine = engine_for(self._model, Precision.parse(precision), asked)
-        longest = asked.max_length or limits.DEFAULT_MAX_LENGTH
+        longest = asked.max_length or max(limits.DEFAULT_MAX_LENGTH, self._model.intake.length or 0)
         cap = defences.LengthCap(min(longest, self._model.intake.max_length or longest))
         self._defences = [cap, *_build_defences(asked, self._engine, seed), *_extra_defences]
         self._accounts = threading.Lock()

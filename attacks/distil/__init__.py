@@ -49,6 +49,7 @@ STUDENTS = {
 }
 
 _MOST_NUMBERS = 20_000_000  # in all queries and answers, which are kept in memory
+_LONGEST_FOR_ATTENTION = 128  # tokens; the time and the memory grow with their square
 _WEAKNESS = "A copy that is fitted without the architecture says little about other attacks."
 _NO_PYTORCH = "The perceptron and the Transformer were left out: they need the extra `layers`."
 
@@ -91,6 +92,7 @@ class _Distiller:
         # Without data, the probes themselves show where they lie.
         sample = self._own or LikeInputs(target)(1000, target.random("profile"))
         self._profile, self._length = Profile.of(sample), only_length(sample)
+        self._longest = int(sample.lengths.max())
         self._students: dict[str, Fitter] = {}
         self._process, self._of_labels = Process(target), Process(target)
         self._examples: Examples | None = None
@@ -111,7 +113,8 @@ class _Distiller:
         descends = count >= least and find_spec("torch") is not None
         examples, fits = self._read(self._held_out if descends else _everything)
         for name, (module, kind, _) in STUDENTS.items():
-            if name not in fits and (module == "closed_form" or descends):
+            is_slow = name == "transformer" and self._longest > _LONGEST_FOR_ATTENTION
+            if name not in fits and (module == "closed_form" or descends) and not is_slow:
                 if name not in self._students:
                     students = import_module(f"attacks.distil.{module}")
                     self._students[name] = getattr(students, kind)(self._target)

@@ -49,7 +49,8 @@ def first_reply(oracle: Oracle) -> Asking[Reply]:
     start, end = np.array(ends).reshape(2, _LINES, -1, target.dim)
     # Between two admissible sequences, every point is within the caps.
     direction = (end - start) / max(rms((end - start) / units), 0.1)
-    lines = np.concatenate([(start + end) / 2 + step * direction for step in _STEPS])
+    middle = target.space.valid((start + end) / 2)  # half way between whole numbers is a jump
+    lines = np.concatenate([middle + step * direction for step in _STEPS])
     name = next(iter(target.stored_rounds), "first")
     return (yield from oracle.ask(name, Queries.of(map(target.admissible, lines))))
 

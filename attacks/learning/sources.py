@@ -62,7 +62,8 @@ class RandomProbes:
         sizes = np.repeat(rng.uniform(*target.recipe.probes.sizes, count), lengths)[:, None]
         tokens = np.rint(sizes * rng.normal(size=(len(sizes), target.dim)) * 2**_BITS) / 2**_BITS
         centre, units = self._where()
-        return as_queries(centre + tokens * units, lengths, target)
+        tokens = centre + tokens.reshape(-1, *units.shape) * units  # maybe position by position
+        return as_queries(tokens.reshape(-1, target.dim), lengths, target)
 
     def _where(self) -> tuple[Floats | float, Floats]:
         """Probes lie around 0, except in a feature whose real values lie far from it."""
@@ -70,6 +71,8 @@ class RandomProbes:
         centre = probe_centre(target)
         if profile is None:
             return centre, units
+        if target.space.is_bounded:  # most probes around 0 would be cut off at the bounds
+            return profile.mean, profile.scale * target.probe_scale
         mean = profile.mean.mean(axis=0)
         spread = np.sqrt(np.mean(profile.spread**2 + (profile.mean - mean) ** 2, axis=0))
         far = (np.abs(mean) > target.recipe.probes.off_centre * spread) & (spread > 0)

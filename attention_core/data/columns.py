@@ -11,6 +11,7 @@ import numpy as np
 
 from attention_core.numbers.decimals import Floats
 
+LARGEST_INPUT = 1e100  # a product of three such numbers still fits a double
 _FEW_VALUES = 16  # a column with no more may be a code or a grade, and have nothing in between,
 _REPEATS = 4  # if it shows each about so often
 

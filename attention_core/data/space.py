@@ -32,6 +32,8 @@ Shape = tuple[int, ...]
 
 ANY = -1  # an axis of any length
 DIM = 0  # in `--input-shape`, the word `dim`: the axis of a token's entries
+MOST_TOKENS = 2048  # in one input to a network, whose attention grows with their square
+NO_NORMS = "inputs with whole numbers or categories cannot be scaled down, so drop --max-norm"
 _MOST_COLUMNS = 4096
 
 
@@ -49,6 +51,14 @@ def parse_shape(given: Any) -> Shape:
     )
 
 
+def check_lengths(inputs: Queries) -> None:
+    if (longest := int(inputs.lengths.max())) > MOST_TOKENS:
+        raise InputError(
+            f"an input has {longest:,} tokens, and the limit is {MOST_TOKENS:,}: cut the inputs "
+            "into windows, or if each row is one input, say so with --input-shape"
+        )
+
+
 def spelled(shape: Shape) -> str:
     return ",".join("dim" if size == DIM else str(size) for size in shape)
 
@@ -58,9 +68,9 @@ class InputSpace:
     """By default, an input is a (length, dim) array of any real numbers."""
 
     shape: Shape | None = None  # of one input, as the model takes it
-    dim: int = 0  # of a token, if there is a shape
+    dim: int = 0  # of a token, if there is a shape or there are columns
     transposed: bool = False
-    columns: tuple[Column, ...] = ()  # one for each number of an input, or else of a token
+    columns: tuple[Column, ...] = ()  # one for each number in an input's tokens, or else in a token
 
     def shaped(self, shape: Shape, dim: int | None = None) -> Self:
         """Lay tokens out in this shape. Without `dim`, the shape decides what a token is."""
@@ -75,7 +85,7 @@ class InputSpace:
         fixed = math.prod(size for size in sizes if size != ANY)
         if dim is None:
             dim = fixed if ANY in sizes or len(axes) < 2 else fixed // axes[0]
-        if fixed % dim and sizes != (ANY,):
+        if sizes != (ANY,) and (fixed != dim if ANY in sizes else fixed % dim):
             raise InputError(
                 f"an input of shape {spelled(sizes)} is not made of tokens of {dim} entries: "
                 "check --dim and --input-shape"
@@ -89,24 +99,25 @@ class InputSpace:
         size = inputs.dim * int(inputs.lengths[0])
         width = size if one_length and size <= _MOST_COLUMNS else inputs.dim
         numbers = inputs.tokens.values[inputs.indices].reshape(-1, width)
-        space = self
-        if width > inputs.dim and self.shape is None:
-            space = self.shaped((width // inputs.dim, inputs.dim), inputs.dim)
-        return replace(space, columns=tuple(Column.of_numbers(None, x) for x in numbers.T))
+        columns = tuple(Column.of_numbers(None, x) for x in numbers.T)
+        return replace(self, dim=inputs.dim, columns=columns)
 
     def of_any_numbers(self) -> Self:
         """Drop the kinds and the ranges, for a model that is known to take any real tokens."""
         if self.has_categories:
             text = next(column.name for column in self.columns if column.categories)
             raise InputError(f"this model takes numbers, but the column {excerpt(text)} has text")
-        return replace(self, columns=tuple(Column(name) for name in self.names))
+        columns = tuple(Column(name) for name in self.names)
+        return replace(self, dim=self.dim * bool(self.shape), columns=columns)
 
     @property
     def length(self) -> int | None:
         """The only number of tokens that an input can have."""
-        if self.shape is None or ANY in self.shape:
-            return None
-        return 1 if self.has_categories else math.prod(self.shape) // self.dim
+        if self.has_categories:
+            return 1
+        if self.shape and ANY not in self.shape:
+            return math.prod(self.shape) // self.dim
+        return len(self.columns) // self.dim if len(self.columns) > self.dim else None
 
     @property
     def names(self) -> list[str]:
@@ -121,6 +132,20 @@ class InputSpace:
     def is_bounded(self) -> bool:
         """Whether some tokens are not valid."""
         return any(column.bounds or column.categories for column in self.columns)
+
+    @property
+    def has_norms(self) -> bool:
+        """Whether a token stays valid if it is scaled down, as a norm cap asks."""
+        return not any(column.is_discrete for column in self.columns)
+
+    def example(self, count: int, length: int, dim: int) -> Floats:
+        """Make up valid inputs that differ, as (count, length, dim), to try a model on."""
+        X = np.random.default_rng(0).normal(size=(count, length, dim))
+        if self.is_bounded:
+            ends = [c.bounds or (0, 1) for c in self.columns for _ in range(c.width)]
+            low, high = np.transpose(ends)
+            X = (low + (high - low) * (0.5 + X.reshape(-1, len(ends)) / 4)).reshape(X.shape)
+        return self.valid(X)
 
     def valid(self, tokens: Floats) -> Floats:
         """Move the tokens of whole inputs to the nearest that are valid."""
@@ -157,8 +182,11 @@ class InputSpace:
         """Write each row of a table as an object of named columns."""
         if not self.names:
             raise InputError("named columns need a table as --inputs, with a header")
-        rows = self.cells(X).reshape(len(X), -1).tolist()
-        return [dict(zip(self.names, row, strict=True)) for row in rows]
+        return [dict(zip(self.names, row, strict=True)) for row in self._rows(X).tolist()]
+
+    def of_columns(self, numbers: Floats) -> Floats:
+        """Turn rows with a number for each of `columns` into (count, length, dim) tokens."""
+        return np.asarray(self._entries(numbers, np).reshape(len(numbers), -1, self.dim))
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -168,8 +196,8 @@ class InputSpace:
         if not isinstance(data, dict):
             raise InputError(f"the input space must be an object, not {excerpt(data)}")
         space = validated(cls, data)
-        if space.shape is not None and not (space.dim > 0 and space.shape):
-            raise InputError("the input space has a shape, but no dimension")
+        if (space.shape or space.columns) and space.dim < 1:
+            raise InputError("the input space has no dimension")
         return space
 
     def _rows(self, X: Floats) -> NDArray[np.object_]:

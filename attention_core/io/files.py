@@ -39,6 +39,14 @@ def read_text(path: Path) -> str:
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
+def check_size(size: int, limit: int, what: str) -> None:
+    if size > limit:
+        raise InputError(
+            f"it has {size / 2**20:,.0f} MB, and the limit for {what} is {limit // 2**20} MB: "
+            "give a random sample, since a few thousand inputs are enough"
+        )
+
+
 @contextmanager
 def opened_safetensors(path: Path) -> Iterator[Any]:
     from safetensors import SafetensorError, safe_open
@@ -48,6 +56,8 @@ def opened_safetensors(path: Path) -> Iterator[Any]:
             yield file
     except (SafetensorError, OSError, TypeError) as error:
         raise InputError(f"cannot read it as safetensors: {error}") from None
+    except AttributeError as error:  # it looks for the tensor's type in numpy
+        raise InputError(f"it holds {error.name}, which numpy lacks: save it as float32") from None
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

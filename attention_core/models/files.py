@@ -4,13 +4,15 @@ import json
 from pathlib import Path
 from typing import Any
 
+from attention_core.data.space import SEQUENCES, InputSpace, Shape
 from attention_core.errors import InputError, errors_in, excerpt
-from attention_core.io.files import PICKLE_SUFFIXES, opened_safetensors, read_text, write_atomically
+from attention_core.io.files import opened_safetensors, read_text, write_atomically
 from attention_core.models.head_files import whole_number
 from attention_core.models.kinds import checked_model, kind_named
-from attention_core.models.module import ModuleModel
 from attention_core.models.network import checked_architecture
-from attention_core.models.own_module import names_a_module
+from attention_core.models.own.black_box import BlackBox
+from attention_core.models.own.formats import refuse_other_formats
+from attention_core.models.own.opening import is_own_model, own_model
 from attention_core.models.protocol import AnyModel, Code
 
 FORMAT = 1
@@ -23,21 +25,19 @@ def load_model(path: str | Path) -> AnyModel:
     path = Path(path)
     if (path / "model.json").is_file():
         raise InputError(f"{path} is a folder: name the file in it, {path / 'model.json'}")
-    if path.suffix.lower() in PICKLE_SUFFIXES:
-        raise InputError(
-            f"{path} looks like a pickle, which can run code and is never loaded. "
-            "Save the state dict as safetensors and use `victim-server import`"
-        )
+    refuse_other_formats(path)
     text = None if _is_safetensors(path) else read_text(path)
     with errors_in(path):
         return _from_safetensors(path) if text is None else model_from_json(text)
 
 
-def as_model(source: ModelSource) -> AnyModel:
-    """Take a model, its file, or the function that builds a PyTorch module, and return a model."""
-    if isinstance(source, str | Path) or callable(source):
-        return ModuleModel.of(source) if names_a_module(source) else load_model(str(source))
-    return checked_model(source)
+def as_model(source: ModelSource, shape: Shape | None = None) -> AnyModel:
+    """Take a model or its file, or else a user's own, whose inputs have this `shape`."""
+    if is_own_model(source):
+        return own_model(source, SEQUENCES.shaped(shape) if shape else SEQUENCES)
+    if isinstance(source, str | Path):
+        return load_model(source)
+    return source if isinstance(source, BlackBox) else checked_model(source)
 
 
 def save_model(model: AnyModel, path: str | Path) -> None:
@@ -53,7 +53,19 @@ def _is_safetensors(path: Path) -> bool:
 
 
 def model_to_json(model: AnyModel) -> str:
-    return model.to_json({"format": FORMAT, "kind": model.kind})
+    return model.to_json({"format": FORMAT, "kind": model.kind} | _space_of(model))
+
+
+def _space_of(model: AnyModel) -> dict[str, Any]:
+    return {} if model.space == SEQUENCES else {"inputs": model.space.to_json()}
+
+
+def _with_space(model: AnyModel, space: Any) -> AnyModel:
+    if (found := InputSpace.from_json(space)).dim not in (0, model.dim):
+        raise InputError("the field 'inputs' has another dimension than the model")
+    if found != SEQUENCES:
+        model.space = found
+    return model
 
 
 def model_from_json(text: str) -> AnyModel:
@@ -70,7 +82,16 @@ def model_from_json(text: str) -> AnyModel:
     if not isinstance(data, dict):
         raise InputError("a model file is a JSON object with format, kind, dim and heads")
     kind = _check_header({key.strip().lower(): value for key, value in data.items()})
-    return kind.from_json(data, text)
+    if data.pop("inputs", None) is None:
+        return kind.from_json(data, text)
+    return _with_space(kind.from_json(data, text), _parsed(text, {}).get("inputs"))
+
+
+def _parsed(text: str, otherwise: Any) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return otherwise
 
 
 def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -97,6 +118,7 @@ def _to_safetensors(model: AnyModel) -> bytes:
     header = {"format": str(FORMAT), "kind": model.kind}
     if architecture := model.described():
         header["architecture"] = json.dumps(architecture)
+    header |= {name: json.dumps(space) for name, space in _space_of(model).items()}
     return bytes(save({name: x.copy(order="C") for name, x in model.tensors.items()}, header))
 
 
@@ -107,8 +129,5 @@ def _from_safetensors(path: Path) -> AnyModel:
             raise InputError("not a model file; convert it with `victim-server import`")
         kind = _check_header(header)
         arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    try:
-        architecture = json.loads(header.get("architecture", "{}"))
-    except (ValueError, RecursionError):
-        architecture = None
-    return kind.from_file(checked_architecture(architecture), arrays)
+    architecture, space = (_parsed(header.get(x, "{}"), None) for x in ("architecture", "inputs"))
+    return _with_space(kind.from_file(checked_architecture(architecture), arrays), space)

@@ -5,7 +5,7 @@ from attention_core.models.attention import AttentionModel
 from attention_core.models.distilled import DistilledModel
 from attention_core.models.heads import Model
 from attention_core.models.layer import LayerModel
-from attention_core.models.module import ModuleModel
+from attention_core.models.own.module import ModuleModel
 from attention_core.models.protocol import AnyModel
 from attention_core.models.transformer import TransformerModel
 

@@ -32,7 +32,7 @@ class Network(AnyModel):
             data = {key.strip().lower(): value for key, value in json.loads(text).items()}
         except ValueError as error:  # a number of thousands of digits
             raise InputError(str(error)) from None
-        for name in data.keys() - {"format", "kind", "architecture", "tensors"}:
+        for name in data.keys() - {"format", "kind", "inputs", "architecture", "tensors"}:
             raise InputError(f"the model has an unknown field {excerpt(name)}")
         if not isinstance(data.get("tensors"), dict):
             raise InputError("the field 'tensors' must be an object of arrays")

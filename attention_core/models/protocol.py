@@ -1,5 +1,6 @@
 """What the rest of the project may ask of any model, whatever its kind."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -10,13 +11,14 @@ from numpy.typing import NDArray
 
 from attention_core.data.answers import Answers
 from attention_core.data.queries import Queries
+from attention_core.data.space import SEQUENCES, InputSpace
 from attention_core.numbers.decimals import Floats
 
 if TYPE_CHECKING:
     import torch
 
 Tensors = Mapping[str, NDArray[Any]]
-Code = str | Path | Callable[[], Any]  # FILE.py:FUNCTION or the function, which builds a module
+Code = str | Path | Callable[..., Any]  # FILE.py:FUNCTION, a module, or a function
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class AnyModel(ABC):
     kind: ClassVar[str]
     gives_arrays: ClassVar[bool]  # or else one number for each sequence
     compute: ClassVar[str | None] = None  # the only float type that it computes in, if any
+    space: InputSpace = SEQUENCES  # the form in which its users have their inputs
 
     if TYPE_CHECKING:  # each may be an attribute or a property
 
@@ -106,9 +109,20 @@ class AnyModel(ABC):
         """Return the model ready to compute. Only a kind whose file lacks code uses `source`."""
         return self
 
+    def taking(self, space: InputSpace) -> Self:
+        """Return the same model, for users whose inputs lie in this space."""
+        model = copy.copy(self)
+        model.space = space
+        return model
+
     def activations(self, sequences: Floats) -> Activations | None:
         """Return the attention weights and the neurons' inputs, if the kind shows them."""
         return None
+
+    @property
+    def remarks(self) -> tuple[str, ...]:
+        """What its owner should know of how an attacker meets it."""
+        return ()
 
     @property
     def intake(self) -> Intake:

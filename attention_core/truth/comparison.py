@@ -12,7 +12,8 @@ from attention_core.errors import InputError
 from attention_core.models.distilled import DistilledModel
 from attention_core.models.files import ModelSource, as_model
 from attention_core.models.heads import Model
-from attention_core.models.module import ModuleModel
+from attention_core.models.own.module import ModuleModel
+from attention_core.models.own.opening import is_own_model, own_model
 from attention_core.models.protocol import AnyModel
 from attention_core.models.random import random_stream
 from attention_core.models.rounded import Evaluator
@@ -57,7 +58,8 @@ class Comparison:
 
 def compare(truth: ModelSource, copy: ModelSource) -> Comparison:
     """Compare two models or model files in canonical form. Ratios are relative to the first."""
-    a, b = as_model(truth), as_model(copy)
+    b = as_model(copy)
+    a = own_model(truth, b.space) if is_own_model(truth) else as_model(truth)
     if a.dim != b.dim:
         raise InputError(f"the models have different dimensions: {a.dim} and {b.dim}")
     if isinstance(a, Model) != isinstance(b, Model) and DistilledModel.kind not in (a.kind, b.kind):
@@ -103,7 +105,10 @@ def compare_functions(a: AnyModel, b: AnyModel, units: Floats | None = None) -> 
     lengths = np.resize(a.intake.length or b.intake.length or _LENGTHS, 64)
     tokens = [rng.normal(size=(n, a.dim)) for n in lengths.clip(1, a.intake.max_length)]
     distilled = next((model for model in (b, a) if isinstance(model, DistilledModel)), None)
-    queries = Queries.of(distilled.unstandardised(X) if distilled else size * X for X in tokens)
+    tokens = [distilled.unstandardised(X) if distilled else size * X for X in tokens]
+    if (space := a.space if a.space.is_bounded else b.space).is_bounded:
+        tokens = [*space.example(len(tokens), int(lengths[0]), a.dim)]
+    queries = Queries.of(tokens)
     wanted, given = a.outputs(queries).rows(), b.outputs(queries).rows()
     if wanted.shape != given.shape and not (distilled and wanted.size == given.size):
         raise InputError("the models' outputs have different shapes")

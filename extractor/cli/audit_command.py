@@ -30,7 +30,8 @@ def _today(metavar: str, text: str, **more: Any) -> Any:
 def audit(
     context: typer.Context,
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A model file, or FILE.py:FUNCTION.")
+        str,
+        typer.Argument(metavar="MODEL", help="A model file, a .onnx file, or FILE.py:FUNCTION."),
     ],
     out: Annotated[
         Path, typer.Option("--out", "-o", metavar="DIR", help="For the report, and to resume from.")
@@ -38,6 +39,8 @@ def audit(
     inputs: options.Inputs = None,
     attacker_inputs: options.AttackerInputs = None,
     targets: options.Targets = None,
+    input_shape: options.InputShape = None,
+    ignore_columns: options.IgnoreColumns = None,
     queries: Annotated[
         int | None,
         typer.Option(metavar="N", parser=count, help="What an attacker can ask. Default: 10,000."),

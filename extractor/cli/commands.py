@@ -73,6 +73,8 @@ def attack_or_plan(
     inputs: options.Inputs = None,
     attacker_inputs: options.AttackerInputs = None,
     targets: options.Targets = None,
+    input_shape: options.InputShape = None,
+    ignore_columns: options.IgnoreColumns = None,
     fidelity: options.Fidelity = None,
     dim: options.Dim = None,
     precision: options.Precision = None,
@@ -98,6 +100,7 @@ def attack_or_plan(
     protocol: options.Protocol = "native",
     input_name: options.InputName = None,
     input_type: options.InputType = None,
+    extra_inputs: options.ExtraInputs = None,
     output_name: options.OutputName = None,
     output_index: options.OutputIndex = None,
     fresh: options.Fresh = False,
@@ -109,9 +112,9 @@ def attack_or_plan(
     from extractor.run.settings import Settings
 
     # Each flag has the name of a field of `Settings` or of an argument of `HttpEndpoint`.
-    connection = _given(context, but=("run", "device", "fresh", "json"))
+    connection = _given(context, but=("run", "ignore_columns", "device", "fresh", "json"))
     settings: dict[str, Any] = {f.name: connection.pop(f.name, None) for f in fields(Settings)}
-    settings |= {"device": device, "fresh": fresh}
+    settings |= {"ignore_columns": ignore_columns, "device": device, "fresh": fresh}
     if output_index is not None and str(link).endswith("softmax"):  # a ratio needs two entries
         settings["link"] = f"{link}:{connection.pop('output_index')},{int(output_index == 0)}"
     endpoint = HttpEndpoint(**connection)
@@ -221,6 +224,20 @@ def export(
     from extractor.copies import export
 
     print(printable(f"Wrote {output}: a state dict of {export(source, output, like)} tensors"))
+
+
+@app.command()
+def predict(
+    source: Annotated[Path, typer.Argument(metavar="RUN|MODEL", help="A run, or a model file.")],
+    inputs: Annotated[Path, typer.Argument(metavar="FILE", help="A table, or arrays.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The CSV file to write.")],
+    architecture: options.Code = None,
+) -> None:
+    """Run a copy on your own inputs, and write a row of outputs for each."""
+    from extractor.copies import write_predictions
+
+    count, notes = write_predictions(source, inputs, output, architecture)
+    print(printable("\n".join([*notes, f"Wrote {output}: {count:,} rows, in the inputs' order"])))
 
 
 for _lab_command in (demo, audit, sweep, report):

@@ -116,6 +116,8 @@ def sweep(
     inputs: options.Inputs = None,
     attacker_inputs: options.AttackerInputs = None,
     targets: options.Targets = None,
+    input_shape: options.InputShape = None,
+    ignore_columns: options.IgnoreColumns = None,
     fidelity: options.Fidelity = None,
     workers: options.Workers = None,
     scheduler: options.Scheduler = None,

@@ -85,15 +85,22 @@ ProbeScale = Annotated[float | None, _value(_ATTACK, "X", "Scale the probe token
 Inputs = Annotated[
     Path | None,
     _value(
-        _COPY, "FILE", "Real inputs (.npy, .npz, .safetensors or JSON). Default: standard normal."
+        _COPY, "FILE", "Real inputs: a table, or arrays of any shape. Default: standard normal."
     ),
 ]
 AttackerInputs = Annotated[
     Path | None, _value(_ATTACK, "FILE", "Real inputs that the attacker owns, and may ask about.")
 ]
 Targets = Annotated[
-    Path | None,
-    _value(_COPY, "FILE", "The true labels or values of --inputs. No attack sees them."),
+    str | None,
+    _value(_COPY, "FILE|COLUMN", "The true labels or values of --inputs. No attack sees them."),
+]
+InputShape = Annotated[
+    str | None,
+    _value(_COPY, "3,24", "The shape of one input, as the model takes it; -1 is any length."),
+]
+IgnoreColumns = Annotated[
+    str | None, _value(_COPY, "A,B", "Columns of the table that the model does not take.")
 ]
 Fidelity = Annotated[
     float | None,
@@ -148,10 +155,21 @@ ClientKey = Annotated[Path | None, _value(_CONNECTION, "PEM", "Its key, if that 
 Protocol = Annotated[str, _value(_SERVERS, "NAME", "native, kserve-v1, kserve-v2, mlflow or json.")]
 Request = Annotated[
     str | None,
-    _value(_SERVERS, "JSON", 'For json: the body, with "$batch" or "$sequence" for the tokens.'),
+    _value(
+        _SERVERS, "JSON", 'For json: the body, with "$batch", "$sequence", "$records" or "$record".'
+    ),
 ]
 Response = Annotated[
     str | None, _value(_SERVERS, "JMESPATH", "For json: where the reply has the answers.")
+]
+ExtraInputs = Annotated[
+    list[str] | None,
+    _value(
+        _SERVERS,
+        "NAME=VALUE",
+        "Fill a further input, such as a mask, with a constant. May be repeated.",
+        "--extra-input",
+    ),
 ]
 InputName = Annotated[str | None, _value(_SERVERS, "NAME", "The input that takes the tokens.")]
 InputType = Annotated[str | None, _value(_SERVERS, "T", "Its type: FP64, FP32, FP16 or BF16.")]

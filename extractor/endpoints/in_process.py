@@ -9,7 +9,9 @@ import numpy as np
 from attention_core.data.answers import Answers
 from attention_core.data.endpoint_info import EndpointInfo
 from attention_core.data.queries import Queries
+from attention_core.data.space import InputSpace
 from attention_core.errors import InputError, Refusal, excerpt
+from attention_core.models.own.calling import TableFunction
 from attention_core.numbers.decimals import Numbers
 from attention_core.numbers.links import why_not_one_number
 from extractor.endpoints.interface import Account, Endpoint, NotTaken
@@ -47,14 +49,15 @@ class VictimEndpoint(Endpoint):
 
 
 class CallableEndpoint(Endpoint):
-    """This endpoint calls a function from a (length, dim) float64 array to a number or array.
+    """This endpoint calls a function from one input, as a numpy array, to a number or array.
 
-    With `batched`, it takes (count, length, dim) and returns `count` answers.
+    With `batched`, it takes an array of `count` inputs, and returns `count` answers.
     """
 
     def __init__(self, function: Callable[[Any], Any], *, batched: bool = False) -> None:
         self._function = function
         self._batched = batched
+        self._fed: tuple[InputSpace, TableFunction] | None = None
 
     def describe(self) -> EndpointInfo:
         return EndpointInfo()
@@ -69,23 +72,36 @@ class CallableEndpoint(Endpoint):
                 batch = slice(start, start + size)
                 account.spend(len(X[batch]))
                 try:
-                    answers = self._call(X[batch])
+                    answers = self._call(X[batch], account.space)
                 except Stopped as stop:
                     if account.manner.trying:
                         raise NotTaken(stop.cause, stop) from None
                     raise
                 account.keep(positions[batch], _welcome(answers, account))
 
-    def _call(self, batch: Any) -> Answers:
+    def _replies(self, batch: Any) -> list[Any]:
+        if self._batched:
+            return [self._function(batch)]
+        rows = batch.to_dict("records") if hasattr(batch, "columns") else batch
+        return list(map(self._function, rows))
+
+    def _call(self, batch: Any, space: InputSpace) -> Answers:
         asked = f"{batch.shape[1]} tokens with entries up to {np.abs(batch).max():.3g}"
+        limits = "if it limits its inputs, --dim, --length or --input-range"
+        if space.shape:
+            asked = f"an array of shape {space.arrays(batch).shape[not self._batched :]}"
+            limits = "--input-shape; or, if it takes a batch, CallableEndpoint(..., batched=True)"
+        if not self._fed or self._fed[0] is not space:
+            self._fed = space, TableFunction(self._replies, space)
         try:
-            replies = [self._function(x) for x in ([batch] if self._batched else batch)]
+            replies = self._fed[1](batch)
         except Exception as error:
             raise Stopped(
                 f"the function raised {type(error).__name__}: {error}; it was given {asked}",
-                "mending it; or, if it limits its inputs, --dim, --length or --input-range",
+                f"mending it; or, {limits}",
             ) from error
-        plain = [reply.tolist() if hasattr(reply, "tolist") else reply for reply in replies]
+        plain = [reply.to_numpy() if hasattr(reply, "to_numpy") else reply for reply in replies]
+        plain = [reply.tolist() if hasattr(reply, "tolist") else reply for reply in plain]
         try:
             numbers = Numbers.of(plain[0] if self._batched else plain)
         except InputError as error:

@@ -5,12 +5,10 @@ by feature, and nothing more, so a copy is never judged on inputs that it was fi
 """
 
 import hashlib
-from typing import Any
 
 import numpy as np
 
 from attacks.units import as_units
-from attention_core.data.input_files import read_inputs
 from attention_core.data.ordinary_inputs import pool_size, within_caps
 from attention_core.data.profile import without_outliers
 from attention_core.data.queries import Queries
@@ -19,22 +17,40 @@ from attention_core.models.random import random_stream
 from attention_core.numbers.decimals import Floats, Integers
 
 FEW = 16  # with fewer sequences than this, their beginnings count as inputs too
+_MOST_INPUTS, _MOST_NUMBERS = 25_000, 8_000_000  # that are read from one file
+_LARGEST = 400_000  # numbers in one input
+_MOST_TO_SHUFFLE = 5_000_000
 
 
-def own_inputs(source: Any) -> Queries:
+def positions_to_read(count: int, size: int) -> Integers:
+    """Choose which of so many inputs, of so many numbers each, are worth the time and memory."""
+    if size > _LARGEST:
+        raise InputError(f"an input has {size:,} numbers, and the limit is {_LARGEST:,}")
+    most = min(_MOST_INPUTS, _MOST_NUMBERS // size)
+    if count <= most:
+        return np.arange(count)
+    if count > _MOST_TO_SHUFFLE:
+        return random_stream("inputs", 0).choice(count, most, replace=False)
+    # In this order, `sample_of` picks the same of them as it would of all, which stored runs need.
+    return _shuffled(count)[:most][np.argsort(_shuffled(most))]
+
+
+def own_inputs(inputs: Queries, *, sequences: bool) -> Queries:
     """A fixed sample of the user's inputs, in an order that has nothing to do with theirs."""
-    inputs = read_inputs(source)
-    if len(inputs) < FEW:
+    if len(inputs) < FEW and sequences:
         arrays = inputs.arrays()
         inputs = Queries.of(X[:end] for X in arrays for end in range(len(X), 0, -1)[: 4 * FEW])
     return inputs.take(sample_of(inputs))
 
 
 def sample_of(inputs: Queries) -> Integers:
-    if len(np.unique(inputs.tokens.values, axis=0)) < 2:
+    if (inputs.tokens.values == inputs.tokens.values[0]).all():
         raise InputError("the inputs are all one token, so a copy cannot be judged on them")
-    order = random_stream("inputs", 0).permutation(len(inputs))
-    return order[: pool_size(inputs.lengths.mean() * inputs.dim)]
+    return _shuffled(len(inputs))[: pool_size(inputs.lengths.mean() * inputs.dim)]
+
+
+def _shuffled(count: int) -> Integers:
+    return random_stream("inputs", 0).permutation(count)
 
 
 def fingerprint(inputs: Queries) -> str:

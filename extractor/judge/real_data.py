@@ -2,13 +2,13 @@
 
 import hashlib
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from attention_core.data.input_files import read_inputs, read_targets
 from attention_core.data.profile import positions_among
 from attention_core.data.queries import Queries
+from attention_core.data.space import SEQUENCES, InputSpace
 from attention_core.errors import InputError
 from attention_core.models.random import random_stream
 from attention_core.numbers.decimals import Floats, Integers
@@ -25,21 +25,15 @@ class RealData:
     targets: Floats | None = None  # and these are their true labels or values
     attacker_inputs: Queries | None = None
     halved: bool = False  # the attacker's are half of what the user gave as inputs
+    space: InputSpace = SEQUENCES
+    notes: tuple[str, ...] = ()  # on how the files were read
 
-    @classmethod
-    def of(cls, inputs: Any, attacker_inputs: Any, targets: Any, *, halve: bool) -> Self:
-        """Read and sample them. With `halve`, an attacker who has no inputs gets half of these."""
-        if isinstance(attacker_inputs, tuple | list) and not attacker_inputs:  # it is to have none
-            attacker_inputs, halve = None, False
-        theirs = None if attacker_inputs is None else read_inputs(attacker_inputs)
-        if inputs is None:
-            if targets is not None:
-                raise InputError("--targets are the true labels or values of --inputs: give both")
-            return cls(attacker_inputs=theirs and _sampled(theirs))
-        given = read_inputs(inputs)
-        y, kept = None if targets is None else read_targets(targets), np.arange(len(given))
-        if y is not None and len(y) != len(given):
-            raise InputError(f"there are {len(given):,} inputs, but {len(y):,} targets")
+    def split(self, *, halve: bool) -> Self:
+        """Sample the data. With `halve`, an attacker who has no inputs gets half of these."""
+        given, y, theirs = self.inputs, self.targets, self.attacker_inputs
+        if given is None:
+            return replace(self, attacker_inputs=theirs and _sampled(theirs))
+        kept = np.arange(len(given))
         half = _half(given) if halve and theirs is None else None
         theirs, halved = (theirs, False) if half is None else (given.take(half), True)
         if theirs:
@@ -49,12 +43,14 @@ class RealData:
                 "--attacker-inputs has all of --inputs, so none are left to judge a copy. "
                 "Without that flag, `distil` and an audit split --inputs themselves"
             )
+        data = replace(self, attacker_inputs=theirs, halved=halved)
         if len(kept) < FEW:
             if y is not None:
                 raise InputError(f"--targets needs at least {FEW} inputs that judge the copy")
-            return cls(own_inputs(given.take(kept)), None, theirs, halved)
-        kept = kept[sample_of(given.take(kept) if theirs else given)]
-        return cls(given.take(kept), None if y is None else y[kept], theirs, halved)
+            return replace(
+                data, inputs=own_inputs(given.take(kept), sequences=not self.space.length)
+            )
+        return data.judging_on(kept[sample_of(given.take(kept) if theirs else given)])
 
     def judging_on(self, positions: Integers) -> Self:
         assert self.inputs is not None
@@ -76,7 +72,8 @@ class RealData:
         ):
             if inputs and inputs.dim != dim:
                 raise InputError(
-                    f"the tokens of {flag} have {inputs.dim} entries, but the model has {dim}"
+                    f"the tokens of {flag} have {inputs.dim} entries, but the model has {dim}. If "
+                    "the file has another layout, give --input-shape and --dim"
                 )
 
     def fingerprints(self) -> dict[str, str | None]:

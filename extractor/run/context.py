@@ -14,8 +14,9 @@ from attention_core.data.endpoint_info import EndpointInfo
 from attention_core.data.ordinary_inputs import USUAL_LENGTHS, within_caps
 from attention_core.data.profile import Profile, without_outliers
 from attention_core.data.queries import Queries
+from attention_core.data.space import check_lengths
 from attention_core.errors import InputError
-from attention_core.models.module import ModuleModel
+from attention_core.models.own.module import ModuleModel
 from attention_core.numbers.decimals import Floats, Numbers
 from attention_core.numbers.precision import Precision
 from extractor.judge.honest_inputs import units_of
@@ -63,7 +64,7 @@ class Context:
         self.settings, self.collector, self.progress = settings, collector, progress
         self.plugin, self._store, self._quota = supplied.plugin, store, info.quota
         self._link = Link.parse(settings.link or "none")
-        told = build_target(settings, info, progress, supplied.module)
+        told = build_target(settings, info, progress, supplied.module, supplied.data.space)
         self.contact = Contact(told, collector, store, progress)
         self.target = replace(
             told,
@@ -79,6 +80,7 @@ class Context:
         self._noise = told.noise
         self._serve_at(told.precision)
         self.data = self._kept(supplied.data)
+        self.module = supplied.module
         self.hint: str | None = None  # if the answers look like probabilities
         self._adopt_findings()
 
@@ -173,6 +175,8 @@ class Context:
         self.target = replace(target, attacker_inputs=theirs)
         if target.arrays:  # the other methods are put into units from outside
             inputs = self.data.inputs or theirs
+            if inputs:
+                check_lengths(within_caps(inputs, None, target.max_length))
             self.target = replace(
                 self.target,
                 honest_lengths=tuple(inputs.lengths.tolist()) if inputs else USUAL_LENGTHS,
@@ -193,7 +197,7 @@ class Context:
         if (store := self._store) is None:
             return given
         targets = None if given.targets is None else given.targets.tolist()
-        notes = {"targets": targets, "halved": given.halved}
+        notes = {"targets": targets, "halved": given.halved, "remarks": given.notes}
         for name, inputs in ((_ATTACKER_INPUTS, given.attacker_inputs), (_INPUTS, given.inputs)):
             if inputs and name not in self.stored_rounds:
                 store.add_round(name, inputs, notes if name == _INPUTS else {})
@@ -202,7 +206,8 @@ class Context:
             raise InputError("this run lacks its inputs: give its command again, with --inputs")
         inputs, notes = ours or (None, {})
         y = np.array(notes["targets"]) if notes.get("targets") else None
-        return RealData(inputs, y, theirs[0] if theirs else None, bool(notes.get("halved")))
+        halved, remarks = bool(notes.get("halved")), tuple(notes.get("remarks", given.notes))
+        return RealData(inputs, y, theirs[0] if theirs else None, halved, given.space, remarks)
 
     def _survey(self) -> None:
         asked = self.prepared(survey.survey_round(self.target))

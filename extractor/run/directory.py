@@ -14,6 +14,7 @@ from typing import Annotated, Any
 from pydantic import PlainValidator, TypeAdapter
 
 from attention_core.data.endpoint_info import EndpointInfo
+from attention_core.data.space import SEQUENCES, InputSpace
 from attention_core.errors import InputError
 from attention_core.io.files import write_atomically
 from attention_core.io.locks import locked
@@ -36,6 +37,7 @@ class RunRecord:
     settings: Annotated[Settings, PlainValidator(lambda x: Settings.checked(**_object(x)))]
     info: Annotated[EndpointInfo, PlainValidator(lambda x: EndpointInfo.from_json(_object(x)))]
     endpoint: dict[str, Any] | None
+    space: Annotated[InputSpace, PlainValidator(InputSpace.from_json)] = SEQUENCES
 
 
 class RunDirectory:

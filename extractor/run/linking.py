@@ -14,7 +14,7 @@ from attacks.conversation import Reply, Target
 from attention_core.data.answers import Answers
 from attention_core.errors import InputError, excerpt
 from attention_core.models.architecture import Architecture
-from attention_core.models.module import ModuleModel
+from attention_core.models.own.module import ModuleModel
 from attention_core.numbers.decimals import Floats, Numbers
 from attention_core.numbers.links import LINKS, apparent_link
 from attention_core.numbers.precision import Precision

@@ -93,7 +93,9 @@ class Portfolio:
         except AttackFailure as failure:
             results.append(driver.result("failed", failure))
         result = replace(_best(results), **driver.counts())
-        result = replace(result, remarks=(*result.remarks, *_on_data(run, result.method)))
+        remarks = (*result.remarks, *run.data.notes, *_on_data(run, result.method))
+        handed_over = run.module.remarks if run.module and result.method == "layer" else ()
+        result = replace(result, remarks=(*remarks, *handed_over))
         if run.hint and result.conclusion == "none":
             return replace(result, remarks=(*result.remarks, run.hint))
         return result

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, InstanceOf, SkipValidation
 
 from attacks.methods import AUTO, METHODS, is_black_box, reads_arrays
 from attention_core.data.endpoint_info import EndpointInfo, Format, Limit, Noise
+from attention_core.data.space import parse_shape, spelled
 from attention_core.errors import InputError, excerpt
 from attention_core.io.console import flag
 from attention_core.models.architecture import Architecture
@@ -86,6 +87,7 @@ class Settings:
     architecture: Annotated[dict[str, Any], BeforeValidator(_architecture)] | None = None
     link: Annotated[str, BeforeValidator(lambda given: str(Link.parse(given)))] | None = None
     length: Count | None = None
+    input_shape: Annotated[str, BeforeValidator(lambda x: spelled(parse_shape(x)))] | None = None
     input_range: Annotated[tuple[float, float], BeforeValidator(_input_range)] | None = None
     # These supply or override what the endpoint says of itself.
     dim: Count | None = None
@@ -171,5 +173,5 @@ class Settings:
             raise InputError("a Transformer has no biases: drop --bias or --transformer")
 
 
-def check_fidelity(bar: Any) -> None:
-    validated(Settings, {"fidelity": bar}, flag)
+def checked_setting(name: str, value: Any) -> Any:
+    return getattr(validated(Settings, {name: plain(value)}, flag), name)

@@ -19,9 +19,11 @@ def survey_round(target: Target, name: str = SURVEY) -> Round:
     """Answers of several sizes, which tell fixed decimals from significant digits."""
     rng = target.random(name)
     shape = target.length or min(2, target.max_length or 2), target.dim
-    centre = probe_centre(target)
+    centre, unit = probe_centre(target), np.ones(1)
+    if target.space.is_bounded and target.profile:
+        centre, unit = target.profile.mean, target.profile.scale
     sequences = [
-        centre + rng.normal(0, size, shape).round(4)
+        centre + unit * rng.normal(0, size, shape).round(4)
         for size in np.resize(_SIZES[name], SURVEY_SIZE)
     ]
     notes = {"may_grow": not (target.max_norm or target.input_range)}

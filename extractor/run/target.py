@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from attacks.conversation import Target
 from attention_core.data.endpoint_info import EndpointInfo
+from attention_core.data.space import NO_NORMS, SEQUENCES, InputSpace
 from attention_core.errors import InputError
 from attention_core.models.architecture import Architecture
-from attention_core.models.module import ModuleModel
+from attention_core.models.own.module import ModuleModel
 from attention_core.numbers.precision import Precision
 from extractor.run.linking import Link
 from extractor.run.progress import Progress
@@ -18,7 +19,11 @@ UNKNOWN_PRECISION = Precision.parse("float64")  # stands in until the survey's a
 
 
 def build_target(
-    settings: Settings, info: EndpointInfo, progress: Progress, module: ModuleModel | None = None
+    settings: Settings,
+    info: EndpointInfo,
+    progress: Progress,
+    module: ModuleModel | None = None,
+    space: InputSpace = SEQUENCES,
 ) -> Target:
     if info.dim is None:
         raise InputError("the endpoint does not state its token dimension: give it with --dim")
@@ -45,7 +50,10 @@ def build_target(
         top_k=info.top_k,
         input_range=settings.input_range,
         arrays=settings.arrays,
+        space=space,
     )
+    if target.max_norm and not space.has_norms:
+        raise InputError(NO_NORMS)
     target = _with_lengths(target, settings, info)
     if settings.architecture:
         return _with_architecture(target, settings, module)
@@ -63,7 +71,7 @@ def build_target(
 
 def _with_lengths(target: Target, settings: Settings, info: EndpointInfo) -> Target:
     stated = settings.architecture or {}
-    length = settings.length or stated.get("length") or info.length
+    length = settings.length or stated.get("length") or info.length or target.space.length
     longest = min(filter(None, (target.max_length, stated.get("max_length"))), default=None)
     if length and length > (longest or length):
         raise InputError(f"--length is {length}, but the longest sequence allowed is {longest}")

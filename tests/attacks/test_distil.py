@@ -211,7 +211,7 @@ print(result.conclusion, *result.remarks)
         ({"inputs": OURS, "attacker_inputs": OURS}, "none are left to judge"),
         ({"inputs": OURS, "attacker_inputs": np.ones((9, 3, 4))}, "--attacker-inputs have 4"),
         ({"inputs": OURS, "targets": np.ones(7)}, "400 inputs, but 7 targets"),
-        ({"inputs": OURS, "targets": ["cat"] * 400}, "expected a number"),
+        ({"inputs": OURS, "targets": [{}] * 400}, "expected a class, a number"),
         ({"inputs": OURS, "targets": [np.nan] * 400}, "target 0 is missing"),
         ({"attacker_inputs": OURS, "targets": np.ones(400)}, "give both"),
     ],

@@ -13,7 +13,7 @@ from attacks.layer.mirrors import mirrored_direction, reflected, with_planes_rig
 from attacks.learning.students.layer import LayerStudent, Sizes
 from attacks.recipe import Attempts
 from attention_core import LayerModel, evaluate
-from attention_core.models.module import ModuleModel
+from attention_core.models.own.module import ModuleModel
 from attention_core.truth.scoring import true_fidelity
 from extractor import CallableEndpoint, compare, to_torch
 from tests.support.layers import BLOCK, CLASSIFIER, ENCODER, SHORT, dataset_of, layer, sequences

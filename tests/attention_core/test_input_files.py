@@ -3,12 +3,13 @@
 import json
 import pickle
 
+import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 from attention_core import InputError
-from attention_core.data.input_files import read_inputs
+from attention_core.data.input_files import Hints, read_inputs
 
 X = np.arange(24.0).reshape(4, 3, 2) / 8
 RAGGED = [X[0], X[1, :2], X[2, :1]]
@@ -32,15 +33,17 @@ FAULTS = {
         "sequence 1, token 1, entry 0 is NaN",
     ),
     "flat.npy": (lambda p: np.save(p, X.ravel()), r"has shape \(24,\)"),
-    "images.npy": (lambda p: np.save(p, X[None]), r"has shape \(1, 4, 3, 2\)"),
+    "float8.npy": (lambda p: np.save(p, X.astype(ml_dtypes.float8_e4m3fn)), "float8"),
+    "e5m2.npy": (lambda p: np.save(p, X.astype(ml_dtypes.float8_e5m2)), "float8"),
+    "sheet.xlsx": (lambda p: p.write_bytes(b"PK"), "save its sheet as CSV"),
     "empty.npy": (lambda p: np.save(p, X[:0]), r"has shape \(0, 3, 2\)"),
     "objects.npy": (lambda p: np.save(p, np.array(RAGGED, dtype=object)), "pickle"),
     "pickled.npy": (lambda p: p.write_bytes(pickle.dumps(X)), "pickle"),
     "cut.npy": (lambda p: (np.save(p, X), p.write_bytes(p.read_bytes()[:-9])), "damaged"),
     "two.npz": (lambda p: np.savez(p, a=X, b=-X), "not clear which"),
-    "dims.json": (lambda p: p.write_text("[[[1, 2]], [[1]]]"), "sequence 1 have 1 entries"),
+    "dims.json": (lambda p: p.write_text("[[[1, 2]], [[1]]]"), r"input 1 has the shape \(1, 1\)"),
     "words.json": (lambda p: p.write_text('[[["one", 2]]]'), "not a table of numbers"),
-    "table.csv": (lambda p: p.write_text("a,b\n1,2"), "line 1, column 1"),
+    "table.txt": (lambda p: p.write_text("a,b\n1,2"), "line 1, column 1"),
     "absent.npy": (lambda p: None, "cannot read"),
 }
 
@@ -49,7 +52,7 @@ FAULTS = {
 def test_every_form_gives_the_same_sequences(name, tmp_path):
     write, expected = FORMS[name]
     write(tmp_path / name)
-    read = read_inputs(tmp_path / name).arrays()
+    read = read_inputs(tmp_path / name, Hints(sequences=True)).queries.arrays()
     assert [x.tolist() for x in read] == [x.tolist() for x in expected]
 
 

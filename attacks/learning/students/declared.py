@@ -4,7 +4,7 @@ from attacks.conversation import Reply, Target
 from attacks.learning.students.base import CopyStudent
 from attacks.learning.students.layer import LayerStudent
 from attacks.learning.students.module import ModuleStudent
-from attention_core.models.module import ModuleModel
+from attention_core.models.own.module import ModuleModel
 
 
 def declared_student(target: Target, reply: Reply, name: str) -> CopyStudent:

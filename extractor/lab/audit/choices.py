@@ -44,6 +44,8 @@ class _Spender:
         def capped(norm: float) -> DefenceSettings:
             return replace(base, max_norm=min(rounded(norm, math.ceil), base.max_norm or math.inf))
 
+        if not self._service.model.space.has_norms:
+            return base
         longest = int(self._service.inputs.lengths.max())
         if (
             longest < min(_SHORT, base.max_length or _SHORT)

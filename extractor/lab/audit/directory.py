@@ -21,8 +21,8 @@ _CURE = "give another --out"
 _RESULTS = ("result.json", "report.html")
 _NOT_OURS = ("run.json", "sweep.json", "attempts.jsonl", *_RESULTS)
 _CHANGES = {
+    "inputs": "with other inputs",  # first, since a black box is known by its answers to them
     "model_digest": "of a model with other weights",
-    "inputs": "with other inputs",
     "attacker_inputs": "with other --attacker-inputs",
     "targets": "with other --targets",
     "classifier": "that judged by another measure (--classifier)",

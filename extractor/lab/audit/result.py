@@ -55,6 +55,7 @@ class Audit:
     version: str
     attacker_input_count: int = 0
     outlier_count: int = 0
+    remarks: tuple[str, ...] = ()  # on how the model and the data were taken
 
     @property
     def allowed_today(self) -> int:
@@ -205,7 +206,7 @@ def working_copy(audit: Audit) -> str:
 
 
 def caveats(audit: Audit) -> list[str]:
-    said = []
+    said = list(audit.remarks)
     if audit.subject.inputs is None:
         said.append(
             "No inputs were given, so costs and copies were measured on standard normal tokens. "

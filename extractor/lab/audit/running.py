@@ -1,6 +1,7 @@
 """`audit`: from the user's question to the search, and from its attacks to the decision."""
 
 import math
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import date
@@ -12,15 +13,15 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from attention_core.data.defence_settings import DefenceSettings
-from attention_core.data.input_files import read_inputs
 from attention_core.errors import InputError
 from attention_core.io.console import count, flag, fraction
-from attention_core.models.files import ModelSource, as_model
+from attention_core.models.files import ModelSource
+from attention_core.models.own.code import name_of
 from attention_core.models.protocol import AnyModel
 from attention_core.models.random import random_stream
 from extractor.api import Inputs
 from extractor.judge.conclusion import Conclusion
-from extractor.judge.real_data import RealData
+from extractor.judge.data_flags import DataFlags
 from extractor.lab.audit.attempts import Job
 from extractor.lab.audit.choices import choices, rounded
 from extractor.lab.audit.directory import AuditDirectory
@@ -33,7 +34,7 @@ from extractor.lab.sweep.spec import describe_model
 from extractor.lab.sweep.trials import Supplied, ordinary_inputs
 from extractor.lab.sweep.workers import Workers
 from extractor.run.progress import Progress
-from extractor.run.settings import check_fidelity
+from extractor.run.settings import checked_setting
 from extractor.run.wording import counted
 from victim_server.victim import Victim
 
@@ -49,6 +50,8 @@ def audit(
     inputs: Inputs | None = None,
     attacker_inputs: Inputs | None = None,
     targets: str | Path | ArrayLike | None = None,
+    input_shape: Sequence[int | str] | str | None = None,
+    ignore_columns: Sequence[str] | str | None = None,
     queries: int | None = None,
     max_error: float | str = 0.02,
     precision: str = "float32",
@@ -69,34 +72,31 @@ def audit(
     allow_remote: bool = False,
     progress: Progress = _SILENT,
 ) -> Audit:
-    """Attack a model, a model file or a PyTorch module as it is served, and recommend a setting.
+    """Attack a model as it is served, and recommend a setting. It may be any of the user's own.
 
     The keywords are the flags of `extractor audit`. With `out`, the report is written to that
     directory, and the call resumes.
     """
-    flags = DefenceSettings.among(locals()).flags()
+    flags, files = DefenceSettings.among(locals()).flags(), DataFlags.among(locals())
     allowance = fraction(max_error)
     if not 0 <= allowance < 1:
         raise InputError(f"--max-error must be below 1, as in 0.02 or 2%, not {max_error}")
     if queries is not None and count(queries) < 1:
         raise InputError("--queries must be at least 1")
-    check_fidelity(fidelity)
-    pool, truth = Workers(workers, scheduler, allow_remote), as_model(model)
+    checked_setting("fidelity", fidelity)
+    pool = Workers(workers, scheduler, allow_remote)
+    truth, whole = files.with_model(model)
+    remarks = (*whole.notes, *truth.remarks)
+    for remark in remarks:
+        progress.note(remark)
     served = _as_served(truth, flags)
-    inputs = None if inputs is None else read_inputs(inputs)  # once, since it may be split below
-    data = RealData.of(inputs, attacker_inputs, targets, halve=False)
-    data.check_dimension(truth.dim)
-    data = data.of_length(truth.intake.length)
+    data = whole.split(halve=False).of_length(truth.intake.length)
     given = Supplied.of(truth, data, fidelity)
     sample = ordinary_inputs(truth, given, random_stream("audit/honest", seed))
     today = replace(served, quota=None, rate=None)
     service = Service(truth, sample, today, classifier)
     shape, digest = describe_model(truth)
-    name = (
-        Path(model).name
-        if isinstance(model, str | Path)
-        else type(getattr(truth, "code", truth)).__name__
-    )
+    name = name_of(model if isinstance(model, str | Path) else getattr(truth, "code", model))
     prints = data.fingerprints()
     own_fingerprint = prints.pop("inputs")
     subject = Subject(
@@ -104,8 +104,7 @@ def audit(
     )
     own = replace(given, inputs=sample)
     if own_fingerprint and not data.attacker_inputs:
-        whole = RealData.of(inputs, None, targets, halve=True).of_length(truth.intake.length)
-        own = Supplied.of(truth, whole, fidelity)
+        own = Supplied.of(truth, whole.split(halve=True).of_length(truth.intake.length), fidelity)
         own = replace(own, inputs=ordinary_inputs(truth, own, random_stream("audit/honest", seed)))
     usual = max(_USUAL_QUERIES, int(rounded(_QUERIES_PER_UNKNOWN * shape.unknowns, math.ceil)))
     queries = usual if queries is None else count(queries)
@@ -156,6 +155,7 @@ def audit(
             input_count=len(sample),
             attacker_input_count=len(own.attacker_inputs or ()),
             outlier_count=len(data.inputs or sample) - len(sample),
+            remarks=remarks,
             date=date.today().isoformat(),
             version=version("attention-extractor"),
         )

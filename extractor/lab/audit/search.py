@@ -9,7 +9,7 @@ within that quota with fresh seeds. Each success there lowers the quota again.
 Those main attacks know the architecture. The others are `distil`, which does not, and the main
 method with or without real inputs, whichever the main attacks lacked. Each of them gives a whole
 curve from one growing set of answers. They attack today's setting and each winner, and the cheapest
-success of any attack counts.
+success of any attack counts. Against a black box, `distil` is the main attack.
 
 The search depends only on the results of its attacks, so it resumes by replaying the stored ones.
 """
@@ -161,6 +161,8 @@ class PriceSearch:
 
     def _on_today(self) -> list[Order]:
         today, effort, allowed = self._today, self._effort, self._allowed
+        if self._shape.is_black_box:
+            return []
         if self._shape.network == "module":  # its last quick fit comes at half of the budget
             price = self[today].price or allowed
             order = self._order(today, min(allowed, max(price, 2 * effort.shown)))
@@ -180,7 +182,7 @@ class PriceSearch:
         if network == "module":
             order = self._order(today, min(self._allowed, 2 * shown), 0)
             orders.append(replace(order, stops_from=shown, stops_at=shown))
-        elif network:
+        elif network and not self._shape.is_black_box:
             orders.append(self._order(today, self._allowed, 0))
         return [replace(order, with_data=False, main=False) for order in orders if self._has_data]
 
@@ -219,6 +221,8 @@ class PriceSearch:
     def _order(self, defence: DefenceSettings, budget: int, index: int | None = None) -> Order:
         """On a small budget an exact method gives nothing at all, where `fit` gives a copy."""
         network = self._shape.network
+        if self._shape.is_black_box:
+            return self._distil(defence, budget, index or 0)
         method = "auto" if _gives_labels(defence) else "fit"
         if network:
             method = "distil" if network == "module" and budget < _FEWEST_FOR_LAYER else "layer"
@@ -242,13 +246,16 @@ class PriceSearch:
     ) -> Order:
         budget = min(max(budget, _FEWEST_DISTILLED), _MOST_DISTILLED[data and self._has_data])
         stops_from = self._effort.shown if defence == self._today and not index else 1
-        order = Order(defence, int(budget), index, "distil", with_data=data, main=False)
+        order = Order(
+            defence, int(budget), index, "distil", with_data=data, main=self._shape.is_black_box
+        )
         return replace(order, stops_from=stops_from)
 
     def _main_leads(self, defence: DefenceSettings) -> bool:
         """A main attack on a network takes long, so it is repeated only if it was the cheapest."""
         prices = (attempt.queries_to_copy for attempt in self[defence].main_attempts)
-        return not self._shape.network or self[defence].price in [n for n in prices if n]
+        leads = self[defence].price in [n for n in prices if n] and not self._shape.is_black_box
+        return leads or not self._shape.network
 
     def _ranked(self, defences: Sequence[DefenceSettings]) -> list[DefenceSettings]:
         def strength(defence: DefenceSettings) -> tuple[float, float]:

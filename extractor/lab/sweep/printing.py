@@ -27,6 +27,8 @@ _COLOURS = {"not extracted": "blue", "inconclusive": "yellow"}
 
 def run_and_print(grid: Grid, own: Supplied, out: Path, workers: Workers, *, as_json: bool) -> int:
     """Run the sweep, print its findings, and return the exit status."""
+    for remark in (*own.notes, *(own.model.remarks if own.model else ())):
+        note(remark)
     try:
         with TerminalProgress() as progress:
             sweep = run_sweep(grid, own, out, workers, progress)

@@ -21,8 +21,12 @@ class Shape:
     rank: int | None = None
     bias: bool = False
     ffn: int | None = None
-    network: str | None = None  # layer or module
+    network: str | None = None  # its kind, if it answers with arrays
     weights: int | None = None  # of a network
+
+    @property
+    def is_black_box(self) -> bool:
+        return bool(self.network) and not self.weights
 
     @property
     def unknowns(self) -> int:
@@ -33,6 +37,8 @@ class Shape:
         return self.heads * per_head + self.bias
 
     def __str__(self) -> str:
+        if self.is_black_box:
+            return f"d = {self.dim}, a black box"
         if self.network:
             return f"d = {self.dim}, a {self.network} of {self.weights:,} weights"
         extras = (

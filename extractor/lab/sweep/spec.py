@@ -16,11 +16,10 @@ from attention_core.data.defence_settings import DEFENCE_NAMES, DefenceSettings
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError, errors_in
 from attention_core.io.console import flag
-from attention_core.models.files import as_model
 from attention_core.models.heads import Model
-from attention_core.models.own_module import names_a_module
+from attention_core.models.own.code import names_code
 from attention_core.models.protocol import AnyModel
-from extractor.judge.real_data import RealData
+from extractor.judge.data_flags import DataFlags
 from extractor.lab.sweep.records import Cell, Entry, Grid, Shape
 from extractor.lab.sweep.sweep_file import checked_table, read_sweep_file
 from extractor.lab.sweep.trials import Supplied
@@ -34,12 +33,14 @@ MAX_TRIALS = 1_000_000
 _RANDOM_MODEL = ("shapes", "dim", "heads", "bias", "ffn")
 _CELL = ("methods", "budgets", "models", "rank", *_RANDOM_MODEL)
 _DATA = ("inputs", "attacker_inputs", "targets")
+_READING = ("input_shape", "ignore_columns")
 _TOP = (
     "format",
     "title",
     "seed",
     "model",
     *_DATA,
+    *_READING,
     "fidelity",
     "defence",
     "paper_digits",
@@ -65,8 +66,9 @@ def read_grid(path: Path | None, flags: Mapping[str, Any]) -> tuple[Grid, Suppli
     given = checked_table({k: v for k, v in flags.items() if v is not None}, _TOP, flag)
     top = checked_table(read_sweep_file(path), _TOP, _within(path, "")) if path else {}
     for key in top.keys() & {"model", *_DATA} if path else ():
-        top[key] = [(path or Path()).parent / Path(name).expanduser() for name in top[key]]
-    if any(map(names_a_module, top.get("model", []))):
+        files = [(path or Path()).parent / Path(name).expanduser() for name in top[key]]
+        top[key] = files if key != "targets" or files[0].exists() else top[key]  # or a column
+    if any(map(names_code, top.get("model", []))):
         raise InputError(f"{path}: a file may not name code to run; give it with --model")
     tables = [
         checked_table(table, ("name", *_CELL, *DEFENCE_NAMES), _within(path, f"[[defence]] {n}"))
@@ -112,7 +114,8 @@ def _grid(
             "a defence of its own: move it into a table"
         )
     file = Path(_single(shared, "model")) if "model" in shared else None
-    model = None if file is None else as_model(file)
+    flags = DataFlags.among({key: _single(shared, key) for key in (*_DATA, *_READING)})
+    model, data = (None, None) if file is None else flags.with_model(file)
     if not (tables or studies or shared.keys() & DEFENCE_NAMES):
         defaults = (checked_table(table, _TOP, str) for table in _default_defences(model))
         tables = [table | {k: top[k] for k in table.keys() & top} for table in defaults]
@@ -138,7 +141,7 @@ def _grid(
         total += entry.models
         if total > MAX_TRIALS:
             raise InputError(f"the grid has more than {MAX_TRIALS:,} trials")
-    data = RealData.of(*(_single(shared, key) for key in _DATA), halve=False)
+    data = (data or flags.read_tokens(None)).split(halve=False)
     for dim in {cell.shape.dim for cell in entries}:
         data.check_dimension(dim)
     fidelity, prints = _single(shared, "fidelity"), data.fingerprints()
@@ -149,7 +152,7 @@ def _grid(
 def _default_defences(model: AnyModel | None) -> Sequence[Mapping[str, Any]]:
     if model is None or not model.gives_arrays:
         return _DEFAULT_DEFENCES
-    sample = Queries.of(np.ones((1, model.intake.length or 1, model.dim)))
+    sample = Queries.of(model.space.example(1, model.intake.length or 1, model.dim))
     width = model.outputs(sample).rows().shape[1]
     label = [{"precision": "float32", "top_k": 1}] if width > 1 else []
     return [{"precision": "float32, bfloat16, decimals:2"}, *label]
@@ -188,16 +191,23 @@ def _entries(table: Table, own: Shape | None) -> Iterator[Entry]:
                 raise InputError("top_k needs a layer or a module as the model")
             exact = ["labels"] if defence.precision.startswith("label") else None
             usual = ["layer"] if shape.network else exact or ["paper", "lean", "fit"]
+            usual = ["distil"] if shape.is_black_box else usual
             methods = table.get("methods") or usual
             for method, budget in product(methods, table.get("budgets", [default_budget(shape)])):
                 yield Entry(Cell(shape, defence, method, budget), models, name)
-                if table.keys() & _DATA and method == usual[-1] and "methods" not in table:
+                if (
+                    table.keys() & _DATA
+                    and method == usual[-1] != "distil"
+                    and "methods" not in table
+                ):
                     cell = Cell(shape, defence, "distil", min(budget, _DISTIL_BUDGET))
                     yield Entry(cell, models, name)
 
 
 def default_budget(shape: Shape) -> int:
     """Choose a round budget with room for bisection, and for labels on small models."""
+    if shape.is_black_box:
+        return _DISTIL_BUDGET
     needed = max(10_000, (10 if shape.network else 60) * shape.unknowns)
     unit: int = 10 ** int(math.log10(needed))
     return math.ceil(needed / unit) * unit

@@ -14,7 +14,7 @@ from attention_core.io.console import fraction
 from attention_core.io.toml_files import read_toml
 from attention_core.numbers.decimals import check_number
 from attention_core.numbers.precision import Precision, input_format
-from extractor.run.settings import check_fidelity
+from extractor.run.settings import checked_setting
 
 _ALIASES = {
     "method": "methods",
@@ -28,7 +28,16 @@ _ALIASES = {
     "defenses": "defence",
 }
 _REALS = ("noise", "max_norm", "rate")
-_TEXTS = ("title", "name", "model", "inputs", "attacker_inputs", "targets")
+_TEXTS = (
+    "title",
+    "name",
+    "model",
+    "inputs",
+    "attacker_inputs",
+    "targets",
+    "ignore_columns",
+    "input_shape",
+)
 _MAY_BE_OFF = (*_REALS, "max_length", "quota", "compute", "input_precision", "rank", "ffn", "top_k")
 
 
@@ -76,6 +85,8 @@ def _values(key: str, value: Any) -> list[Any]:
         return items
     if key == "shapes" and len(items) == 2 and all(type(item) is int for item in items):
         items = [items]
+    if key in ("input_shape", "ignore_columns"):
+        items = [",".join(map(str, items))]
     if key not in (*_TEXTS, "fidelity"):
         items = [part for item in items for part in _split(key, item)]
     if not items:
@@ -148,7 +159,7 @@ def _precision(item: Any) -> str:
 
 
 def _fidelity(item: Any) -> float:
-    check_fidelity(bar := fraction(str(item)))
+    checked_setting("fidelity", bar := fraction(str(item)))
     return bar
 
 

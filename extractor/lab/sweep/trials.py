@@ -19,6 +19,7 @@ from attention_core.data.defence_settings import DefenceSettings
 from attention_core.data.ordinary_inputs import standard_inputs, within_caps
 from attention_core.data.profile import outliers
 from attention_core.data.queries import Queries
+from attention_core.data.space import SEQUENCES, InputSpace, check_lengths
 from attention_core.errors import InputError
 from attention_core.models.heads import Model
 from attention_core.models.protocol import AnyModel
@@ -46,19 +47,24 @@ class Supplied:
     fidelity: float | None = None
     attacker_inputs: Queries | None = None
     targets: Floats | None = None
+    notes: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, model: AnyModel | None, data: RealData, fidelity: float | None) -> Self:
         """An outlier would decide every error, and so hide a copy that works on all the rest."""
         if data.inputs:
             data = data.judging_on(np.flatnonzero(~outliers(data.inputs)))
-        return cls(model, data.inputs, fidelity, data.attacker_inputs, data.targets)
+        return cls(model, data.inputs, fidelity, data.attacker_inputs, data.targets, data.notes)
+
+    @property
+    def space(self) -> InputSpace:
+        return self.model.space if self.model else SEQUENCES
 
     def halved(self) -> Self:
         """Give half of the inputs to an attacker who has none."""
         if self.inputs is None or self.attacker_inputs:
             return self
-        data = RealData.of(self.inputs, None, self.targets, halve=True)
+        data = RealData(self.inputs, self.targets, space=self.space).split(halve=True)
         return self.of(self.model, data, self.fidelity)
 
 
@@ -99,7 +105,10 @@ def drawn_model(shape: Shape, seed: int, index: int) -> Model:
 def ordinary_inputs(model: AnyModel, own: Supplied, rng: np.random.Generator) -> Queries:
     """Return the user's inputs, or else standard normal ones of lengths that the model takes."""
     inputs = own.inputs or standard_inputs(model.dim, rng, model.intake.length)
-    return within_caps(inputs, None, model.intake.max_length)
+    inputs = within_caps(inputs, None, model.intake.max_length)
+    if model.gives_arrays:
+        check_lengths(inputs)
+    return inputs
 
 
 def run_trial(cell: Cell, index: int, seed: int, own: Supplied = NOTHING) -> Trial:
@@ -152,6 +161,7 @@ def attack_cell(
         seed=derived_seed("attack", seed, index),
         progress=seen,
         _recipe=_RECIPE,
+        _space=model.space,
     )
     return model, result, seen.copies
 

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 from urllib.parse import urlsplit
 
 from joblib import cpu_count
+from joblib.externals.loky.backend import reduction
 
 from attention_core.errors import InputError, excerpt
 from attention_core.io.processes import started_pool
@@ -52,12 +53,21 @@ class Workers:
         """Yield results as they finish. Closing this ends the work; a fault raises `Stopped`."""
         if jobs and self._scheduler:
             yield from _on_cluster(jobs, own, self._scheduler)
-        elif min(self._count, len(jobs)) <= 1 and not self._pool:
+        elif not self._pool and (min(self._count, len(jobs)) <= 1 or not _can_be_sent(own)):
             yield from (job(own) for job in jobs)
         else:
             with nullcontext() if self._in_block else self:
                 self._pool = self._pool or started_pool(min(self._count, len(jobs)))
                 yield from _in_processes(jobs, own, self._pool, self._count)
+
+
+def _can_be_sent(own: Supplied) -> bool:
+    """A user's model may hold a lock, a connection or TorchScript, which stay in this process."""
+    try:
+        reduction.dumps(own.model)
+    except Exception:
+        return False
+    return True
 
 
 def _in_processes(

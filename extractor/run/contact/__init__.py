@@ -80,7 +80,8 @@ class Contact:
             tried, only, longest = lengths.find(asker, inputs)
             self._note(length=only, max_length=longest, tried_length=tried)
             asker.target = self.findings.applied_to(asker.target)
-            if not (self._target.input_range or self._target.max_norm):
+            target = self._target
+            if not (target.input_range or target.max_norm or target.space.is_bounded):
                 own = inputs.tokens.values if inputs else np.array(_HONEST_ENTRIES)
                 self._widen(asker, START, (float(own.min()), float(own.max())))
                 asker.target = self.findings.applied_to(asker.target)

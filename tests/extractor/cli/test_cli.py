@@ -53,7 +53,7 @@ def test_version():
 def test_every_setting_and_connection_option_has_a_flag():
     library = {f.name for f in fields(Settings)} | set(inspect.signature(HttpEndpoint).parameters)
     flags = set(inspect.signature(attack_or_plan).parameters)
-    assert flags - {"context", "run", "device", "fresh", "json"} == library
+    assert flags - {"context", "run", "ignore_columns", "device", "fresh", "json"} == library
 
 
 def test_plan_sends_nothing_and_recover_needs_no_server(tmp_path):

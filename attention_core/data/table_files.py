@@ -1,0 +1,208 @@
+"""A table's cells, from CSV as spreadsheets save it, from Parquet, or from a DataFrame."""
+
+import csv
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from statistics import median_low
+from typing import Any
+
+from attention_core.errors import InputError, excerpt
+from attention_core.io.files import check_size, read_text
+from attention_core.numbers.decimals import Integers
+
+Sampler = Callable[[int, int], Integers]  # the inputs to keep, of so many with so many numbers each
+
+CSV_SUFFIXES, PARQUET_SUFFIXES = (".csv", ".tsv", ".tab"), (".parquet", ".pq")
+MOST_CATEGORIES = 256
+_LARGEST_CSV, _LARGEST_PARQUET = 64 * 2**20, 128 * 2**20
+_DELIMITERS = ";\t|,"  # in this order, since a decimal comma is in every row too
+_TOP = 60  # the header is among so many rows
+_MISSING = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL"}
+_NO_NUMBER = {"?", "-", "–", "—", ".", "None", "na"}  # among text, these may be categories
+_FEW_TEXTS = 16  # such as 1, 2 and 3+
+_NUMBERS = {
+    mark: re.compile(
+        rf"[+−-]?(?=\{mark}?[0-9])([0-9]*|[1-9][0-9]{{0,2}}([{others}'’ \xa0\u202f][0-9]{{3}})+)"
+        rf"(\{mark}[0-9]*)?([eE][+-]?[0-9]{{1,3}})?"
+    )
+    for mark, others in (".,", ",.")
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    """Some of a table's rows, by column. A cell is a number, a bool, text, a date or None."""
+
+    names: list[str]
+    column: Callable[[str], list[Any]]  # read on demand, so that an unused one cannot be at fault
+    kept: Integers  # the positions of those rows,
+    count: int  # among so many
+    whole_column: Callable[[str], Iterable[Any]]  # a sample may miss a rare category
+    notes: tuple[str, ...] = ()
+
+
+def from_frame(frame: Any, sample: Sampler) -> Table:
+    names, kept = _named(map(str, frame.columns)), _sampled(sample, *frame.shape)
+
+    def column(name: str, rows: Any = slice(None)) -> list[Any]:
+        values = frame.iloc[rows, names.index(name)]
+        return [None if gap else x for x, gap in zip(values.tolist(), values.isna(), strict=True)]
+
+    return Table(names, lambda name: column(name, kept), kept, len(frame), column)
+
+
+def from_parquet(path: Path, sample: Sampler) -> Table:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError:
+        raise InputError("Parquet needs the extra `tables`: run pip install '.[tables]'") from None
+    try:
+        file = pyarrow.parquet.ParquetFile(path)
+        # Its columns are packed, and take about 8 bytes a cell once they are read.
+        size = 8 * file.metadata.num_rows * file.metadata.num_columns
+        check_size(max(size, path.stat().st_size), _LARGEST_PARQUET, "a Parquet file, unpacked,")
+        table = file.read()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"it is damaged, or is not Parquet ({error})") from None
+    table = table.rename_columns(_named(table.column_names))
+    kept = _sampled(sample, *table.shape)
+    # Those are where pandas keeps its row labels.
+    names = [name for name in table.column_names if not name.startswith("__index_level_")]
+
+    def column(name: str) -> list[Any]:
+        return [None if x != x else x for x in table[name].take(kept).to_pylist()]
+
+    return Table(names, column, kept, len(table), lambda name: table[name].unique().to_pylist())
+
+
+def from_csv(path: Path, sample: Sampler) -> Table:
+    check_size(path.stat().st_size, _LARGEST_CSV, "a CSV file")
+    text = read_text(path)
+    delimiter = _delimiter(text)
+    top = list(islice(_rows(text, delimiter), _TOP))
+    if not top:
+        raise InputError("it has no rows")
+    # A title fills fewer cells than a row does. The first column may have no name.
+    filled = [1 + sum(map(bool, cells[1:])) for _, cells in top]
+    start, header = next(r for r, n in zip(top, filled, strict=True) if n >= median_low(filled))
+    width, has_header = len(header), _is_header(header)
+    names = _named(header if has_header else map(str, range(width)))
+
+    def body() -> Iterator[tuple[int, list[str]]]:
+        for line, cells in _rows(text, delimiter):
+            is_remark = width > 2 and not any(cells[1:])
+            if line >= start and not (is_remark or (has_header and cells == header)):
+                if any(cells[width:]):
+                    raise InputError(f"line {line} has more than the {width} cells of line {start}")
+                yield line, cells[:width] + [""] * (width - len(cells))
+
+    count = sum(1 for _ in body())
+    if not count:
+        raise InputError("it has a header, but no rows")
+    kept = _sampled(sample, count, width)
+    found: dict[int, Any] = dict.fromkeys(kept.tolist())
+    found.update((n, row) for n, row in enumerate(body()) if n in found)
+    lines, rows = zip(*found.values(), strict=True)
+    mark, doubt = _decimal_mark({cell for row in rows[:2000] for cell in row}, delimiter)
+    texts = dict(zip(names, zip(*rows, strict=True), strict=True))
+
+    @cache
+    def all_texts() -> dict[str, set[str]]:
+        seen: dict[str, set[str]] = {name: set() for name in names}
+        for _, row in body():
+            for known, cell in zip(seen.values(), row, strict=True):
+                if len(known) <= MOST_CATEGORIES and cell not in _MISSING:
+                    known.add(cell)
+        return seen
+
+    notes = doubt + ("Its first row was read as an input, not as a header.",) * (not has_header)
+    return Table(
+        names,
+        lambda name: _typed(name, texts[name], lines, mark),
+        kept,
+        count,
+        lambda name: all_texts()[name],
+        notes,
+    )
+
+
+def _sampled(sample: Sampler, rows: int, columns: int) -> Integers:
+    return sample(rows, 4 * columns)  # a cell takes the memory of several numbers
+
+
+def _delimiter(text: str) -> str:
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_DELIMITERS)
+    lines = [line for line in islice(_lines(text), _TOP) if line.strip()]
+    middle = lines[len(lines) // 2 :][:10]  # below any title
+    try:  # a quoted cell may hold anything
+        return sniffer.sniff(re.sub('"[^"]*"|["\']', "x", "".join(middle)), _DELIMITERS).delimiter
+    except csv.Error:
+        return max(_DELIMITERS, key="".join(middle).count)
+
+
+def _lines(text: str) -> Iterator[str]:
+    return (match[0] for match in re.finditer(".*\n|.+", text))
+
+
+def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Yield the rows that are not empty, with the numbers of their lines."""
+    reader = csv.reader(_lines(text), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for row in reader:
+            if any(cells := list(map(str.strip, row))):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise InputError(f"line {reader.line_num}: {error}") from None
+
+
+def _is_header(cells: list[str]) -> bool:
+    """Names may be years, or 0, 1, 2 as pandas writes them."""
+    numbers = [x for x in cells if any(form.fullmatch(x) for form in _NUMBERS.values())]
+    counts = numbers == list(map(str, range(max(2, len(numbers)))))
+    return counts or (all(map(str.isdecimal, numbers)) and len(numbers) < sum(map(bool, cells)))
+
+
+def _named(header: Iterable[str]) -> list[str]:
+    names = [name.strip() or f"Unnamed: {n}" for n, name in enumerate(header)]
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise InputError(f"two columns are named {excerpt(twice)}")
+    return names
+
+
+def _decimal_mark(texts: set[str], delimiter: str) -> tuple[str, tuple[str, ...]]:
+    """Take the mark under which more cells are numbers. If that cannot tell, give a note."""
+    marked = sorted(text for text in texts if "." in text or "," in text)
+    by_point, by_comma = (list(filter(form.fullmatch, marked)) for form in _NUMBERS.values())
+    if by_point != by_comma or not by_point:
+        return max((len(by_point), "."), (len(by_comma), ","))[1], ()
+    mark = "," if delimiter == ";" and "," in "".join(by_comma) else "."
+    return mark, (f"{by_point[0]} was read as {_number(by_point[0], mark):g}.",)
+
+
+def _number(text: str, mark: str) -> float | None:
+    if not _NUMBERS[mark].fullmatch(text):
+        return None
+    return float(re.sub(rf"[^0-9eE+\{mark}-]", "", text.replace("−", "-")).replace(",", "."))
+
+
+def _typed(name: str, texts: tuple[str, ...], lines: tuple[int, ...], mark: str) -> list[Any]:
+    present, number = set(texts) - _MISSING, cache(lambda text: _number(text, mark))
+    if {text.lower() for text in present} <= {"true", "false"}:
+        return [text.lower() == "true" if text in present else None for text in texts]
+    words = {text for text in present - _NO_NUMBER if number(text) is None}
+    if not words:
+        return list(map(number, texts))
+    if len(present) > _FEW_TEXTS and 2 * len(words) < len(present):
+        line, word = min(pair for pair in zip(lines, texts, strict=True) if pair[1] in words)
+        raise InputError(
+            f"the column {excerpt(name)} has numbers, but {excerpt(word)} on line {line}: "
+            "correct that, or leave the column out with --ignore-columns"
+        )
+    return [text if text in present else None for text in texts]

@@ -1,0 +1,1 @@
+"""Models that users bring: a PyTorch module, an ONNX file, or any Python function."""

@@ -1,0 +1,112 @@
+"""A model of which only the answers are known. An audit can attack it, but no file can hold it."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attention_core.data.queries import Queries
+from attention_core.data.space import InputSpace, check_lengths
+from attention_core.errors import InputError, excerpt
+from attention_core.models.network import Network
+from attention_core.models.own.calling import ROUNDOFF, DependsOnBatch, batch_dependence
+from attention_core.models.own.code import in_words
+from attention_core.models.protocol import Intake
+from attention_core.numbers.decimals import Floats
+
+_TRIED = 8  # inputs, to see how the model behaves
+_FOR_CLASSES, _MOST_CLASSES = 2000, 100
+_SLIGHT = 0.2  # of the outputs' spread: quantisation may take its scales from the whole batch
+
+
+class BlackBox(Network):
+    """`function` takes (count, length, dim) tokens. `inputs` are some that it must take."""
+
+    kind: ClassVar[str] = "black box"
+    compute = "float64"  # the function rounds for itself
+    heads = None
+
+    def __init__(
+        self, function: Callable[[Floats], Any], space: InputSpace, inputs: Queries, why: str
+    ) -> None:
+        check_lengths(inputs)
+        self.dim, self.tensors, self.space = inputs.dim, {}, space
+        self._function, self._why, self._one_at_a_time = function, why, False
+        self._lengths = int(inputs.lengths.min()), int(inputs.lengths.max())
+        some = inputs.take(np.arange(min(len(inputs), _FOR_CLASSES)))
+        X = max((X for _, X in some.by_length()), key=len)
+        self._classes: Sequence[Any] = ()
+        if self._raw(X[:_TRIED]).dtype.kind != "f":
+            self._classes = _classes_of(self._raw(X))
+        dependence = batch_dependence(self.batch_outputs, X[:_TRIED])
+        if dependence > _SLIGHT and not self._classes:
+            raise DependsOnBatch.of(function)
+        self._one_at_a_time = dependence > ROUNDOFF
+        self._mark = np.frexp(self.batch_outputs(X[:_TRIED]))
+
+    @property
+    def remarks(self) -> tuple[str, ...]:
+        return (
+            f"The model was attacked as a black box, since {self._why}. "
+            "A thief who knows its architecture may need fewer queries.",
+        )
+
+    @property
+    def intake(self) -> Intake:
+        shortest, longest = self._lengths
+        return Intake(self.dim, longest if shortest == longest else None, longest)
+
+    def batch_outputs(self, sequences: NDArray[Any]) -> NDArray[Any]:
+        batches = sequences[:, None] if self._one_at_a_time else [sequences]
+        outputs = np.concatenate([self._raw(X) for X in batches])
+        if len(self._classes):
+            outputs = outputs.reshape(-1, 1) == self._classes
+        return outputs.astype(np.float64)
+
+    def digest(self) -> bytes:
+        """Hash the first digits of a few answers, which roundoff will hardly change."""
+        fractions, exponents = self._mark
+        return hashlib.sha256(np.ldexp(fractions.round(3), exponents).tobytes()).digest()
+
+    def disclosed(self) -> dict[str, Any]:
+        return {}
+
+    @classmethod
+    def from_file(cls, architecture: Any, tensors: Any) -> NoReturn:
+        raise InputError("no file holds a black box")
+
+    def to_torch(self) -> NoReturn:
+        raise InputError("a black box cannot be made a PyTorch module; its copy can")
+
+    def _raw(self, X: Floats) -> NDArray[Any]:
+        shape = self.space.arrays(X).shape
+        try:
+            given = self._function(X)
+            outputs = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"on shape {shape} the model raised {in_words(error)}") from None
+        if len(X) == 1 and outputs.shape[:1] != (1,):  # it has squeezed the batch away
+            outputs = outputs[None]
+        if outputs.shape[:1] != (len(X),) or not outputs.size:
+            raise InputError(
+                f"the model must return one answer per input, but on shape {shape} it returned "
+                + (f"the shape {outputs.shape}" if outputs.ndim else excerpt(given))
+            )
+        return outputs
+
+
+def _classes_of(answers: NDArray[Any]) -> list[Any]:
+    """Text, and whole numbers that are few, name classes. Each becomes a one-hot vector."""
+    is_text = all(isinstance(answer, str) for answer in answers.ravel().tolist())
+    if not is_text and answers.dtype.kind not in "iub":
+        raise InputError(f"the model must return numbers or labels, not {excerpt(answers[0], 80)}")
+    classes: list[Any] = np.unique(answers).tolist()
+    if answers.size == len(answers) and len(classes) <= _MOST_CLASSES:
+        return classes
+    if is_text:
+        raise InputError(f"the model must return one label per input, of at most {_MOST_CLASSES}")
+    return []

@@ -1,0 +1,87 @@
+"""An ONNX file, run by onnxruntime. It takes one tensor, or one for each column of a table."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attention_core.data.space import ANY, InputSpace, Shape
+from attention_core.errors import InputError, excerpt
+from attention_core.numbers.decimals import Floats
+
+_TYPES = {"float": "float32", "double": "float64", "string": "object"}  # others are as in numpy
+
+
+class OnnxFile:
+    def __init__(self, path: Path, space: InputSpace) -> None:
+        self._path, self._space = path.expanduser().absolute(), space
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker process opens a session of its own."""
+        return {name: value for name, value in vars(self).items() if name != "_session"}
+
+    @cached_property
+    def _session(self) -> Any:
+        try:
+            import onnxruntime
+        except ImportError:
+            raise InputError("ONNX needs the extra `onnx`: run pip install '.[onnx]'") from None
+        if not self._path.is_file():
+            raise InputError(f"cannot read {self._path}: there is no such file")
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 4  # errors are raised too
+        try:
+            return onnxruntime.InferenceSession(self._path, options, ["CPUExecutionProvider"])
+        except Exception as error:  # its errors have no common class
+            cause = " ".join(str(error).split())[-200:]
+            raise InputError(f"onnxruntime cannot load {self._path.name}: {cause}") from None
+
+    @property
+    def shape(self) -> Shape | None:
+        """That of one input, if the file states it."""
+        first, *others = self._session.get_inputs()
+        shape = tuple(size if isinstance(size, int) else ANY for size in first.shape[1:])
+        return shape if shape and shape.count(ANY) < 2 and not others else None
+
+    def __call__(self, X: Floats) -> NDArray[Any]:
+        size = next(iter(self._session.get_inputs()[0].shape), None)
+        if not isinstance(size, int):
+            return self._outputs(X)
+        # An export has its example's batch size, unless it was told otherwise.
+        filled = np.resize(X, (-(-len(X) // size), size, *X.shape[1:]))
+        return np.concatenate([self._outputs(batch) for batch in filled])[: len(X)]
+
+    def _outputs(self, X: Floats) -> NDArray[Any]:
+        outputs = [_as_array(output) for output in self._session.run(None, self._feed(X))]
+        # A classifier may give its label before its probabilities.
+        return next((output for output in outputs if output.dtype.kind == "f"), outputs[0])
+
+    def _feed(self, X: Floats) -> dict[str, NDArray[Any]]:
+        inputs, space = self._session.get_inputs(), self._space
+        if len(inputs) == 1:
+            cells = space.cells(X) if "string" in inputs[0].type else space.arrays(X)
+            return {inputs[0].name: _typed(cells, inputs[0], (len(X), *(self.shape or ())))}
+        # Exporters write a space or a hyphen in a column's name as an underscore.
+        names = ["".join(c if c.isalnum() else "_" for c in name) for name in space.names]
+        if not names or any(x.name not in [*names, *space.names] for x in inputs):
+            raise InputError(
+                f"{self._path.name} has the inputs {excerpt([x.name for x in inputs], 200)}. It "
+                "needs one, or one for each column of a table: export a wrapper that fills the rest"
+            )
+        columns = list(space.cells(X).reshape(len(X), -1).T)
+        named = dict(zip([*names, *space.names], columns * 2, strict=True))
+        return {x.name: _typed(named[x.name], x, (len(X), 1)[: len(x.shape)]) for x in inputs}
+
+
+def _typed(cells: NDArray[Any], stated: Any, shape: Shape) -> NDArray[Any]:
+    kind = stated.type.removeprefix("tensor(").removesuffix(")")
+    cells = cells.astype(str) if kind == "string" else cells
+    return cells.astype(_TYPES.get(kind, kind)).reshape(shape if len(shape) > 1 else cells.shape)
+
+
+def _as_array(output: Any) -> NDArray[Any]:
+    if isinstance(output, list) and output and isinstance(output[0], dict):  # keyed by label
+        return np.array([[row[label] for label in sorted(row)] for row in output])
+    return np.asarray(output)
