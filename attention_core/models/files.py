@@ -10,7 +10,6 @@ from attention_core.io.files import opened_safetensors, read_text, write_atomica
 from attention_core.models.head_files import whole_number
 from attention_core.models.kinds import checked_model, kind_named
 from attention_core.models.network import checked_architecture
-from attention_core.models.own.black_box import BlackBox
 from attention_core.models.own.formats import refuse_other_formats
 from attention_core.models.own.opening import is_own_model, own_model
 from attention_core.models.protocol import AnyModel, Code
@@ -37,12 +36,13 @@ def as_model(source: ModelSource, shape: Shape | None = None) -> AnyModel:
         return own_model(source, SEQUENCES.shaped(shape) if shape else SEQUENCES)
     if isinstance(source, str | Path):
         return load_model(source)
-    return source if isinstance(source, BlackBox) else checked_model(source)
+    return checked_model(source)
 
 
 def save_model(model: AnyModel, path: str | Path) -> None:
     """Write JSON with every digit, or doubles if the name ends in `.safetensors`."""
     path, model = Path(path), checked_model(model)
+    kind_named(model.kind)  # or else the file could not be read again
     write_atomically(
         path, _to_safetensors(model) if _is_safetensors(path) else model_to_json(model)
     )

@@ -5,6 +5,7 @@ from attention_core.models.attention import AttentionModel
 from attention_core.models.distilled import DistilledModel
 from attention_core.models.heads import Model
 from attention_core.models.layer import LayerModel
+from attention_core.models.own.black_box import BlackBox
 from attention_core.models.own.module import ModuleModel
 from attention_core.models.protocol import AnyModel
 from attention_core.models.transformer import TransformerModel
@@ -27,6 +28,8 @@ def kind_named(name: object) -> type[AnyModel]:
 
 def checked_model(source: object) -> AnyModel:
     """Refuse what is not a model of a kind in the table, so that it is never taken for one."""
+    if isinstance(source, BlackBox):  # it is not in the table, since no file can hold it
+        return source
     kind = kind_named(source.kind) if hasattr(source, "kind") else None
     if kind is None or not isinstance(source, kind):
         raise InputError(f"expected a model or the path of one, not {excerpt(source)}")

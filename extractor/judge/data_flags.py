@@ -1,6 +1,7 @@
 """Reading the user's data for a model. Attacks, audits and sweeps take the same flags for it."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self, TypeVar
 
@@ -9,6 +10,7 @@ from attention_core.data.queries import Queries
 from attention_core.data.space import SEQUENCES, InputSpace, parse_shape
 from attention_core.errors import InputError
 from attention_core.models.files import ModelSource, as_model
+from attention_core.models.own.module import ModuleModel
 from attention_core.models.own.opening import is_own_model, opened, own_model
 from attention_core.models.protocol import AnyModel
 from extractor.judge.honest_inputs import positions_to_read
@@ -66,7 +68,7 @@ class DataFlags:
     def read_for(
         self, build: Callable[[InputSpace, Queries | None], M], dim: int | None = None
     ) -> tuple[M, RealData]:
-        """Read it for a user's own model. Only that can tell rows from one sequence."""
+        """Read it for a user's own model. To a module that refuses rows, they are one sequence."""
 
         def built(data: RealData) -> tuple[M, RealData]:
             model = build(data.space, data.inputs or data.attacker_inputs)
@@ -77,10 +79,10 @@ class DataFlags:
             return built(data)
         except InputError as error:
             if len(data.space.shape or ()) == 1 and not (self.input_shape or data.space.names):
-                try:
-                    return built(self.read(dim, sequences=True))
-                except InputError:
-                    pass
+                with suppress(InputError):
+                    model, as_one = built(self.read(dim, sequences=True))
+                    if isinstance(model, ModuleModel):
+                        return model, as_one
             if not str(error).startswith("on shape") or "--input" in str(error):
                 raise
             flags = ", --targets and --ignore-columns" * bool(data.space.names)

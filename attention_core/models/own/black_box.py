@@ -19,6 +19,7 @@ from attention_core.numbers.decimals import Floats
 _TRIED = 8  # inputs, to see how the model behaves
 _FOR_CLASSES, _MOST_CLASSES = 2000, 100
 _SLIGHT = 0.2  # of the outputs' spread: quantisation may take its scales from the whole batch
+_ONE_AT_A_TIME = "Its answers vary a little from batch to batch, so it got one input at a time."
 
 
 class BlackBox(Network):
@@ -51,7 +52,7 @@ class BlackBox(Network):
         return (
             f"The model was attacked as a black box, since {self._why}. "
             "A thief who knows its architecture may need fewer queries.",
-        )
+        ) + (_ONE_AT_A_TIME,) * self._one_at_a_time
 
     @property
     def intake(self) -> Intake:

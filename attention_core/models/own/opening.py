@@ -64,10 +64,8 @@ def check_trainable(model: ModuleModel) -> None:
 def _of_module(module: Any, space: InputSpace, inputs: Queries | None) -> AnyModel:
     try:
         check_trainable(model := ModuleModel.of(module, space=space, inputs=inputs))
-    except DependsOnBatch as error:
-        if "batch_first" in str(error):
-            raise
-        cause: InputError = error
+    except DependsOnBatch:
+        raise
     except InputError as error:
         cause = error
     else:

@@ -106,7 +106,7 @@ def audit(
     if own_fingerprint and not data.attacker_inputs:
         own = Supplied.of(truth, whole.split(halve=True).of_length(truth.intake.length), fidelity)
         own = replace(own, inputs=ordinary_inputs(truth, own, random_stream("audit/honest", seed)))
-    usual = max(_USUAL_QUERIES, int(rounded(_QUERIES_PER_UNKNOWN * shape.unknowns, math.ceil)))
+    usual = int(rounded(max(_USUAL_QUERIES, _QUERIES_PER_UNKNOWN * shape.unknowns), math.ceil))
     queries = usual if queries is None else count(queries)
     allowed = queries if quota is None else min(queries, quota)
 

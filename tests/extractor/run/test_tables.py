@@ -1,0 +1,128 @@
+"""Copying a table's model from an ordinary route, and putting the copy to use."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import extractor
+from attention_core import InputError, load_model, random_model, save_model
+from tests.support.client import extractor as command
+from tests.support.people import CITIES, chance, people, saved, strict_route
+from tests.support.real_data import QUICK, windows
+from victim_server import Victim
+
+JSON = "--protocol", "json", "--request", "$records"
+NEW = people(40, seed=1)
+
+
+@pytest.fixture(scope="module")
+def copied(tmp_path_factory):
+    """It is planned, collected and recovered apart, so the run has to keep the table's columns."""
+    folder = tmp_path_factory.mktemp("table")
+    data = "--inputs", saved(folder / "p.csv", people()), "--targets", "outcome"
+    with strict_route() as (url, statuses):
+        command("plan", url, *JSON, *data, "--max-queries", 56, "--run", folder / "run")
+        assert command("collect", folder / "run").status == 0
+    return folder / "run", command("recover", folder / "run", "--json").json, statuses
+
+
+def test_no_request_is_refused_and_the_result_names_what_was_left_out(copied):
+    _, result, statuses = copied
+    assert set(statuses) == {200} and result["fidelity_error"] < 0.01
+    assert any("'customer_id' (an id)" in remark for remark in result["remarks"])
+
+
+def test_the_copy_runs_on_the_users_own_file(copied, tmp_path):
+    reordered = [dict(reversed(row.items())) for row in NEW]
+    done = command(
+        "predict", copied[0], saved(tmp_path / "n.csv", reordered), "-o", tmp_path / "y.csv"
+    )
+    assert done.status == 0 and "40 rows" in done.out
+    rows = csv.DictReader((tmp_path / "y.csv").read_text().splitlines())
+    np.testing.assert_allclose([float(r["output_1"]) for r in rows], [*map(chance, NEW)], atol=0.01)
+
+
+def test_predict_never_overwrites_its_inputs(copied, tmp_path):
+    before = saved(tmp_path / "n.csv", NEW).read_text()
+    assert command("predict", copied[0], tmp_path / "n.csv", "-o", tmp_path / "n.csv").status == 2
+    assert (tmp_path / "n.csv").read_text() == before
+
+
+@pytest.mark.parametrize("name", ["copy.json", "copy.safetensors"])
+def test_a_model_file_keeps_the_columns(name, copied, tmp_path):
+    save_model(load_model(copied[0] / "model.json"), tmp_path / name)
+    codes = np.array(
+        [[*(row | {"city": sorted(CITIES).index(row["city"])}).values()] for row in NEW]
+    )
+    given = extractor.to_torch(tmp_path / name)(torch.tensor(codes)).detach()
+    np.testing.assert_allclose(given[:, 1], [*map(chance, NEW)], atol=0.01)
+    np.testing.assert_allclose(extractor.predict(tmp_path / name, codes), given)
+
+
+@pytest.mark.parametrize("damage", [{"dim": 3}, {"columns": [{"kind": "text"}]}, {"shape": "a"}])
+def test_damaged_columns_in_a_model_file_are_named(damage, copied, tmp_path):
+    model = json.loads((copied[0] / "model.json").read_text())
+    (tmp_path / "m.json").write_text(json.dumps(model | {"inputs": model["inputs"] | damage}))
+    with pytest.raises(InputError, match=r"m\.json"):
+        load_model(tmp_path / "m.json")
+
+
+@pytest.mark.slow
+def test_blends_are_valid_rows_too(tmp_path):
+    table = saved(tmp_path / "p.csv", people(80))
+    with strict_route() as (url, statuses):
+        endpoint = extractor.HttpEndpoint(url, protocol="json", request="$records")
+        result = extractor.attack(endpoint, inputs=table, targets="outcome", max_queries=300)
+    assert set(statuses) == {200} and result.queries > 100 and result.conclusion == "function"
+
+
+def test_a_norm_cap_has_no_meaning_for_categories(tmp_path):
+    with pytest.raises(InputError, match="drop --max-norm"):
+        extractor.attack(chance, inputs=saved(tmp_path / "p.csv", people()), max_norm=3)
+
+
+def test_a_function_of_one_record(tmp_path):
+    table = saved(tmp_path / "p.csv", people())
+    result = extractor.attack(chance, inputs=table, ignore_columns="outcome", max_queries=56)
+    assert result.fidelity_error < 0.01
+
+
+@pytest.mark.parametrize("shape", [(12,), (2, 2, 3), (12, 1)])
+def test_to_torch_takes_a_batch_shaped_like_the_inputs(shape):
+    X = windows(300, 12, 1).reshape(-1, *shape)
+
+    def model(batch):
+        assert batch.shape[1:] == shape
+        return batch.reshape(len(batch), -1) @ np.arange(12.0)
+
+    endpoint = extractor.CallableEndpoint(model, batched=True)
+    result = extractor.attack(endpoint, inputs=X, max_queries=120, _recipe=QUICK)
+    given = extractor.to_torch(result)(torch.tensor(X)).detach()
+    np.testing.assert_allclose(given.ravel(), model(X), rtol=1e-3)
+
+
+def test_the_copy_of_a_transposed_model_takes_transposed_inputs(tmp_path):
+    victim = Victim(random_model(2, 1, seed=0), "float64")
+    X = np.random.default_rng(0).normal(size=(5, 2, 7))
+
+    def model(x):
+        return victim.answer([x.T]).values[0]
+
+    extractor.attack(model, tmp_path, heads=1, input_shape="2,-1", precision="float64")
+    given = extractor.to_torch(tmp_path)(torch.tensor(X).float()).detach()
+    np.testing.assert_allclose(given, [*map(model, X)], atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_sweep_takes_a_table_and_a_function(tmp_path):
+    (tmp_path / "mine.py").write_text("def score(rows):\n    return rows.age + 9.5 * rows.rooms\n")
+    done = command(
+        *("sweep", "--model", f"{tmp_path / 'mine.py'}:score", "--precision", "float32"),
+        *("--inputs", saved(tmp_path / "p.csv", people()), "--ignore-columns", "outcome,city"),
+        *("--budgets", 56, "--models", 1, "--out", tmp_path / "out", "--json"),
+    )
+    (trial,) = done.json["trials"]
+    assert (trial["method"], trial["outcome"]) == ("distil", "copied") and "black box" in done.err
