@@ -1,6 +1,7 @@
 """From a table's cells to numbers: which columns are features, and what fills an empty cell."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Sequence
 from datetime import date, time, timedelta
 from numbers import Number
@@ -28,12 +29,11 @@ def features_of(table: Table, ignored: Collection[str]) -> tuple[list[Column], l
         if why := _why_no_feature(name, present):
             left_out += [f"{excerpt(name)} ({why})"] if present or "Unnamed" not in name else []
         else:
-            more = () if len(table.kept) == table.count else _texts(table, name, present)
-            columns.append(described(name, present, more))
+            columns.append(described(name, present, all_texts(table, name, present)))
     notes = [f"Left out of the table: {', '.join(left_out)}."] if left_out else []
     if not columns:
         raise InputError(" ".join(["none of its columns can be a feature.", *notes]))
-    return columns, notes
+    return columns, notes + near_twins(columns)
 
 
 def described(name: str, present: Sequence[Any], more: Collection[str] = ()) -> Column:
@@ -51,8 +51,7 @@ def described(name: str, present: Sequence[Any], more: Collection[str] = ()) -> 
 
 def numbers_of(table: Table, columns: Sequence[Column]) -> tuple[Floats, list[str]]:
     """Return a number for each row and column, and a note on any that were filled in."""
-    check_names(table, [str(column.name) for column in columns])
-    numbers = np.column_stack([coded(table.column(str(c.name)), c) for c in columns])
+    numbers = np.column_stack([coded(table.column(table.named(str(c.name))), c) for c in columns])
     gaps = np.isnan(numbers)
     counts = [f"{n:,} in {excerpt(c.name)}" for c, n in zip(columns, gaps.sum(0), strict=True) if n]
     note = (
@@ -68,18 +67,24 @@ def coded(cells: Sequence[Any], column: Column) -> Floats:
         codes = {str(category): code for code, category in enumerate(column.categories)}
         # In another file, a column of 1, 2 and 3+ may have only numbers.
         texts = (f"{cell:g}" if isinstance(cell, float) else str(cell) for cell in cells)
-        return np.array([codes.get(text, np.nan) for text in texts])
+        return np.array([codes.get(text, np.nan) for text in texts], dtype=np.float64)
     for cell in cells:
         if not (cell is None or isinstance(cell, Number)):
             raise InputError(f"the column {excerpt(column.name)} needs numbers: {excerpt(cell)}")
     return _finite(str(column.name), cells)
 
 
-def check_names(table: Table, names: Collection[str]) -> None:
-    for name in names:
-        if name not in table.names:
-            known = excerpt(table.names, 200)
-            raise InputError(f"it has no column {excerpt(name)}; its columns are {known}")
+def near_twins(columns: Sequence[Column]) -> list[str]:
+    """Warn of categories that may be one, typed in two ways. Each shifts the codes after it."""
+    notes = []
+    for column in columns:
+        first: dict[str, str] = {}
+        for text in map(str, column.categories):
+            plain = unicodedata.normalize("NFKC", text).casefold().strip(".")
+            if (twin := first.setdefault(plain, text)) != text:
+                pair = f"{excerpt(twin)} and {excerpt(text)}"
+                notes.append(f"In the column {excerpt(column.name)}, {pair} count as different.")
+    return notes[:3]
 
 
 def _why_no_feature(name: str, present: Sequence[Any]) -> str | None:
@@ -101,8 +106,9 @@ def _why_no_feature(name: str, present: Sequence[Any]) -> str | None:
     return None
 
 
-def _texts(table: Table, name: str, present: Sequence[Any]) -> set[str]:
-    if not isinstance(present[0], str):
+def all_texts(table: Table, name: str, present: Sequence[Any]) -> set[str]:
+    """Return the categories in the rows that a sample has left out, since they shift the codes."""
+    if len(table.kept) == table.count or not isinstance(present[0], str):
         return set()
     return {cell for cell in table.whole_column(name) if isinstance(cell, str)}
 

@@ -60,7 +60,8 @@ def read_inputs(
         else:
             inputs, kept, count = _of_array(data, hints, sample)
         if named:
-            return _with_targets(inputs, _targets_in(data, named))
+            y, twins = _targets_in(data, named)
+            return _with_targets(replace(inputs, notes=(*inputs.notes, *twins)), y)
     if targets is None:
         return inputs
     if len(y := read_targets(targets)) != count:
@@ -77,7 +78,7 @@ def read_targets(source: Any) -> Floats:
             usual = [name for name in names if str(name).lower() in _NAMES_OF_TARGETS]
             if isinstance(data, Table):
                 columns = features.features_of(data, ())[0]
-                return _targets_in(data, usual or [str(column.name) for column in columns])
+                return _targets_in(data, usual or [str(column.name) for column in columns])[0]
             if len(usual or names) != 1:
                 raise InputError(
                     f"it is not clear which of {excerpt(names, 100)} holds the targets: "
@@ -124,28 +125,25 @@ def _opened(source: Any, sample: Sampler) -> Any:
 def _target_columns(table: Table, targets: Any) -> list[str]:
     if not isinstance(targets, str | Path):
         return []
-    names = _listed([str(targets)], table)
-    if Path(targets).expanduser().is_file() and not set(names) <= set(table.names):
-        return []
-    features.check_names(table, names)
-    return names
+    is_file = Path(targets).expanduser().is_file() and str(targets) not in table.names
+    return [] if is_file else _listed([str(targets)], table)
 
 
 def _listed(given: Sequence[str], table: Table) -> list[str]:
     """Split at commas, except in a name that has one."""
-    return [
-        x.strip() for text in given for x in ([text] if text in table.names else text.split(","))
-    ]
+    parts = ([text] if text in table.names else text.split(",") for text in map(str, given))
+    return [table.named(name) for names in parts for name in names]
 
 
-def _targets_in(table: Table, names: list[str]) -> Floats:
-    columns = []
+def _targets_in(table: Table, names: list[str]) -> tuple[Floats, list[str]]:
+    columns, numbers = [], []
     for name in names:
         cells = table.column(name)
         if not (present := [cell for cell in cells if cell is not None]):
             raise InputError(f"the column {excerpt(name)} is empty")
-        columns.append(features.coded(cells, features.described(name, present)))
-    return np.column_stack(columns)
+        columns.append(features.described(name, present, features.all_texts(table, name, present)))
+        numbers.append(features.coded(cells, columns[-1]))
+    return np.column_stack(numbers), features.near_twins(columns)
 
 
 def _with_targets(inputs: Inputs, targets: Floats) -> Inputs:
@@ -160,8 +158,7 @@ def _of_table(table: Table, hints: Hints, targets: list[str]) -> Inputs:
     if (known := hints.space) and known.names:
         numbers, notes = features.numbers_of(table, known.columns)
         return Inputs(_queries(known.of_columns(numbers)), known, None, (*table.notes, *notes))
-    features.check_names(table, ignored := _listed(hints.ignored, table))
-    columns, left_out = features.features_of(table, [*ignored, *targets])
+    columns, left_out = features.features_of(table, [*_listed(hints.ignored, table), *targets])
     numbers, filled = features.numbers_of(table, columns)
     notes = [*table.notes, *left_out, *filled]
     space = InputSpace((len(columns),), sum(column.width for column in columns), False, (*columns,))

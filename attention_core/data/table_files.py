@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -26,7 +27,7 @@ _NO_NUMBER = {"?", "-", "–", "—", ".", "None", "na"}  # among text, these ma
 _FEW_TEXTS = 16  # such as 1, 2 and 3+
 _NUMBERS = {
     mark: re.compile(
-        rf"[+−-]?(?=\{mark}?[0-9])([0-9]*|[1-9][0-9]{{0,2}}([{others}'’ \xa0\u202f][0-9]{{3}})+)"
+        rf"[+−-]?(?=\{mark}?[0-9])([0-9]*|[1-9][0-9]{{0,2}}([{others}'’ \u202f][0-9]{{3}})+)"
         rf"(\{mark}[0-9]*)?([eE][+-]?[0-9]{{1,3}})?"
     )
     for mark, others in (".,", ",.")
@@ -43,6 +44,14 @@ class Table:
     count: int  # among so many
     whole_column: Callable[[str], Iterable[Any]]  # a sample may miss a rare category
     notes: tuple[str, ...] = ()
+
+    def named(self, name: str) -> str:
+        """Find a column's name, which another file or a flag may write in another case."""
+        alike = [own for own in self.names if own.casefold() == name.strip().casefold()]
+        if name not in self.names and len(alike) != 1:
+            known = excerpt(self.names, 200)
+            raise InputError(f"it has no column {excerpt(name)}; its columns are {known}")
+        return name if name in self.names else alike[0]
 
 
 def from_frame(frame: Any, sample: Sampler) -> Table:
@@ -82,7 +91,7 @@ def from_parquet(path: Path, sample: Sampler) -> Table:
 
 def from_csv(path: Path, sample: Sampler) -> Table:
     check_size(path.stat().st_size, _LARGEST_CSV, "a CSV file")
-    text = read_text(path)
+    text = unicodedata.normalize("NFC", read_text(path)).replace("\xa0", " ")
     delimiter = _delimiter(text)
     top = list(islice(_rows(text, delimiter), _TOP))
     if not top:

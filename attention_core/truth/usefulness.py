@@ -12,6 +12,9 @@ from attention_core.numbers.decimals import Floats, Integers
 
 KEPT_GAIN = 0.95  # of what the model gains over a constant guess
 _FEWEST_OF_A_CLASS = 3  # with fewer inputs, losing most of a class may be chance
+UNFIT = (
+    "--targets fit neither the model's classes nor the shape of its answers, so they were not used."
+)
 _DRAWS, _TAIL = 1000, 0.05
 _CLEAR_GAIN = 0.1  # of what a perfect model would gain
 
@@ -99,6 +102,13 @@ def accuracy(
     surely = as_accurate and np.quantile(draws @ np.append(margins, -gain), _TAIL) >= 0
     scores = (float(np.average(x, weights=weights)) for x in right)
     return Accuracy(measure, next(scores), next(scores), as_accurate, bool(surely), possibly)
+
+
+def from_zero(targets: Floats, width: int) -> Floats:
+    """Renumber classes such as 1, 2, 3, if all the targets show as many as there are outputs."""
+    seen, places = np.unique(targets, return_inverse=True)
+    are_classes = targets.shape[1] == 1 < width == len(seen)
+    return places.reshape(-1, 1).astype(np.float64) if are_classes else targets
 
 
 def threshold_of(rows: Floats) -> float:

@@ -47,7 +47,7 @@ def use_of(
     targets: Floats | None,
     ordinary: NDArray[np.bool_],
 ) -> Use:
-    """`targets` and `ordinary` have a row for each of the honest queries."""
+    """`ordinary` has a row for each of the honest queries, and so do the first `targets`."""
     ours = np.nan_to_num(copy.outputs(honest.queries).rows())
     theirs = as_vectors(honest.answers.values, ours.shape, other_classes=True)
     assert theirs is not None  # verification has passed on these
@@ -57,8 +57,9 @@ def use_of(
     elif top_k and top_k > 1:  # the hidden entries are not the largest
         theirs = np.where(theirs == 0, theirs.min() - 1, theirs)
     link, accuracies = apparent_link(ours), []
-    if targets is not None and len(ours) % len(targets) == 0:
-        given = [x.reshape(len(targets), -1) for x in (theirs, ours)]
+    if targets is not None and len(ours) % len(ordinary) == 0:
+        given = [x.reshape(len(ordinary), -1) for x in (theirs, ours)]
+        targets = usefulness.from_zero(targets, given[0].shape[1])[: len(ordinary)]
         for rows in (slice(None), ordinary if ordinary.any() else slice(None)):
             found = usefulness.accuracy(given[0][rows], given[1][rows], targets[rows], threshold)
             accuracies += [found] if found else []

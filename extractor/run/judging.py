@@ -183,7 +183,6 @@ class Examiner:
 
     def _use(self, copy: AnyModel, honest: Reply, top_k: int | None) -> Use:
         asked, targets = len(honest.queries), self.data.targets
-        targets = None if targets is None else targets[:asked]
         return use_of(copy, honest, self.target, top_k, targets, self._ordinary[:asked])
 
     @cached_property

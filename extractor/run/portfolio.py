@@ -14,6 +14,7 @@ from attacks import methods
 from attacks.causes import WRONG_ASSUMPTIONS, CauseCode
 from attacks.conversation import AttackFailure, NoMoreQueries
 from attention_core.errors import InputError
+from attention_core.truth.usefulness import UNFIT
 from extractor.errors import Stopped
 from extractor.run.context import Context, NarrowerThanThought
 from extractor.run.driver import Driver
@@ -94,6 +95,8 @@ class Portfolio:
             results.append(driver.result("failed", failure))
         result = replace(_best(results), **driver.counts())
         remarks = (*result.remarks, *run.data.notes, *_on_data(run, result.method))
+        judged = result.diagnostics.get("fidelity")
+        remarks += (UNFIT,) * bool(judged and run.settings.targets and not judged["accuracy"])
         handed_over = run.module.remarks if run.module and result.method == "layer" else ()
         result = replace(result, remarks=(*remarks, *handed_over))
         if run.hint and result.conclusion == "none":

@@ -29,6 +29,7 @@ FORMS = {
     "spaces": CLEAN.replace(",", " , "),
     "a footer": CLEAN + "Source: the ledger,,\n",
     "two files joined": CLEAN.replace("\n3,", "\nsize,count,kind\n3,"),
+    "hard spaces": CLEAN.replace("a b", "a\xa0b", 1),
     "a true minus": CLEAN.replace("-", "−"),
 }
 
@@ -141,3 +142,8 @@ def test_an_error_names_the_file_and_the_cause(text, options, said, tmp_path):
 def test_an_ignored_column_cannot_be_at_fault(tmp_path):
     read = table(tmp_path, f"a,b\n{MANY}12 kg,3\n", hints=Hints(ignored=["a"]))
     assert read.space.names == ["b"]
+
+
+def test_names_match_in_any_case_and_near_twins_get_a_note(tmp_path):
+    read = table(tmp_path, "City,Y\nBern,yes\nbern,Yes\n", targets="y")
+    assert "'Bern' and 'bern'" in read.notes[0] and "'Yes' and 'yes'" in read.notes[1]

@@ -95,6 +95,8 @@ def audit(
     sample = ordinary_inputs(truth, given, random_stream("audit/honest", seed))
     today = replace(served, quota=None, rate=None)
     service = Service(truth, sample, today, classifier)
+    if given.targets is not None:
+        service.check_targets(given.targets)
     shape, digest = describe_model(truth)
     name = name_of(model if isinstance(model, str | Path) else getattr(truth, "code", model))
     prints = data.fingerprints()

@@ -14,7 +14,7 @@ from attention_core.numbers.decimals import Floats, Integers, rms
 from attention_core.numbers.links import apparent_link
 from attention_core.numbers.precision import Precision
 from attention_core.truth.outputs import as_share, served, spread_of
-from attention_core.truth.usefulness import classes_of, lost_share
+from attention_core.truth.usefulness import accuracy, classes_of, from_zero, lost_share
 from extractor.lab.audit.records import Setting
 from extractor.lab.sweep.honest_cost import as_rows
 
@@ -49,6 +49,17 @@ class Service:
         if precision.kind != "label" and link == "sigmoid":
             self.threshold = 0.5
         self._by_threshold = self.width == 1 or precision.kind == "label"
+
+    def check_targets(self, targets: Floats) -> None:
+        """Unused targets would let an accurate copy pass for a failed one."""
+        sizes = set(self._true.sizes.tolist())
+        true = self._true.numbers.values.reshape(len(targets), -1) if len(sizes) == 1 else None
+        if true is None or accuracy(true, true, from_zero(targets, true.shape[1])) is None:
+            raise InputError(
+                f"--targets have {targets.shape[1]} for each input, with "
+                f"{len(np.unique(targets)):,} different values, but the model gives {max(sizes)}: "
+                "they must name its classes, or have the shape of its answers"
+            )
 
     def cost(self, defence: DefenceSettings, *, within_caps_only: bool = False) -> float:
         """Measure the error for honest users, who scale tokens down or drop some to obey a cap."""

@@ -17,6 +17,7 @@ from attention_core.truth.usefulness import (
     Accuracy,
     accuracy,
     classes_of,
+    from_zero,
     keeps_classes,
     may_agree,
     threshold_of,
@@ -75,7 +76,7 @@ class Assessor:
             return Assessment(error, works, may_work, None)
         true, given = (x.reshape(len(inputs), -1) for x in (true, given))
         threshold = precision.threshold if precision.kind == "label" else threshold_of(true)
-        found = accuracy(true, given, self._targets[rows], threshold)
+        found = accuracy(true, given, from_zero(self._targets, true.shape[1])[rows], threshold)
         if found:
             works, may_work = works or found.as_accurate, may_work or found.possibly
         return Assessment(error, works, may_work, found)

@@ -233,6 +233,20 @@ def test_a_function_that_cannot_be_audited_is_told_why(function, said):
         quick_audit(function, inputs=ROWS, input_shape=None if "shape" in said else "4")
 
 
+def test_targets_that_do_not_fit_the_model_are_not_dropped_in_silence():
+    with pytest.raises(InputError, match="4 different values, but the model gives 3"):
+        quick_audit(nn.Linear(4, 3), inputs=ROWS, targets=np.arange(120) % 4)
+    data = {"inputs": ROWS, "max_queries": 24}
+    unfit = extractor.attack(lambda x: x[:3], targets=np.arange(120) % 5 + 3, **data)
+    assert any("were not used" in remark for remark in unfit.remarks)
+
+
+def test_classes_may_be_numbered_from_1():
+    targets = 1 + ROWS[:, :2].argmax(axis=1)
+    result = extractor.attack(lambda x: x[:2], inputs=ROWS, targets=targets, max_queries=56)
+    assert result.diagnostics["fidelity"]["accuracy"]["model"] == 1
+
+
 def test_a_function_needs_inputs_or_their_shape():
     with pytest.raises(InputError, match="--inputs or --input-shape"):
         quick_audit(lambda X: X)
