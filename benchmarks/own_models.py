@@ -2,7 +2,8 @@
 
 Two FT-Transformers are audited from a CSV by the command, and copied from a FastAPI route with a
 strict schema. A forecaster is audited as a module and as its ONNX export. The survey is the 1996
-American National Election Study, and the series is El Niño's (NOAA): pip install statsmodels
+American National Election Study, and the series are Mauna Loa's CO2 (Keeling and Whorf) and El
+Niño's sea temperatures (NOAA). They need: pip install statsmodels
 """
 
 import json
@@ -140,7 +141,7 @@ def copied(name: str, seed: int) -> dict:
 
 
 class Forecaster(nn.Module):
-    """It takes 24 months as (count, 24, 1), and gives the next three."""
+    """It takes 24 values as (count, 24, 1), and gives the next three."""
 
     def __init__(self):
         super().__init__()
@@ -153,24 +154,33 @@ class Forecaster(nn.Module):
         return level[:, 0] + self.head(self.layer(self.tokens(X - level) + self.positions)[:, -1])
 
 
-def forecast(form: str, seed: int) -> dict:
+def forecast(name: str, form: str, seed: int) -> dict:
     torch.manual_seed(seed)
-    series = datasets.elnino.load_pandas().data.to_numpy()[:, 1:].ravel()
+    if name == "co2":
+        series = datasets.co2.load_pandas().data["co2"].interpolate().to_numpy()
+    else:
+        series = datasets.elnino.load_pandas().data.to_numpy()[:, 1:].ravel()
     windows = torch.tensor(np.lib.stride_tricks.sliding_window_view(series, 27).copy()).float()
     X, y, model = windows[:, :24, None], windows[:, 24:], Forecaster()
     optimiser = torch.optim.AdamW(model.parameters(), 3e-3)
-    for rows in torch.randint(280, (400, 64)):
+    seen = int(0.4 * len(X))
+    for rows in torch.randint(seen - 27, (400, 64)):
         optimiser.zero_grad()
         (model(X[rows]) - y[rows]).square().mean().backward()
         optimiser.step()
     started = time.perf_counter()
     with TemporaryDirectory() as folder:
         torch.onnx.export(model.eval(), (X[:1],), f"{folder}/model.onnx", verbose=False)
-        source = model if form.startswith("module") else f"{folder}/model.onnx"
-        targets = y[307:] if form.endswith("targets") else None
-        audit = extractor.audit(source, inputs=X[307:], targets=targets, seed=seed)
+        source = model if form == "module" else f"{folder}/model.onnx"
+        targets = y[seen:] if name.endswith("targets") else None
+        audit = extractor.audit(source, inputs=X[seen:], targets=targets, seed=seed)
     return {
-        **{"row": form, "seed": seed, "conclusion": audit.conclusion, "price": audit.today.price},
+        **{
+            "row": f"{name}: {form}",
+            "seed": seed,
+            "conclusion": audit.conclusion,
+            "price": audit.today.price,
+        },
         **{"best": audit.today.best_error, "flags": audit.recommendation.flags},
         **{"seconds": round(time.perf_counter() - started)},
     }
@@ -179,11 +189,12 @@ def forecast(form: str, seed: int) -> dict:
 def main(path: str, *only: str) -> None:
     jobs = {}
     for seed in range(3):
-        for form in ("module", "onnx", "module, targets", "onnx, targets"):
-            jobs[form, seed] = delayed(forecast)(form, seed)
+        for name in ("co2", "elnino, targets") + ("elnino",) * (seed == 0):
+            for form in ("module", "onnx"):
+                jobs[f"{name}: {form}", seed] = delayed(forecast)(name, form, seed)
         for name in ("cancer", "survey"):
             jobs[f"{name} copy", seed] = delayed(copied)(name, seed)
-            jobs[f"{name} audit", seed] = delayed(audited)(name, seed)
+    jobs |= {(f"{name} audit", 0): delayed(audited)(name, 0) for name in ("survey", "cancer")}
     chosen = {key: job for key, job in jobs.items() if not only or any(x in key[0] for x in only)}
     journal.run(path, chosen, workers=1)
     for record in sorted(journal.records(path), key=lambda record: record["row"]):

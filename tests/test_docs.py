@@ -213,3 +213,12 @@ def test_the_tutorial_runs_against_a_real_victim(tmp_path, monkeypatch):
     assert quoted and [line for line in quoted if line not in printed] == []
     assert (tmp_path / "runs/fitted/report.html").exists()
     assert (tmp_path / "runs/noisy/model.json").exists()
+
+
+@pytest.mark.slow
+def test_the_audit_guide_runs_from_a_csv_and_a_trained_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    printed = follow(blocks(DOCS / "guides/audit.md", *SHELL)[:1])
+    assert "Yes, the model can be stolen" in printed and "'id' (an id)" in printed
+    assert (tmp_path / "runs/audit/report.html").exists()

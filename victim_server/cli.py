@@ -112,7 +112,7 @@ def serve(
     context: typer.Context,
     model_file: Annotated[
         Path | None,
-        typer.Argument(help="A model file, or FILE.py:FUNCTION. Default: a secret random model."),
+        typer.Argument(help="A model file, .onnx or FILE.py:FUNCTION. Default: a random model."),
     ] = None,
     precision: options.Precision = "digits:180",
     compute: options.Compute = None,
@@ -129,6 +129,7 @@ def serve(
     dim: options.Dim = None,
     heads: options.Heads = None,
     seed: options.Seed = None,
+    input_shape: options.InputShape = None,
     stop_with_stdin: options.StopWithStdin = False,
 ) -> None:
     """Answer queries about a model over HTTP."""
@@ -139,7 +140,8 @@ def serve(
     if model_file and (dim, heads, seed) != (None, None, None):
         raise InputError("--dim, --heads and --seed make a random model: drop them or the file")
     flags = DefenceSettings.among(context.params).flags()
-    victim = Victim(model_file or _random_model(dim, heads, seed=seed), **flags)
+    model = model_file or _random_model(dim, heads, seed=seed)
+    victim = Victim(model, **flags, input_shape=input_shape)
     with listen(host, port) as listener:
         _run(create_app(victim), victim.describe(), listener, stop_with_stdin)
 

@@ -57,6 +57,10 @@ Architecture = Annotated[
     str | None, typer.Option(metavar="A", help="The architecture of a layer: a JSON or TOML file.")
 ]
 
+InputShape = Annotated[
+    str | None, typer.Option(metavar="3,24", help="The shape of one input to a model of your own.")
+]
+
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")]
 # A parent that holds our stdin can be killed outright without leaving a server behind.

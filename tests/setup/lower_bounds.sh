@@ -20,7 +20,7 @@ for line in sum(project["optional-dependencies"].values(), project["dependencies
 END
 grep -E '^(hypothesis|pytest|pytest-xdist|trustme)==' constraints.txt >> "$venv/oldest.txt"
 "$venv/bin/python" -m pip install --quiet --no-compile --constraint "$venv/oldest.txt" \
-    ".[sensing,cluster,hub${1:+,$1}]" hypothesis pytest pytest-xdist trustme
+    ".[sensing,cluster,hub,tables,onnx${1:+,$1}]" hypothesis pytest pytest-xdist trustme
 
 if [[ ${1:-} == layers ]]; then
     tests=(tests/attacks/test_layer.py tests/extractor/cli/test_layer_commands.py)
@@ -28,7 +28,7 @@ else
     "$venv/bin/python" -c 'import huggingface_hub, importlib.util as u; assert not u.find_spec("torch")'
     tests=(
         tests/attacks/test_sensing.py
-        tests/attention_core/test_{input_files,model_files,text_files}.py
+        tests/attention_core/test_{input_files,table_files,model_files,text_files}.py
         tests/extractor/cli/test_user_mistakes.py
         tests/extractor/endpoints/test_{any_json,background,binary_tensors}.py
         tests/extractor/lab/test_sweep.py::test_a_dask_cluster_gives_the_same_results
