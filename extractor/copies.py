@@ -1,6 +1,8 @@
 """Putting a copy to use: on a file of inputs, as a PyTorch module, or as a state dict."""
 
+import warnings
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +11,7 @@ from safetensors.numpy import save
 
 from attention_core.data.answers import Answers
 from attention_core.data.input_files import Hints, read_inputs
+from attention_core.data.space import InputSpace
 from attention_core.errors import InputError, excerpt
 from attention_core.io.files import write_atomically
 from attention_core.io.tables import write_csv
@@ -34,20 +37,27 @@ def to_torch(
     The stored copy of a module of your own needs that module's function as `architecture`.
     """
     require_torch("to_torch")
-    import torch
-
     model = _model_in(source, architecture)
     module = model.to_torch()
     if model.space.shape and not isinstance(model, ModuleModel):
-        module.register_forward_pre_hook(lambda _, given: model.space.tokens(given[0], torch))
+        module.register_forward_pre_hook(partial(_as_tokens, model.space))
     return module
+
+
+def _as_tokens(space: InputSpace, module: Any, given: tuple[Any, ...]) -> Any:
+    import torch
+
+    return space.tokens(given[0], torch)
 
 
 def predict(
     source: AnyModel | Result | str | Path, inputs: Any, architecture: Code | None = None
 ) -> Floats:
     """Run a copy on a file, a DataFrame or an array of inputs. Columns are found by their names."""
-    return _outputs(source, inputs, architecture)[0].values
+    answers, notes = _outputs(source, inputs, architecture)
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    return answers.values
 
 
 def write_predictions(

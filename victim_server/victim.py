@@ -11,7 +11,7 @@ from attention_core.data.answers import Answers
 from attention_core.data.defence_settings import DefenceSettings
 from attention_core.data.endpoint_info import EndpointInfo
 from attention_core.data.queries import Queries
-from attention_core.data.space import NO_NORMS, parse_shape
+from attention_core.data.space import NO_NORMS, SEQUENCES, parse_shape
 from attention_core.errors import InputError, Refusal
 from attention_core.models.files import ModelSource, as_model
 from attention_core.models.random import random_stream
@@ -56,7 +56,8 @@ class Victim:
         asked = EndpointInfo.from_json(flags | {"noise_mode": noise_mode.strip().lower()})
         if asked.compute not in (None, "float32", "float64"):
             raise InputError(f"compute must be float32 or float64, not {asked.compute}")
-        self._model = as_model(model, None if input_shape is None else parse_shape(input_shape))
+        space = SEQUENCES if input_shape is None else SEQUENCES.shaped(parse_shape(input_shape))
+        self._model = as_model(model, space)
         if asked.max_norm and not self._model.space.has_norms:
             raise InputError(NO_NORMS)
         self._engine = engine_for(self._model, Precision.parse(precision), asked)

@@ -76,7 +76,7 @@ def inputs_among(arrays: Mapping[Any, Any]) -> Any:
 def depth_of(data: Any) -> int:
     """Count how deeply lists nest along their first entries. It is 0 if one of those is empty."""
     depth = 0
-    while isinstance(data, list | tuple) or np.ndim(data) > 0:
+    while isinstance(data, list | tuple) or len(getattr(data, "shape", ())) > 0:
         if not len(data) or depth > _DEEPEST:
             return 0
         data, depth = data[0], depth + 1

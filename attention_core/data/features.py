@@ -29,22 +29,29 @@ def features_of(table: Table, ignored: Collection[str]) -> tuple[list[Column], l
         if why := _why_no_feature(name, present):
             left_out += [f"{excerpt(name)} ({why})"] if present or "Unnamed" not in name else []
         else:
-            columns.append(described(name, present, all_texts(table, name, present)))
+            columns.append(
+                described(name, present, all_texts(table, name, present), table.orders.get(name))
+            )
     notes = [f"Left out of the table: {', '.join(left_out)}."] if left_out else []
     if not columns:
         raise InputError(" ".join(["none of its columns can be a feature.", *notes]))
     return columns, notes + near_twins(columns)
 
 
-def described(name: str, present: Sequence[Any], more: Collection[str] = ()) -> Column:
-    """Categories are sorted, as scikit-learn and pandas sort them."""
+def described(
+    name: str,
+    present: Sequence[Any],
+    more: Collection[str] = (),
+    order: Sequence[Any] | None = None,
+) -> Column:
+    """Without an `order`, categories are sorted, as scikit-learn and pandas sort them."""
     if _are_numbers(present):
         return Column.of_numbers(name, _finite(name, present))
     if all(isinstance(cell, bool) for cell in present):
         usual = 2 * sum(present) > len(present)
         return Column(name, "categorical", float(usual), categories=(False, True))
-    texts, counts = np.unique(list(map(str, present)), return_counts=True)
-    categories = tuple(sorted({*texts.tolist(), *more}))
+    texts, counts = np.unique(list(map(_text, present)), return_counts=True)
+    categories = tuple(map(_text, order) if order else sorted({*texts.tolist(), *more}))
     usual_code = categories.index(texts[counts.argmax()])
     return Column(name, "categorical", float(usual_code), categories=categories)
 
@@ -65,8 +72,8 @@ def coded(cells: Sequence[Any], column: Column) -> Floats:
     """Return NaN for an empty cell, and for a category that the column does not have."""
     if column.categories:
         codes = {str(category): code for code, category in enumerate(column.categories)}
-        # In another file, a column of 1, 2 and 3+ may have only numbers.
-        texts = (f"{cell:g}" if isinstance(cell, float) else str(cell) for cell in cells)
+        codes |= {"0": 0, "1": 1} if column.categories == (False, True) else {}
+        texts = map(_text, cells)
         return np.array([codes.get(text, np.nan) for text in texts], dtype=np.float64)
     for cell in cells:
         if not (cell is None or isinstance(cell, Number)):
@@ -111,6 +118,11 @@ def all_texts(table: Table, name: str, present: Sequence[Any]) -> set[str]:
     if len(table.kept) == table.count or not isinstance(present[0], str):
         return set()
     return {cell for cell in table.whole_column(name) if isinstance(cell, str)}
+
+
+def _text(cell: Any) -> str:
+    """In another file, a column of 1, 2 and 3+ may have only numbers."""
+    return f"{cell:.15g}" if isinstance(cell, float) else str(cell)
 
 
 def _are_numbers(cells: Sequence[Any]) -> bool:

@@ -44,11 +44,15 @@ def _everything(count: int, size: int) -> Integers:
 
 
 def read_inputs(
-    source: Any, hints: Hints | None = None, targets: Any = None, sample: Sampler = _everything
+    source: Any,
+    hints: Hints | None = None,
+    targets: Any = None,
+    sample: Sampler = _everything,
+    what: str = "inputs",
 ) -> Inputs:
     """Read a file, a DataFrame, an array or a list. `targets` may also name a table's columns."""
     hints, named = hints or Hints(), list[str]()
-    with _errors_in(source, "inputs"):
+    with _errors_in(source, what):
         data = _opened(source, sample)
         if isinstance(data, Queries):
             inputs, kept, count = Inputs(data, hints.space or SEQUENCES), None, len(data)
@@ -105,13 +109,17 @@ def _errors_in(source: Any, what: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        is_named = place != what and place in str(error)
+        is_named = str(error).startswith((f"{place} is", f"cannot read {place}:"))
         raise InputError(str(error) if is_named else f"{place}: {error}") from None
 
 
 def _opened(source: Any, sample: Sampler) -> Any:
     if hasattr(source, "columns") and hasattr(source, "iloc"):
         return table_files.from_frame(source, sample)
+    if hasattr(source, "iloc"):  # a Series
+        return source.tolist()
+    if hasattr(source, "toarray"):
+        raise InputError("it is sparse: give a sample of its rows, after .toarray()")
     if not isinstance(source, str | Path):
         return source
     path = Path(source).expanduser()
@@ -123,6 +131,8 @@ def _opened(source: Any, sample: Sampler) -> Any:
 
 
 def _target_columns(table: Table, targets: Any) -> list[str]:
+    if isinstance(targets, list | tuple) and len(targets) < table.count:
+        return _listed(targets, table) if {*map(str, targets)} <= {*table.names} else []
     if not isinstance(targets, str | Path):
         return []
     is_file = Path(targets).expanduser().is_file() and str(targets) not in table.names
@@ -195,9 +205,10 @@ def _of_array(data: Any, hints: Hints, sample: Sampler) -> tuple[Inputs, Integer
     own = _common_shape(items, kept, shape)
     if known and known.has_categories:
         space = layout = known
+        _check_codes(np.stack(items), known)
     else:
         space, layout = _spaces(own, shape, dim)
-    if space.shape and not shape and len(own) < 3:
+    if space.shape and not shape and len(own) < 3 and ANY not in own:
         one = f"{len(data):,} inputs of shape {spelled(own)}"
         notes.append(_reading(whole, one + ", features first" * space.transposed, (ANY, whole[-1])))
     batches = [item[None] for item in items] if ANY in own else [np.stack(items)]
@@ -277,6 +288,14 @@ def _numbers(item: Any, n: int) -> Any:
         raise
     except (TypeError, ValueError, OverflowError):
         raise InputError(f"input {n} is not a table of numbers with rows of one length") from None
+
+
+def _check_codes(rows: Any, space: InputSpace) -> None:
+    for column, codes in zip(space.columns, rows.T, strict=True):
+        if column.categories and not np.isin(codes, range(column.width)).all():
+            raise InputError(
+                f"the codes of {excerpt(column.name)} run from 0 to {column.width - 1}"
+            )
 
 
 def _queries(*batches: Floats) -> Queries:

@@ -3,8 +3,8 @@
 import csv
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -21,6 +21,7 @@ CSV_SUFFIXES, PARQUET_SUFFIXES = (".csv", ".tsv", ".tab"), (".parquet", ".pq")
 MOST_CATEGORIES = 256
 _LARGEST_CSV, _LARGEST_PARQUET = 64 * 2**20, 128 * 2**20
 _DELIMITERS = ";\t|,"  # in this order, since a decimal comma is in every row too
+_QUOTED = re.compile('"[^"]*"|["\']')
 _TOP = 60  # the header is among so many rows
 _MISSING = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL"}
 _NO_NUMBER = {"?", "-", "–", "—", ".", "None", "na"}  # among text, these may be categories
@@ -44,6 +45,7 @@ class Table:
     count: int  # among so many
     whole_column: Callable[[str], Iterable[Any]]  # a sample may miss a rare category
     notes: tuple[str, ...] = ()
+    orders: Mapping[str, list[Any]] = field(default_factory=dict)  # of categories, where stated
 
     def named(self, name: str) -> str:
         """Find a column's name, which another file or a flag may write in another case."""
@@ -61,7 +63,9 @@ def from_frame(frame: Any, sample: Sampler) -> Table:
         values = frame.iloc[rows, names.index(name)]
         return [None if gap else x for x, gap in zip(values.tolist(), values.isna(), strict=True)]
 
-    return Table(names, lambda name: column(name, kept), kept, len(frame), column)
+    kinds = zip(names, frame.dtypes, strict=True)
+    orders = {name: kind.categories.tolist() for name, kind in kinds if str(kind) == "category"}
+    return Table(names, lambda name: column(name, kept), kept, len(frame), column, (), orders)
 
 
 def from_parquet(path: Path, sample: Sampler) -> Table:
@@ -78,15 +82,19 @@ def from_parquet(path: Path, sample: Sampler) -> Table:
         table = file.read()
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"it is damaged, or is not Parquet ({error})") from None
+    labels = (table.schema.pandas_metadata or {}).get("index_columns", ())  # of pandas's rows
     table = table.rename_columns(_named(table.column_names))
     kept = _sampled(sample, *table.shape)
-    # Those are where pandas keeps its row labels.
-    names = [name for name in table.column_names if not name.startswith("__index_level_")]
+    names = [name for name in table.column_names if name not in labels]
+    coded = (name for name in names if pyarrow.types.is_dictionary(table[name].type))
+    orders = {name: table[name].combine_chunks().dictionary.to_pylist() for name in coded}
 
     def column(name: str) -> list[Any]:
         return [None if x != x else x for x in table[name].take(kept).to_pylist()]
 
-    return Table(names, column, kept, len(table), lambda name: table[name].unique().to_pylist())
+    return Table(
+        names, column, kept, len(table), lambda name: table[name].unique().to_pylist(), (), orders
+    )
 
 
 def from_csv(path: Path, sample: Sampler) -> Table:
@@ -99,13 +107,15 @@ def from_csv(path: Path, sample: Sampler) -> Table:
     # A title fills fewer cells than a row does. The first column may have no name.
     filled = [1 + sum(map(bool, cells[1:])) for _, cells in top]
     start, header = next(r for r, n in zip(top, filled, strict=True) if n >= median_low(filled))
-    width, has_header = len(header), _is_header(header)
+    width, has_header = len(header), _is_header(header, [r for n, r in top if n > start])
+    # Below the last row there may be remarks, which are text in the first column alone.
+    ends = (n for n, r in _rows(text, delimiter) if width < 3 or any(r[1:]) or _is_number(r[0]))
+    end = max(ends, default=start)
     names = _named(header if has_header else map(str, range(width)))
 
     def body() -> Iterator[tuple[int, list[str]]]:
         for line, cells in _rows(text, delimiter):
-            is_remark = width > 2 and not any(cells[1:])
-            if line >= start and not (is_remark or (has_header and cells == header)):
+            if start <= line <= end and not (has_header and cells == header):
                 if any(cells[width:]):
                     raise InputError(f"line {line} has more than the {width} cells of line {start}")
                 yield line, cells[:width] + [""] * (width - len(cells))
@@ -130,6 +140,9 @@ def from_csv(path: Path, sample: Sampler) -> Table:
         return seen
 
     notes = doubt + ("Its first row was read as an input, not as a header.",) * (not has_header)
+    first_rows = _QUOTED.sub("x", "".join(islice(_lines(text), start, start + _TOP)))
+    if re.search(rf"{re.escape(delimiter)} +[^\W\d]", first_rows):
+        notes += ("Spaces around text were removed. If the model needs them, pass a DataFrame.",)
     return Table(
         names,
         lambda name: _typed(name, texts[name], lines, mark),
@@ -150,7 +163,7 @@ def _delimiter(text: str) -> str:
     lines = [line for line in islice(_lines(text), _TOP) if line.strip()]
     middle = lines[len(lines) // 2 :][:10]  # below any title
     try:  # a quoted cell may hold anything
-        return sniffer.sniff(re.sub('"[^"]*"|["\']', "x", "".join(middle)), _DELIMITERS).delimiter
+        return sniffer.sniff(_QUOTED.sub("x", "".join(middle)), _DELIMITERS).delimiter
     except csv.Error:
         return max(_DELIMITERS, key="".join(middle).count)
 
@@ -170,11 +183,16 @@ def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
         raise InputError(f"line {reader.line_num}: {error}") from None
 
 
-def _is_header(cells: list[str]) -> bool:
-    """Names may be years, or 0, 1, 2 as pandas writes them."""
-    numbers = [x for x in cells if any(form.fullmatch(x) for form in _NUMBERS.values())]
-    counts = numbers == list(map(str, range(max(2, len(numbers)))))
-    return counts or (all(map(str.isdecimal, numbers)) and len(numbers) < sum(map(bool, cells)))
+def _is_header(cells: list[str], below: list[list[str]]) -> bool:
+    """A header has text that its column has nowhere else, or 0, 1, 2 as pandas writes them."""
+    numbers = list(filter(_is_number, cells))
+    seen = {place for row in below if row != cells for place in enumerate(row)}
+    names = [x for n, x in enumerate(cells) if x and not _is_number(x) and (n, x) not in seen]
+    return bool(names) or numbers == list(map(str, range(max(2, len(numbers)))))
+
+
+def _is_number(text: str) -> bool:
+    return any(form.fullmatch(text) for form in _NUMBERS.values())
 
 
 def _named(header: Iterable[str]) -> list[str]:
@@ -206,9 +224,13 @@ def _typed(name: str, texts: tuple[str, ...], lines: tuple[int, ...], mark: str)
     if {text.lower() for text in present} <= {"true", "false"}:
         return [text.lower() == "true" if text in present else None for text in texts]
     words = {text for text in present - _NO_NUMBER if number(text) is None}
-    if not words:
+    # A zero in front makes a code, such as a postal one.
+    is_code = len(present) <= MOST_CATEGORIES and any(
+        re.fullmatch("0[0-9]{2,}", x) for x in present
+    )
+    if not (words or is_code):
         return list(map(number, texts))
-    if len(present) > _FEW_TEXTS and 2 * len(words) < len(present):
+    if words and len(present) > _FEW_TEXTS and 2 * len(words) < len(present):
         line, word = min(pair for pair in zip(lines, texts, strict=True) if pair[1] in words)
         raise InputError(
             f"the column {excerpt(name)} has numbers, but {excerpt(word)} on line {line}: "

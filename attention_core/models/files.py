@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from attention_core.data.space import SEQUENCES, InputSpace, Shape
+from attention_core.data.space import SEQUENCES, InputSpace
 from attention_core.errors import InputError, errors_in, excerpt
 from attention_core.io.files import opened_safetensors, read_text, write_atomically
 from attention_core.models.head_files import whole_number
@@ -30,10 +30,10 @@ def load_model(path: str | Path) -> AnyModel:
         return _from_safetensors(path) if text is None else model_from_json(text)
 
 
-def as_model(source: ModelSource, shape: Shape | None = None) -> AnyModel:
-    """Take a model or its file, or else a user's own, whose inputs have this `shape`."""
+def as_model(source: ModelSource, space: InputSpace = SEQUENCES) -> AnyModel:
+    """Take a model or its file, or else a user's own, whose inputs lie in this `space`."""
     if is_own_model(source):
-        return own_model(source, SEQUENCES.shaped(shape) if shape else SEQUENCES)
+        return own_model(source, space)
     if isinstance(source, str | Path):
         return load_model(source)
     return checked_model(source)

@@ -13,7 +13,6 @@ from attention_core.models.distilled import DistilledModel
 from attention_core.models.files import ModelSource, as_model
 from attention_core.models.heads import Model
 from attention_core.models.own.module import ModuleModel
-from attention_core.models.own.opening import is_own_model, own_model
 from attention_core.models.protocol import AnyModel
 from attention_core.models.random import random_stream
 from attention_core.models.rounded import Evaluator
@@ -59,7 +58,7 @@ class Comparison:
 def compare(truth: ModelSource, copy: ModelSource) -> Comparison:
     """Compare two models or model files in canonical form. Ratios are relative to the first."""
     b = as_model(copy)
-    a = own_model(truth, b.space) if is_own_model(truth) else as_model(truth)
+    a = as_model(truth, b.space)
     if a.dim != b.dim:
         raise InputError(f"the models have different dimensions: {a.dim} and {b.dim}")
     if isinstance(a, Model) != isinstance(b, Model) and DistilledModel.kind not in (a.kind, b.kind):

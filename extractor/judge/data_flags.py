@@ -5,10 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self, TypeVar
 
+import numpy as np
+
 from attention_core.data.input_files import Hints, read_inputs
 from attention_core.data.queries import Queries
 from attention_core.data.space import SEQUENCES, InputSpace, parse_shape
-from attention_core.errors import InputError
+from attention_core.errors import InputError, excerpt
 from attention_core.models.files import ModelSource, as_model
 from attention_core.models.own.module import ModuleModel
 from attention_core.models.own.opening import is_own_model, opened, own_model
@@ -41,19 +43,23 @@ class DataFlags:
     ) -> RealData:
         """With `sequences`, a 2-D array is one sequence. The data is not split yet."""
         shape = None if self.input_shape is None else parse_shape(self.input_shape)
-        ignored = self.ignore_columns or ()
-        hints = Hints(
-            shape, dim, sequences, [ignored] if isinstance(ignored, str) else ignored, space
-        )
+        ignored = [] if self.ignore_columns is None else np.ravel(self.ignore_columns).tolist()
+        hints = Hints(shape, dim, sequences, ignored, space)
         data = RealData(space=space or SEQUENCES)
         if self.inputs is not None:
             read = read_inputs(self.inputs, hints, self.targets, positions_to_read)
-            data = RealData(read.queries, read.targets, None, False, read.space, read.notes)
+            notes, names = read.notes, read.space.names
+            if names and self.targets is None and not ignored:
+                ends = f"from {excerpt(names[0])} to {excerpt(names[-1])}"
+                notes += (f"The columns {ends} are inputs; --targets takes a label out.",)
+            data = RealData(read.queries, read.targets, None, False, read.space, notes)
             hints = replace(hints, space=read.space, dim=read.queries.dim)
         elif self.targets is not None:
             raise InputError("--targets are the true labels or values of --inputs: give both")
         if self.attacker_inputs is not None and not self.denies_the_attacker:
-            read = read_inputs(self.attacker_inputs, hints, None, positions_to_read)
+            read = read_inputs(
+                self.attacker_inputs, hints, None, positions_to_read, "attacker_inputs"
+            )
             notes = (*data.notes, *(f"--attacker-inputs: {note}" for note in read.notes))
             data = replace(data, attacker_inputs=read.queries, space=read.space, notes=notes)
         if shape and not (data.inputs or data.attacker_inputs):

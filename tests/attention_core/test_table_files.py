@@ -47,7 +47,7 @@ def table(tmp_path, text, encoding="utf-8", **options):
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_rows(form, encoding, tmp_path):
     read = table(tmp_path, FORMS[form].replace("\n", "\r\n"), encoding)
-    assert repr(records(read)) == repr(RECORDS) and not read.notes
+    assert repr(records(read)) == repr(RECORDS) and bool(read.notes) == (form == "spaces")
 
 
 def test_a_number_that_can_be_read_in_two_ways_gets_a_note(tmp_path):
@@ -147,3 +147,29 @@ def test_an_ignored_column_cannot_be_at_fault(tmp_path):
 def test_names_match_in_any_case_and_near_twins_get_a_note(tmp_path):
     read = table(tmp_path, "City,Y\nBern,yes\nbern,Yes\n", targets="y")
     assert "'Bern' and 'bern'" in read.notes[0] and "'Yes' and 'yes'" in read.notes[1]
+
+
+def test_a_row_with_only_its_first_cell_stays_a_row(tmp_path):
+    assert len(table(tmp_path, "k,a,b\nx,1,2\nx,,\ny,3,4\n").queries) == 3
+    assert len(table(tmp_path, "k,a,b\n1,1,2\n2,3,4\n5,,\n").queries) == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "first"),
+    [
+        ("39,clerk,1\n50,cook,0\n38,clerk,0\n", {"0": 39, "1": "clerk", "2": 1}),
+        ("400.5,401.5,y\n0.5,0.25,1\n0.1,0.2,0\n", {"400.5": 0.5, "401.5": 0.25, "y": 1}),
+        ("zip,n\n01234,1\n98765,2\n", {"zip": "01234", "n": 1}),
+    ],
+)
+def test_headers_and_codes_that_look_like_numbers(text, first, tmp_path):
+    assert records(table(tmp_path, text))[0] == first
+
+
+def test_a_frame_keeps_its_order_of_categories_and_loses_its_index(tmp_path):
+    pd = pytest.importorskip("pandas")
+    sizes = pd.Categorical(["small", "large", "small"], ["small", "medium", "large"])
+    frame = pd.DataFrame({"size": sizes, "x": [1.5, 2, 3]}, pd.Index([7, 5, 9], name="key"))
+    frame.to_parquet(tmp_path / "p.parquet")
+    for read in map(read_inputs, (frame, tmp_path / "p.parquet")):
+        assert read.space.arrays(np.stack(read.queries.arrays())).tolist()[1] == [2, 2]

@@ -17,7 +17,7 @@ from attention_core.models.protocol import Intake
 from attention_core.numbers.decimals import Floats
 
 _TRIED = 8  # inputs, to see how the model behaves
-_FOR_CLASSES, _MOST_CLASSES = 2000, 100
+_FOR_CLASSES, _MOST_CLASSES, _MOST_NUMBERED_CLASSES = 2000, 100, 20
 _SLIGHT = 0.2  # of the outputs' spread: quantisation may take its scales from the whole batch
 _ONE_AT_A_TIME = "Its answers vary a little from batch to batch, so it got one input at a time."
 
@@ -40,7 +40,7 @@ class BlackBox(Network):
         X = max((X for _, X in some.by_length()), key=len)
         self._classes: Sequence[Any] = ()
         if self._raw(X[:_TRIED]).dtype.kind != "f":
-            self._classes = _classes_of(self._raw(X))
+            self._classes = _classes_of(self._raw(X), getattr(function, "classes", ()))
         dependence = batch_dependence(self.batch_outputs, X[:_TRIED])
         if dependence > _SLIGHT and not self._classes:
             raise DependsOnBatch.of(function)
@@ -52,7 +52,9 @@ class BlackBox(Network):
         return (
             f"The model was attacked as a black box, since {self._why}. "
             "A thief who knows its architecture may need fewer queries.",
-        ) + (_ONE_AT_A_TIME,) * self._one_at_a_time
+            *[_ONE_AT_A_TIME] * self._one_at_a_time,
+            *[f"Its answers were read as {len(self._classes)} classes."] * bool(self._classes),
+        )
 
     @property
     def intake(self) -> Intake:
@@ -86,6 +88,8 @@ class BlackBox(Network):
         try:
             given = self._function(X)
             outputs = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
+            if outputs.dtype.kind == "O" and isinstance(next(outputs.flat, None), float):
+                outputs = outputs.astype(np.float64)
         except InputError:
             raise
         except Exception as error:
@@ -100,13 +104,14 @@ class BlackBox(Network):
         return outputs
 
 
-def _classes_of(answers: NDArray[Any]) -> list[Any]:
+def _classes_of(answers: NDArray[Any], stated: Sequence[Any]) -> list[Any]:
     """Text, and whole numbers that are few, name classes. Each becomes a one-hot vector."""
     is_text = all(isinstance(answer, str) for answer in answers.ravel().tolist())
     if not is_text and answers.dtype.kind not in "iub":
         raise InputError(f"the model must return numbers or labels, not {excerpt(answers[0], 80)}")
-    classes: list[Any] = np.unique(answers).tolist()
-    if answers.size == len(answers) and len(classes) <= _MOST_CLASSES:
+    classes: list[Any] = list(stated) or np.unique(answers).tolist()
+    most = _MOST_CLASSES if is_text or stated else _MOST_NUMBERED_CLASSES
+    if answers.size == len(answers) and len(classes) <= most:
         return classes
     if is_text:
         raise InputError(f"the model must return one label per input, of at most {_MOST_CLASSES}")

@@ -86,17 +86,16 @@ def audit(
     checked_setting("fidelity", fidelity)
     pool = Workers(workers, scheduler, allow_remote)
     truth, whole = files.with_model(model)
-    remarks = (*whole.notes, *truth.remarks)
-    for remark in remarks:
-        progress.note(remark)
     served = _as_served(truth, flags)
     data = whole.split(halve=False).of_length(truth.intake.length)
     given = Supplied.of(truth, data, fidelity)
     sample = ordinary_inputs(truth, given, random_stream("audit/honest", seed))
     today = replace(served, quota=None, rate=None)
     service = Service(truth, sample, today, classifier)
-    if given.targets is not None:
-        service.check_targets(given.targets)
+    remarks = (*whole.notes, *truth.remarks)
+    remarks += () if given.targets is None else service.remarks_on(given.targets)
+    for remark in remarks:
+        progress.note(remark)
     shape, digest = describe_model(truth)
     name = name_of(model if isinstance(model, str | Path) else getattr(truth, "code", model))
     prints = data.fingerprints()

@@ -50,16 +50,25 @@ class Service:
             self.threshold = 0.5
         self._by_threshold = self.width == 1 or precision.kind == "label"
 
-    def check_targets(self, targets: Floats) -> None:
-        """Unused targets would let an accurate copy pass for a failed one."""
+    def remarks_on(self, targets: Floats) -> tuple[str, ...]:
+        """Targets that are unused or misread would let an accurate copy pass for a failed one."""
         sizes = set(self._true.sizes.tolist())
         true = self._true.numbers.values.reshape(len(targets), -1) if len(sizes) == 1 else None
-        if true is None or accuracy(true, true, from_zero(targets, true.shape[1])) is None:
+        found = None
+        if true is not None:
+            found = accuracy(true, true, from_zero(targets, true.shape[1]), self.threshold)
+        if found is None:
             raise InputError(
                 f"--targets have {targets.shape[1]} for each input, with "
                 f"{len(np.unique(targets)):,} different values, but the model gives {max(sizes)}: "
                 "they must name its classes, or have the shape of its answers"
             )
+        remark = (
+            f"On these inputs, your model hardly beats a constant guess ({found.measure} "
+            f"{found.model:.2f}). If it should, check the columns' order, the categories' spelling "
+            "and codes, and the classes' order."
+        )
+        return () if found.possibly else (remark,)
 
     def cost(self, defence: DefenceSettings, *, within_caps_only: bool = False) -> float:
         """Measure the error for honest users, who scale tokens down or drop some to obey a cap."""

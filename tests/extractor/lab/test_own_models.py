@@ -15,8 +15,10 @@ from torch import nn
 
 import extractor
 from attention_core import InputError
+from attention_core.data.defence_settings import DefenceSettings
 from attention_core.models.architecture import Architecture
 from extractor.judge.data_flags import DataFlags
+from extractor.lab.audit.service import Service
 from tests.support.client import extractor as command
 from tests.support.layers import SHORT
 from tests.support.people import CITIES, chance, people, saved
@@ -194,6 +196,37 @@ def test_a_pipeline_gets_a_frame_and_its_labels_become_classes():
     for source in (model, model.predict_proba, lambda: model):
         np.testing.assert_allclose(opened(source, FRAME)[1], model.predict_proba(FRAME))
     assert (opened(model.predict, FRAME)[1] == np.eye(2)[1 * (model.predict(FRAME) == "yes")]).all()
+
+
+def test_an_estimator_never_gets_its_columns_in_another_order():
+    numbers = FRAME[["age", "rooms"]]
+    model = LogisticRegression().fit(numbers, FRAME.age > 50)
+    swapped = numbers[["rooms", "age"]]
+    np.testing.assert_allclose(opened(model, swapped)[1], model.predict_proba(numbers))
+    with pytest.raises(InputError, match="feature names"):
+        opened(lambda rows: model.predict_proba(rows), swapped)
+
+
+def test_a_model_that_is_no_better_than_a_guess_is_pointed_out():
+    model, data = DataFlags(ROWS, targets=1 * (ROWS[:, 0] > 0)).with_model(lambda X: X[:, :2])
+    service = Service(model, data.inputs, DefenceSettings("float32"), None)
+    assert "hardly beats a constant guess" in service.remarks_on(data.targets)[0]
+    assert not service.remarks_on(1.0 * (ROWS[:, 1:2] > ROWS[:, :1]))
+
+
+def test_many_whole_numbers_are_no_classes():
+    assert opened(lambda X: (20 * X[:, 0]).astype(int), ROWS)[1].shape == (120,)
+
+
+def test_a_module_may_squeeze_its_batch_and_take_codes_that_the_table_has():
+    class Squeezing(TwoArguments):
+        def forward(self, x_cat, x_num):
+            return (self.numbers(x_num) + self.city(x_cat[:, 0])).squeeze()
+
+    rows = np.column_stack([ROWS[:, :3], CODED[:, 0, 2]])
+    model, given = opened(module := Squeezing(), rows)
+    wanted = module(torch.tensor(rows[:, 3:]).long(), torch.tensor(rows[:, :3]).float())
+    assert model.kind == "module" and np.allclose(given, wanted.detach(), atol=1e-6)
 
 
 def test_a_function_of_codes_gets_them():

@@ -4,6 +4,7 @@ import csv
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -43,6 +44,20 @@ def test_the_copy_runs_on_the_users_own_file(copied, tmp_path):
     assert done.status == 0 and "40 rows" in done.out
     rows = csv.DictReader((tmp_path / "y.csv").read_text().splitlines())
     np.testing.assert_allclose([float(r["output_1"]) for r in rows], [*map(chance, NEW)], atol=0.01)
+
+
+def test_predict_says_what_it_replaced_and_refuses_unknown_codes(copied):
+    with pytest.warns(UserWarning, match="1 in 'city'"):
+        extractor.predict(copied[0], pd.DataFrame([NEW[0] | {"city": "bern", "member": 1}]))
+    with pytest.raises(InputError, match="codes of 'city' run from 0 to 2"):
+        extractor.predict(copied[0], [[30, 2000.5, 2, 3, 0]])
+
+
+def test_the_copy_is_reported_beside_a_true_function_and_can_be_saved_by_torch(copied, tmp_path):
+    (tmp_path / "mine.py").write_text("def f(X):\n    return X[['age', 'rooms']].to_numpy() / 99\n")
+    done = command("report", copied[0], "--truth", f"{tmp_path / 'mine.py'}:f", "--out", tmp_path)
+    assert done.status == 0, done.err
+    torch.save(extractor.to_torch(copied[0]), tmp_path / "copy.pt")
 
 
 def test_predict_never_overwrites_its_inputs(copied, tmp_path):
