@@ -1,5 +1,6 @@
 """An ONNX file, run by onnxruntime. It takes one tensor, or one for each column of a table."""
 
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -7,11 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from attention_core.data.queries import Queries
 from attention_core.data.space import ANY, InputSpace, Shape
 from attention_core.errors import InputError, excerpt
 from attention_core.numbers.decimals import Floats
 
 _TYPES = {"float": "float32", "double": "float64", "string": "object"}  # others are as in numpy
+_COMPARED = 256  # inputs
 
 
 class OnnxFile:
@@ -52,6 +55,15 @@ class OnnxFile:
         # An export has its example's batch size, unless it was told otherwise.
         filled = np.resize(X, (-(-len(X) // size), size, *X.shape[1:]))
         return np.concatenate([self._outputs(batch) for batch in filled])[: len(X)]
+
+    def check_matches(self, outputs: Callable[[Floats], NDArray[Any]], inputs: Queries) -> None:
+        """Raise unless `outputs` computes what the file does, to the roundoff of float32."""
+        spread_out = np.linspace(0, len(inputs) - 1, min(len(inputs), _COMPARED)).astype(int)
+        for _, X in inputs.take(spread_out).by_length():
+            wanted, given = self(X).astype(float), outputs(X)
+            allowed = 1e-4 * wanted.std(axis=0).max() + 1e-5 * np.abs(wanted).max()
+            if given.shape != wanted.shape or not np.abs(given - wanted).max() <= allowed:
+                raise InputError("in PyTorch its answers differ from onnxruntime's")
 
     def _outputs(self, X: Floats) -> NDArray[Any]:
         outputs = [_as_array(output) for output in self._session.run(None, self._feed(X))]

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -35,10 +36,7 @@ def own_model(source: Any, space: InputSpace, inputs: Queries | None = None) -> 
     if is_module(thing):
         return _of_module(thing, space, inputs)
     if _is_onnx(thing):
-        if (stated := OnnxFile(Path(thing), space).shape) and not (inputs or space.shape):
-            space = space.shaped(stated)
-        function, why = OnnxFile(Path(thing), space), "an ONNX file cannot be trained again"
-        return BlackBox(function, space, _some(inputs, space), why)
+        return _of_onnx(Path(thing), space, inputs)
     function = next((getattr(thing, x) for x in _METHODS if hasattr(thing, x)), thing)
     if not callable(function):
         raise InputError(f"expected a torch.nn.Module or a function, not {excerpt(thing)}")
@@ -76,6 +74,24 @@ def _of_module(module: Any, space: InputSpace, inputs: Queries | None) -> AnyMod
         )
     why = f"it could not be rebuilt for the attacker ({cause})"
     return BlackBox(_ModuleAsItIs(module, space), space, _some(inputs, space), why)
+
+
+def _of_onnx(path: Path, space: InputSpace, inputs: Queries | None) -> AnyModel:
+    if (stated := OnnxFile(path, space).shape) and not (inputs or space.shape):
+        space = space.shaped(stated)
+    file, some = OnnxFile(path, space), _some(inputs, space)
+    try:
+        if not (find_spec("torch") and find_spec("onnx")):
+            raise InputError("that needs the extras `layers` and `onnx`")
+        from attention_core.models.own.onnx_module import OnnxModule
+
+        model = ModuleModel.of(OnnxModule(path), space=space, inputs=inputs)
+        file.check_matches(model.batch_outputs, some)
+        check_trainable(model)
+    except Exception as error:  # whatever went wrong, onnxruntime may still run the file
+        cause = error if isinstance(error, InputError) else in_words(error)
+        return BlackBox(file, space, some, f"it could not be rebuilt for the attacker ({cause})")
+    return model
 
 
 class _ModuleAsItIs:
