@@ -116,7 +116,7 @@ def command(*words) -> dict:
 def audited(name: str, seed: int) -> dict:
     with TemporaryDirectory() as folder:
         owner = Owner(name, seed, Path(folder))
-        data = "--inputs", owner.csv, "--targets", "truth"
+        data = "--inputs", owner.csv, "--targets", "truth", "--queries", 1000
         found = command("audit", f"{owner.code}:trained", *data, "--out", f"{folder}/audit")
     kept = {key: found[key] for key in ("conclusion", "queries_to_copy", "seconds")}
     return {"row": f"{name} audit", "seed": seed, **kept, "flags": found["recommendation"]["flags"]}
@@ -188,8 +188,8 @@ def forecast(name: str, form: str, seed: int) -> dict:
 
 def main(path: str, *only: str) -> None:
     jobs = {}
-    for seed in range(3):
-        for name in ("co2", "elnino, targets") + ("elnino",) * (seed == 0):
+    for seed in range(2):
+        for name in ("co2", "elnino, targets"):
             for form in ("module", "onnx"):
                 jobs[f"{name}: {form}", seed] = delayed(forecast)(name, form, seed)
         for name in ("cancer", "survey"):

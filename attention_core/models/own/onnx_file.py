@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attention_core.data.queries import Queries
-from attention_core.data.space import ANY, InputSpace, Shape
+from attention_core.data.space import ANY, InputSpace, Shape, spelled
 from attention_core.errors import InputError, excerpt
 from attention_core.numbers.decimals import Floats
 
@@ -74,6 +74,7 @@ class OnnxFile:
         inputs, space = self._session.get_inputs(), self._space
         if len(inputs) == 1:
             cells = space.cells(X) if "string" in inputs[0].type else space.arrays(X)
+            _check_axes(cells.shape[1:], self.shape)
             return {inputs[0].name: _typed(cells, inputs[0], (len(X), *(self.shape or ())))}
         # Exporters write a space or a hyphen in a column's name as an underscore.
         names = ["".join(c if c.isalnum() else "_" for c in name) for name in space.names]
@@ -85,6 +86,19 @@ class OnnxFile:
         columns = list(space.cells(X).reshape(len(X), -1).T)
         named = dict(zip([*names, *space.names], columns * 2, strict=True))
         return {x.name: _typed(named[x.name], x, (len(X), 1)[: len(x.shape)]) for x in inputs}
+
+
+def _check_axes(given: Shape, stated: Shape | None) -> None:
+    """A flat input may be folded, or a folded one flattened. Other axes would be scrambled."""
+    ours, theirs = ([size for size in shape if size != 1] for shape in (given, stated or ()))
+    same = len(ours) == len(theirs) and all(
+        b in (a, ANY) for a, b in zip(ours, theirs, strict=True)
+    )
+    if min(len(ours), len(theirs)) > 1 and not same:
+        raise InputError(
+            f"the file takes the shape {spelled(stated or ())}, but an input has {spelled(given)}: "
+            "save the inputs with their axes in the model's order"
+        )
 
 
 def _typed(cells: NDArray[Any], stated: Any, shape: Shape) -> NDArray[Any]:

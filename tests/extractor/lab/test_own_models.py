@@ -300,6 +300,12 @@ def test_an_onnx_file_gets_the_shape_type_and_batch_that_it_states(batch, tmp_pa
     assert Victim(path, "float64").dim == 2
 
 
+def test_an_onnx_file_never_gets_its_axes_scrambled(tmp_path):
+    torch.onnx.export(nn.Conv1d(2, 1, 2), (torch.ones(1, 2, 5),), tmp_path / "m.onnx", dynamo=False)
+    with pytest.raises(InputError, match="takes the shape 2,5, but an input has 5,2"):
+        opened(tmp_path / "m.onnx", WINDOWS.reshape(-1, 5, 2))
+
+
 def test_an_onnx_file_with_an_input_for_each_column(tmp_path):
     nodes = [
         helper.make_node("Cast", ["age"], ["years"], to=TensorProto.FLOAT),
