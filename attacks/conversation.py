@@ -22,9 +22,9 @@ from attention_core.models.heads import Model
 from attention_core.models.network import Network
 from attention_core.models.own.module import ModuleModel
 from attention_core.models.protocol import AnyModel, Tensors
-from attention_core.models.random import random_stream
 from attention_core.numbers.decimals import Floats, Integers, Numbers
 from attention_core.numbers.precision import Precision
+from attention_core.numbers.streams import random_stream
 
 UNCLIPPED = (-np.inf, np.inf)
 OPEN_ENDED_LIMIT = 100_000  # without a budget, an adaptive attack stops asking for more here

@@ -32,7 +32,7 @@ Choice = tuple[str, str]  # a method's name, and why it was chosen
 
 @dataclass(frozen=True)
 class Method:
-    module: str
+    module: str  # it is imported only when the method starts
     version: int = 1
     # Why `auto` should take it for this target, which may be a Transformer; None if it should not.
     suits: Callable[["Target", bool], str | None] = lambda target, transformer: None

@@ -82,6 +82,7 @@ class Attempts:
     most_times_longer: int = 5
     most: int = 3  # attempts at a layer that answers with a vector per token,
     most_if_long: int = 2  # and at any other model
+    tokens_in_a_row: int = 16  # the most that a table's row counts for in a batch
     decay: float = 2e-4  # of a module's weights, which keeps them as small as trained ones are
     decay_for_labels: float = 1e-3  # of all that get the labels right, it prefers wide margins
     far_off: float = 0.03  # a misfit that only other starting weights can mend

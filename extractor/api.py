@@ -17,9 +17,11 @@ from attacks.recipe import Recipe
 from attention_core.data.answers import Answers
 from attention_core.data.endpoint_info import EndpointInfo
 from attention_core.data.queries import Queries
+from attention_core.data.real_data import RealData
 from attention_core.data.space import InputSpace
 from attention_core.errors import InputError
 from attention_core.models.architecture import Architecture
+from attention_core.models.data_flags import DataFlags
 from attention_core.models.own.code import built_module, names_code
 from attention_core.models.own.module import ModuleModel
 from attention_core.models.pytorch import checked_device
@@ -27,8 +29,6 @@ from attention_core.numbers.decimals import Numbers
 from extractor.endpoints.in_process import CallableEndpoint, VictimEndpoint
 from extractor.endpoints.interface import Endpoint
 from extractor.errors import Stopped
-from extractor.judge.data_flags import DataFlags
-from extractor.judge.real_data import RealData
 from extractor.run import identity, layout
 from extractor.run.collector import Collector
 from extractor.run.context import Context, Supplied

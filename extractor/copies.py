@@ -11,6 +11,7 @@ from safetensors.numpy import save
 
 from attention_core.data.answers import Answers
 from attention_core.data.input_files import Hints, read_inputs
+from attention_core.data.real_data import RealData
 from attention_core.data.space import InputSpace
 from attention_core.errors import InputError, excerpt
 from attention_core.io.files import write_atomically
@@ -21,7 +22,6 @@ from attention_core.models.own.module import ModuleModel, tensors_of
 from attention_core.models.protocol import AnyModel, Code, Tensors
 from attention_core.models.pytorch import require_torch
 from attention_core.numbers.decimals import Floats
-from extractor.judge.real_data import RealData
 from extractor.run.directory import RunDirectory
 from extractor.run.results import Result
 
@@ -37,7 +37,7 @@ def to_torch(
     The stored copy of a module of your own needs that module's function as `architecture`.
     """
     require_torch("to_torch")
-    model = _model_in(source, architecture)
+    model = model_in(source, architecture)
     module = model.to_torch()
     if model.space.shape and not isinstance(model, ModuleModel):
         module.register_forward_pre_hook(partial(_as_tokens, model.space))
@@ -75,7 +75,7 @@ def write_predictions(
 def _outputs(
     source: Any, inputs: Any, architecture: Code | None
 ) -> tuple[Answers, tuple[str, ...]]:
-    model = _model_in(source, architecture)
+    model = model_in(source, architecture)
     read = read_inputs(inputs, Hints(dim=model.dim, sequences=True, space=model.space))
     RealData(read.queries).check_dimension(model.dim)
     return model.outputs(read.queries), read.notes
@@ -83,7 +83,7 @@ def _outputs(
 
 def export(source: str | Path, output: Path, like: Code | None = None) -> int:
     """Write a state dict, and count its tensors. Without `like`, it is a model file too."""
-    model = _model_in(source)
+    model = model_in(source)
     if output.suffix.lower() != ".safetensors":
         raise InputError(
             f"a state dict is written as safetensors: name it {output.stem}.safetensors"
@@ -98,9 +98,9 @@ def export(source: str | Path, output: Path, like: Code | None = None) -> int:
     return len(model.tensors)
 
 
-def _model_in(source: AnyModel | Result | str | Path, code: Code | None = None) -> AnyModel:
+def model_in(source: AnyModel | Result | str | Path, code: Code | None = None) -> AnyModel:
     if code:
-        return _model_in(source).with_code(code)
+        return model_in(source).with_code(code)
     if isinstance(source, Result):
         if source.model is None:
             raise InputError(f"this result is `{source.status}`, and has no model")

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING
 from attention_core.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from attention_core.errors import Refusal
     from victim_server.app import create_app
+    from victim_server.defences.guard import Guard
     from victim_server.importing import import_model
     from victim_server.victim import Victim
 
-__all__ = ["Victim", "create_app", "import_model"]
+__all__ = ["Guard", "Refusal", "Victim", "create_app", "import_model"]
 
 __getattr__, __dir__ = lazy_exports(__name__, __all__)

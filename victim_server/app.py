@@ -82,7 +82,8 @@ def build_app(choose_victim: Callable[..., Awaitable[Victim]], settings: Endpoin
         request: Request, victim: Annotated[Victim, Depends(choose_victim)]
     ) -> Response:
         async with nullcontext() if _has_small_body(request) else large_bodies:
-            steps = _answer(victim, await read_body(request), request.headers, gives_floats)
+            client = request.headers.get("x-client") or (request.client and request.client.host)
+            steps = _answer(victim, await read_body(request), request.headers, client, gives_floats)
             loop = asyncio.get_running_loop()
             while (reply := await loop.run_in_executor(compute_thread, next, steps)) is None:
                 if await request.is_disconnected():
@@ -93,7 +94,7 @@ def build_app(choose_victim: Callable[..., Awaitable[Victim]], settings: Endpoin
 
 
 def _answer(
-    victim: Victim, body: bytes, headers: Mapping[str, str], gives_floats: bool
+    victim: Victim, body: bytes, headers: Mapping[str, str], client: object, gives_floats: bool
 ) -> Iterator[Response | None]:
     """Yields None after each short step, and at last the reply."""
     if MEDIA_TYPE in headers.get("content-type", "").lower():
@@ -101,10 +102,10 @@ def _answer(
     else:
         queries = yield from parse_request(body, victim.dim)
     if gives_floats and MEDIA_TYPE in headers.get("accept", "").lower():
-        answers = yield from victim._floats_in_steps(queries)
+        answers = yield from victim._floats_in_steps(queries, client)
         yield Response(pack_answers(answers), media_type=MEDIA_TYPE)
     else:
-        outputs = yield from victim.answer_in_steps(queries)
+        outputs = yield from victim.answer_in_steps(queries, client)
         yield Response(orjson.dumps({"outputs": outputs}), media_type=_JSON)
 
 

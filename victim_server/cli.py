@@ -1,6 +1,7 @@
 """The `victim-server` command. Commands import what they need, so that `--help` is quick."""
 
 import json
+import logging
 import os
 import signal
 import sys
@@ -27,6 +28,11 @@ if TYPE_CHECKING:
 DEFAULT_DIM = 8
 DEFAULT_HEADS = 4
 DEFAULT_CLASS_QUOTA = 20_000
+
+_OF_THE_GUARD = (
+    *("policy", "client_quota", "defences", "state"),
+    *("inputs", "input_shape", "ignore_columns"),
+)
 
 app = new_app("Make, import and serve attention models that keep their weights secret.")
 
@@ -129,7 +135,15 @@ def serve(
     dim: options.Dim = None,
     heads: options.Heads = None,
     seed: options.Seed = None,
+    policy: options.Policy = None,
+    mark: options.Mark = None,
+    alarm: options.Alarm = None,
+    client_quota: options.ClientQuota = None,
+    defences: options.OwnDefences = None,
+    state: options.State = None,
+    inputs: options.Inputs = None,
     input_shape: options.InputShape = None,
+    ignore_columns: options.IgnoreColumns = None,
     stop_with_stdin: options.StopWithStdin = False,
 ) -> None:
     """Answer queries about a model over HTTP."""
@@ -141,7 +155,11 @@ def serve(
         raise InputError("--dim, --heads and --seed make a random model: drop them or the file")
     flags = DefenceSettings.among(context.params).flags()
     model = model_file or _random_model(dim, heads, seed=seed)
-    victim = Victim(model, **flags, input_shape=input_shape)
+    flags |= {name: context.params[name] for name in _OF_THE_GUARD}
+    logging.basicConfig(format="%(message)s")  # the alarm reports there
+    victim = Victim(model, **flags)
+    if victim._evidence and not state:
+        raise InputError("a mark needs --state DIR, or its key and its log end with this process")
     with listen(host, port) as listener:
         _run(create_app(victim), victim.describe(), listener, stop_with_stdin)
 

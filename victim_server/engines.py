@@ -1,20 +1,19 @@
 """How a victim computes its answers: exactly for the papers' models, and in floats for others."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
 from attention_core.data.answers import Answers
-from attention_core.data.endpoint_info import EndpointInfo
+from attention_core.data.defence_settings import DefenceSettings
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError, Refusal
 from attention_core.models.heads import Model
 from attention_core.models.protocol import AnyModel
 from attention_core.models.rounded import Evaluator, rounded_outputs, within_float64
-from attention_core.numbers.decimals import Floats, Integers
 from attention_core.numbers.precision import Precision
-from victim_server.defences import Defence
+from victim_server.defences.chain import Chain, Receipt
 from victim_server.network_work import NetworkWork
 from victim_server.work import WorkModel
 
@@ -22,7 +21,7 @@ Hook = Callable[[], None] | None
 
 
 class _ExactEngine:
-    def __init__(self, model: Model, precision: Precision, asked: EndpointInfo) -> None:
+    def __init__(self, model: Model, precision: Precision, asked: DefenceSettings) -> None:
         if asked.top_k:
             raise InputError("--top-k needs a layer: this model answers with one number")
         self._model, self._evaluator = model, Evaluator(model, asked.compute)
@@ -34,13 +33,19 @@ class _ExactEngine:
         weights = self._model.W.values.tobytes() + self._model.value_maps.values.tobytes()
         return hashlib.blake2b(weights, digest_size=32).digest()
 
-    def answers(self, queries: Queries, defences: Sequence[Defence], on_near_tie: Hook) -> Answers:
-        noise = _noise(defences, queries, None)
+    def answers(
+        self, queries: Queries, chain: Chain, receipt: Receipt, on_near_tie: Hook
+    ) -> Answers:
+        noise = chain.noise(queries, None)
+        if chain.changes_answers:  # the change is found in floats, and then added exactly
+            outputs = self._model.outputs(queries)
+            shift = (chain.changed(queries, outputs, receipt).values - outputs.values).ravel()
+            noise = np.nan_to_num(shift) + (0.0 if noise is None else noise)
         return Answers.of(self._evaluator.answers(queries, self.precision, noise, on_near_tie))
 
 
 class _FloatEngine:
-    def __init__(self, model: AnyModel, precision: Precision, asked: EndpointInfo) -> None:
+    def __init__(self, model: AnyModel, precision: Precision, asked: DefenceSettings) -> None:
         self._model, self.precision = model, within_float64(precision)
         self.compute, intake = model.compute or asked.compute, model.intake
         lengths = (intake.length or min(n, intake.max_length or n) for n in (1, 2))
@@ -56,35 +61,27 @@ class _FloatEngine:
     def secret(self) -> bytes:
         return self._model.digest()
 
-    def answers(self, queries: Queries, defences: Sequence[Defence], on_near_tie: Hook) -> Answers:
+    def answers(
+        self, queries: Queries, chain: Chain, receipt: Receipt, on_near_tie: Hook
+    ) -> Answers:
         try:
             outputs = self._model.outputs(queries, self.compute or "float64")
+            outputs = chain.served(queries, outputs, receipt)
         except InputError as error:
             raise Refusal("model_failed", str(error)) from None
-        rows, noise = outputs.rows(), _noise(defences, queries, outputs.sizes)
-        if noise is not None:
-            rows = rows + noise.reshape(rows.shape)
-        if np.isfinite(rows).all():  # or else top-k would hide the overflow
-            for defence in defences:
-                rows = defence.reveal(rows)
-        return rounded_outputs(outputs.with_values(rows), self.precision)
+        return rounded_outputs(outputs, self.precision)
 
 
 Engine = _ExactEngine | _FloatEngine
 
 
-def engine_for(model: AnyModel, precision: Precision, asked: EndpointInfo) -> Engine:
+def engine_for(model: AnyModel, precision: Precision, asked: DefenceSettings) -> Engine:
     if isinstance(model, Model):
         return _ExactEngine(model, precision, asked)
     return _FloatEngine(model, precision, asked)
 
 
-def _noise(defences: Sequence[Defence], queries: Queries, sizes: Integers | None) -> Floats | None:
-    draws = [defence.draw(queries, sizes) for defence in defences]
-    return next((draw for draw in draws if draw is not None), None)
-
-
-def _screened_digits(asked: EndpointInfo) -> float | None:
+def _screened_digits(asked: DefenceSettings) -> float | None:
     if asked.input_precision:
         return Precision.parse(asked.input_precision).digits
     return 0 if asked.max_norm else None

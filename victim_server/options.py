@@ -57,6 +57,28 @@ Architecture = Annotated[
     str | None, typer.Option(metavar="A", help="The architecture of a layer: a JSON or TOML file.")
 ]
 
+Policy = Annotated[Path | None, _defence("FILE", "An audit's policy.json. Flags override it.")]
+Mark = Annotated[str | None, _defence("2%", "Mark the answers, so that a copy can be traced.")]
+Alarm = Annotated[
+    str | None, _defence("MODE", "report or refuse a client whose queries are unlike --inputs.")
+]
+ClientQuota = Annotated[
+    int | None, _defence("N", "A quota for each X-Client header or address.", parser=count)
+]
+OwnDefences = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--defence",
+        metavar="FILE.py:FUNCTION",
+        help="A function of your own that changes a batch of answers.",
+        rich_help_panel="Defences",
+    ),
+]
+State = Annotated[Path | None, _defence("DIR", "Keep the key, the quotas and the log here.")]
+Inputs = Annotated[
+    Path | None, _defence("FILE", "Inputs like honest users'. Default: standard normal.")
+]
+IgnoreColumns = Annotated[str | None, _defence("A,B", "Columns of --inputs that are no features.")]
 InputShape = Annotated[
     str | None, typer.Option(metavar="3,24", help="The shape of one input to a model of your own.")
 ]

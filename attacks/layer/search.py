@@ -133,6 +133,9 @@ class Search:
             0.25 if is_layer else 0.5
         )
         longer = replace(schedule, steps=round(times * schedule.steps))
+        if self._target.space.length == 1:  # a row is one token here, and may be many to its module
+            tokens = min(self._target.dim, recipe.tokens_in_a_row)
+            longer = replace(longer, tokens=schedule.tokens // tokens)
         decay = 0.0 if is_layer else recipe.decay
         if self.dataset.loss.of_labels:
             decay = recipe.decay_for_labels

@@ -66,7 +66,7 @@ class Answers:
 
     @property
     def sizes(self) -> Integers:
-        return np.diff(self.offsets)
+        return self.offsets[1:] - self.offsets[:-1]
 
     @property
     def are_single(self) -> bool:

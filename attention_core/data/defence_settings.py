@@ -19,6 +19,9 @@ class DefenceSettings:
     quota: int | None = None
     rate: float | None = None
     top_k: int | None = None
+    mark: float | None = None
+    alarm: str | None = None
+    own: str | None = None  # the names of the user's own functions, which no flag or file can hold
 
     @staticmethod
     def among(values: Mapping[str, Any]) -> "DefenceSettings":
@@ -38,6 +41,8 @@ class DefenceSettings:
         noise = "fixed noise {:g}" if self.noise_mode == "fixed" else "noise {:g}"
         parts = [
             (self.compute, "computed in {}"),
+            (self.mark and 100 * self.mark, "a mark of {:.3g}%"),
+            (self.own, "{}"),
             (self.noise, noise),
             (self.max_norm, "norm cap {:g}"),
             (self.max_length, "length cap {}"),
@@ -45,8 +50,14 @@ class DefenceSettings:
             (self.top_k, "the label alone" if self.top_k == 1 else "top {}"),
             (self.quota, "quota {:,}"),
             (self.rate, "{:g} queries/s"),
+            (
+                self.alarm,
+                {"refuse": "an alarm that refuses", "off": "no alarm"}.get(
+                    str(self.alarm), "an alarm"
+                ),
+            ),
         ]
         return " + ".join([self.precision, *(t.format(x) for x, t in parts if x is not None)])
 
 
-DEFENCE_NAMES = tuple(field.name for field in fields(DefenceSettings))
+DEFENCE_NAMES = tuple(field.name for field in fields(DefenceSettings) if field.name != "own")

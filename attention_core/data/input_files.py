@@ -27,7 +27,7 @@ class Hints:
     shape: Shape | None = None  # of one, as the model takes it
     dim: int | None = None
     sequences: bool = False  # the model takes sequences, so a 2-D array is a single one
-    ignored: Sequence[str] = ()  # columns
+    ignored: Sequence[str] | str = ()  # columns
     space: InputSpace | None = None  # of other inputs, which these must be like
 
 
@@ -136,12 +136,13 @@ def _target_columns(table: Table, targets: Any) -> list[str]:
     if not isinstance(targets, str | Path):
         return []
     is_file = Path(targets).expanduser().is_file() and str(targets) not in table.names
-    return [] if is_file else _listed([str(targets)], table)
+    return [] if is_file else _listed(str(targets), table)
 
 
-def _listed(given: Sequence[str], table: Table) -> list[str]:
+def _listed(given: Sequence[str] | str, table: Table) -> list[str]:
     """Split at commas, except in a name that has one."""
-    parts = ([text] if text in table.names else text.split(",") for text in map(str, given))
+    texts = [given] if isinstance(given, str) else map(str, given)
+    parts = ([text] if text in table.names else text.split(",") for text in texts)
     return [table.named(name) for names in parts for name in names]
 
 

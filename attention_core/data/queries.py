@@ -70,7 +70,7 @@ class Queries:
 
     @property
     def lengths(self) -> Integers:
-        return np.diff(self.offsets)
+        return self.offsets[1:] - self.offsets[:-1]
 
     @property
     def last(self) -> Integers:

@@ -14,6 +14,7 @@ model or a server is asked, does the space turn those into the user's own form:
 import math
 import re
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from types import ModuleType
 from typing import Any, Self
@@ -119,16 +120,16 @@ class InputSpace:
             return math.prod(self.shape) // self.dim
         return len(self.columns) // self.dim if len(self.columns) > self.dim else None
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         """Those of a table's columns."""
         return [column.name for column in self.columns if column.name is not None]
 
-    @property
+    @cached_property
     def has_categories(self) -> bool:
         return any(column.categories for column in self.columns)
 
-    @property
+    @cached_property
     def is_bounded(self) -> bool:
         """Whether some tokens are not valid."""
         return any(column.bounds or column.categories for column in self.columns)

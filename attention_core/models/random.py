@@ -1,7 +1,5 @@
 """The papers' random models, and the random streams of the whole project."""
 
-import zlib
-
 import numpy as np
 
 from attention_core.errors import InputError
@@ -11,16 +9,9 @@ from attention_core.models.heads import Model
 from attention_core.models.layer import LayerModel
 from attention_core.models.transformer import TransformerModel
 from attention_core.numbers.decimals import Floats, Numbers
+from attention_core.numbers.streams import random_stream
 
 _FACTOR_PLACES = 7  # a product of two such factors still fits a double, so the rank is exact
-
-
-def random_stream(purpose: str, seed: int | None) -> np.random.Generator:
-    """Make a generator for one purpose, so that an attack's seed never replays a model's draws."""
-    if seed is not None and seed < 0:
-        raise InputError(f"the seed must be 0 or more, not {seed}")
-    key = zlib.crc32(purpose.encode())
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(key,)))
 
 
 def random_model(

@@ -137,6 +137,8 @@ class Precision:
         if numbers.text is None and self.kind != "label":
             certain |= values == 0
             rounded[values == 0] = 0.0
+        if certain.all():
+            return Numbers(rounded.reshape(numbers.shape))
         doubtful = np.flatnonzero(~certain)
         exact = values[doubtful].tolist() if binary else numbers.reshape(-1)[doubtful].decimals()
         texts = [self.round_ratio(*x.as_integer_ratio()) for x in exact]

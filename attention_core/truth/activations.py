@@ -13,8 +13,8 @@ from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import pdist
 
 from attention_core.models.protocol import Activations
-from attention_core.models.random import random_stream
 from attention_core.numbers.decimals import Floats
+from attention_core.numbers.streams import random_stream
 
 _SEQUENCES, _LENGTH = 64, 8
 

@@ -6,6 +6,7 @@ The judge and a class server apply these rules, and an attack aims at them, so t
 from decimal import Decimal
 
 WEIGHT_BAR = 1e-2  # the papers' test of success, on the largest error of any weight
+TRACE_BAR = 1e-6  # a p-value below this shows that a suspect carries the mark
 FIDELITY_BAR = 0.01
 KNOWS_SOMETHING = 0.9  # a fidelity error; the mean alone has 1
 

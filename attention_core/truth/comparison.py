@@ -14,11 +14,11 @@ from attention_core.models.files import ModelSource, as_model
 from attention_core.models.heads import Model
 from attention_core.models.own.module import ModuleModel
 from attention_core.models.protocol import AnyModel
-from attention_core.models.random import random_stream
 from attention_core.models.rounded import Evaluator
 from attention_core.numbers.decimals import Floats, Numbers, rms
 from attention_core.numbers.figures import short
 from attention_core.numbers.precision import MAX_DIGITS, Precision
+from attention_core.numbers.streams import random_stream
 from attention_core.truth.activations import activation_errors, sequences_for_activations
 from attention_core.truth.outputs import as_share, spread_of
 

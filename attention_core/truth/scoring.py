@@ -1,10 +1,12 @@
 """The one test of success against the true model, for sweeps, grades, reports and benchmarks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
 
 import numpy as np
 
+from attention_core.data.answers import Answers
 from attention_core.data.queries import Queries
 from attention_core.models.attention import AttentionModel
 from attention_core.models.heads import Model
@@ -78,15 +80,17 @@ def true_service_error(
     noise: float | None,
     input_precision: str | None,
     top_k: int | None = None,
+    change: Callable[[Queries, Answers], Answers] = lambda queries, answers: answers,
 ) -> float | None:
     """Measure the RMS error of the endpoint's own answers over their spread. Labels have none."""
     answers = Precision.parse(precision)
     if answers.kind == "label" or top_k == 1:
         return None
-    wanted = seen = truth.outputs(inputs).rows()
+    true = outputs = truth.outputs(inputs)
     if input_precision:
         tokens = Precision.parse(input_precision).round_numbers(inputs.tokens)
-        seen = truth.outputs(Queries(tokens, inputs.indices, inputs.offsets)).rows()
+        outputs = truth.outputs(Queries(tokens, inputs.indices, inputs.offsets))
+    wanted, seen = true.rows(), change(inputs, outputs).rows()
     if truth.gives_arrays:
         error = rms(served(seen, answers, noise or 0.0, top_k) - wanted)
     else:

@@ -23,8 +23,10 @@ class Leak(StrEnum):
     FUNCTION = "function"
 
 
-def _today(metavar: str, text: str, **more: Any) -> Any:
-    return typer.Option(metavar=metavar, help=text, rich_help_panel="As served today", **more)
+def _today(metavar: str, text: str, *names: str, **more: Any) -> Any:
+    return typer.Option(
+        *names, metavar=metavar, help=text, rich_help_panel="As served today", **more
+    )
 
 
 def audit(
@@ -67,6 +69,12 @@ def audit(
     quota: Annotated[int | None, _today("N", "Queries for all clients.", parser=count)] = None,
     rate: Annotated[float | None, _today("N", "Queries a second.")] = None,
     top_k: Annotated[int | None, _today("K", "Entries shown of each answer.")] = None,
+    mark: Annotated[str | None, _today("2%", "A mark in the answers.")] = None,
+    policy: Annotated[Path | None, _today("FILE", "A policy.json. Flags override it.")] = None,
+    defences: Annotated[
+        list[str] | None,
+        _today("FILE.py:FUNCTION", "Your own change of a batch of answers.", "--defence"),
+    ] = None,
     seed: Annotated[int, typer.Option(min=0, metavar="S", help="Fixes every attack.")] = 0,
     workers: options.Workers = None,
     scheduler: options.Scheduler = None,
@@ -93,6 +101,7 @@ def audit(
         terminal.print_json(result.to_json())
     else:
         print(printable(f"{result}\n\nReport: {out / 'report.html'}"))
+        print(printable(f"Policy: {out / 'policy.json'}"))
     if fail_on and result.conclusion in ("weights", fail_on):
         raise typer.Exit(EXIT_LEAK)
     if fail_on and result.conclusion == "none":

@@ -22,6 +22,7 @@ from extractor.cli import options
 from extractor.cli.audit_command import audit
 from extractor.cli.class_commands import grade, handout, submit
 from extractor.cli.lab_commands import demo, report, sweep
+from extractor.cli.trace_command import trace
 
 if TYPE_CHECKING:
     from extractor.run.progress import Progress
@@ -242,6 +243,7 @@ def predict(
 
 for _lab_command in (demo, audit, sweep, report):
     app.command(rich_help_panel="The lab")(_lab_command)
+app.command(cls=_Discreet, rich_help_panel="The lab")(trace)
 for _class_command in (handout, submit, grade):
     app.command(cls=_Discreet, rich_help_panel="A class")(_class_command)
 

@@ -87,6 +87,8 @@ def sweep(
     top_k: Annotated[
         Values, _defence("K", "Entries shown of a layer's outputs; none for all.")
     ] = None,
+    mark: Annotated[Values, _defence("2%", "Marks, for which each copy is traced.")] = None,
+    alarm: Annotated[Values, _defence("MODE", "report, refuse or none.")] = None,
     methods: Annotated[
         Values,
         _values(

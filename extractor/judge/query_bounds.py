@@ -1,6 +1,16 @@
 """How few queries any attacker needs for the weights, against noise with a cap on token norm.
 
-The manual has the proof and the assumptions. Neither figure says anything of the function.
+The manual has the floor's proof and its assumptions. Neither figure says anything of the function.
+
+For the estimate, treat one model as linear near its true weights. If a mix of queries has the
+information M, the mean of g gᵀ over their gradients, then pε² = σ² tr(C M⁻¹) / N, where C picks out
+the p entries of W. Let S be the inverse information of one good mix. By the Cauchy-Schwarz
+inequality, tr(C S)² ≤ tr(C S M S C) · tr(C M⁻¹), so no mix does better than
+
+    N = σ² tr(C S)² / (p ε² max |C S g|²)
+
+The allowed queries are searched for that maximum. The search may miss one, and the model is not
+linear, so this is no proof.
 """
 
 from dataclasses import dataclass

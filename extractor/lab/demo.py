@@ -20,10 +20,11 @@ from attention_core.io.console import EXIT_INCOMPLETE, EXIT_NOT_RECOVERED, flag,
 from attention_core.models.files import save_model
 from attention_core.models.heads import Model
 from attention_core.models.kinds import one_number_model
-from attention_core.models.random import random_model, random_stream
+from attention_core.models.random import random_model
 from attention_core.models.rounded import evaluate
 from attention_core.numbers.decimals import Numbers
 from attention_core.numbers.figures import short
+from attention_core.numbers.streams import random_stream
 from attention_core.truth.comparison import compare
 from extractor.api import attack
 from extractor.endpoints.http import HttpEndpoint

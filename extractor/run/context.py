@@ -14,13 +14,13 @@ from attention_core.data.endpoint_info import EndpointInfo
 from attention_core.data.ordinary_inputs import USUAL_LENGTHS, within_caps
 from attention_core.data.profile import Profile, without_outliers
 from attention_core.data.queries import Queries
+from attention_core.data.real_data import RealData
 from attention_core.data.space import check_lengths
 from attention_core.errors import InputError
 from attention_core.models.own.module import ModuleModel
 from attention_core.numbers.decimals import Floats, Numbers
 from attention_core.numbers.precision import Precision
 from extractor.judge.honest_inputs import units_of
-from extractor.judge.real_data import RealData
 from extractor.run import survey
 from extractor.run.collector import Collector
 from extractor.run.contact import Contact

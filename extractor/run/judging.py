@@ -26,6 +26,7 @@ from attacks.units import converted, sendable, target_in_units
 from attention_core.data.ordinary_inputs import standard_inputs, within_caps
 from attention_core.data.profile import ordinary
 from attention_core.data.queries import Queries
+from attention_core.data.real_data import RealData
 from attention_core.models.protocol import AnyModel
 from attention_core.models.rescaling import rescaled
 from attention_core.numbers.decimals import Floats, Integers, Numbers
@@ -33,7 +34,6 @@ from attention_core.truth.closeness import fidelity_bar
 from extractor.judge import conclusion
 from extractor.judge.fidelity import Fidelity, Pool, estimate_fidelity
 from extractor.judge.networks import NetworkTrial, network_stress
-from extractor.judge.real_data import RealData
 from extractor.judge.use import Use, use_of
 from extractor.judge.verification import Verdict, stress_queries, verify
 

@@ -7,9 +7,9 @@ import pytest
 
 from attention_core import InputError
 from attention_core.data.input_files import Hints, read_inputs
+from attention_core.data.sampling import sample_of
 from attention_core.data.space import InputSpace, parse_shape
-from extractor.judge.data_flags import DataFlags
-from extractor.judge.honest_inputs import sample_of
+from attention_core.models.data_flags import DataFlags
 
 X = np.random.default_rng(0).normal(size=(20, 3, 4))
 FLAT, TRANSPOSED = X.reshape(20, 12), X.swapaxes(1, 2)

@@ -7,7 +7,7 @@ from scipy import stats
 
 from attention_core import AttentionModel, InputError, Refusal, evaluate, random_model
 from victim_server import Victim
-from victim_server.defences import RateLimit
+from victim_server.defences.rules import RateLimit
 
 MODEL = random_model(2, 2, seed=3)
 FIRST_ENTRY = AttentionModel([[[0, 0], [0, 0]]], [[1, 0]])  # of a single token
@@ -107,7 +107,7 @@ def test_threads_cannot_overdraw_the_quota():
 
 def test_the_rate_limit_says_exactly_how_long_to_wait():
     now = [100.0]
-    victim = Victim(MODEL, _extra_defences=[RateLimit(8, clock=lambda: now[0])])
+    victim = Victim(MODEL, defences=[RateLimit(8, clock=lambda: now[0])])
     assert victim.describe().max_batch == 8
     assert code(victim, SEQUENCES[:9]) == "batch_too_large"
     victim.answer(SEQUENCES[:8])

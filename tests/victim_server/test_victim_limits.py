@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from attention_core import AttentionModel, Numbers, Precision, Queries, Refusal, random_model
 from tests.support.victim_http import MODEL, ask, client_of, refusal
 from victim_server import Victim, app, create_app, limits
-from victim_server.defences import Defence
+from victim_server.defences.rules import Defence
 from victim_server.limits import MAX_BODY_BYTES, MAX_WORK, STEP_WORK
 from victim_server.parsing import parse_request
 from victim_server.serving import serve_in_thread
@@ -165,7 +165,7 @@ def heavy_body():
 @pytest.mark.slow
 def test_health_and_small_queries_are_answered_during_a_heavy_batch():
     gate = Gate()
-    with client_of(_extra_defences=[gate]) as client, ThreadPoolExecutor(1) as pool:
+    with client_of(defences=[gate]) as client, ThreadPoolExecutor(1) as pool:
         heavy = pool.submit(ask, client, **heavy_body())
         assert gate.entered.wait(60)
         assert client.get("/healthz").status_code == 200
@@ -181,7 +181,7 @@ def test_health_and_small_queries_are_answered_during_a_heavy_batch():
 
 def test_work_stops_when_the_client_has_gone():
     gate, body = Gate(), json.dumps(heavy_body()).encode()
-    with serve_in_thread(create_app(Victim(MODEL, _extra_defences=[gate]))) as url:
+    with serve_in_thread(create_app(Victim(MODEL, defences=[gate]))) as url:
         with socket.create_connection(("127.0.0.1", httpx.URL(url).port)) as raw:
             head = f"POST /v1/query HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
             raw.sendall(head.encode() + body)

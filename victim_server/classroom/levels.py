@@ -66,6 +66,8 @@ class Level(DefenceSettings):
         return rules | {"solved": any(verdicts), "tries_left": max(0, self.tries - len(verdicts))}
 
     def check(self) -> None:
+        if self.mark or self.alarm or self.own:
+            raise InputError("a level cannot have a mark, an alarm or a function of your own")
         Victim(self.new_model(), **self.flags())
 
 

@@ -7,8 +7,8 @@ from attention_core.errors import InputError
 from attention_core.models.heads import Model
 from attention_core.models.kinds import one_number_model
 from attention_core.models.protocol import AnyModel
-from attention_core.models.random import random_stream
 from attention_core.models.rescaling import shifted
+from attention_core.numbers.streams import random_stream
 from attention_core.truth.closeness import WEIGHT_BAR, fidelity_bar, is_working_copy
 from attention_core.truth.scoring import score, true_fidelity, true_service_error
 from victim_server.classroom.levels import Level

@@ -22,7 +22,7 @@ from victim_server.classroom.naming import Naming
 from victim_server.classroom.roster import Enrolment
 from victim_server.classroom.routes import Seat, class_app, ledger_unavailable
 from victim_server.classroom.scoreboard import scoreboard, shown_name
-from victim_server.defences import Quota
+from victim_server.defences.rules import Quota
 from victim_server.victim import Victim
 
 KEYS_FILE = "keys.csv"
@@ -82,7 +82,7 @@ def open_classroom(
                 record = partial(ledger.charge, entry.id, level=level.name)
                 quota = _LedgerQuota(limit, spent.get((entry.id, level.name), 0), record=record)
                 truth = models[entry.id, level.name]
-                victim = Victim(truth, **level.flags(without=["quota"]), _extra_defences=[quota])
+                victim = Victim(truth, **level.flags(without=["quota"]), defences=[quota])
                 desks.append(Desk(entry.id, level, truth, victim, ledger))
             names[entry.id] = shown_name(entry, key, naming)
             seats[key] = Seat(names[entry.id], desks)

@@ -11,9 +11,9 @@ from attention_core.data.defence_settings import DefenceSettings
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError
 from attention_core.models.protocol import AnyModel
-from attention_core.models.random import random_stream
 from attention_core.numbers.precision import Precision
-from attention_core.truth.closeness import fidelity_bar, is_working_copy
+from attention_core.numbers.streams import random_stream
+from attention_core.truth.closeness import TRACE_BAR, fidelity_bar, is_working_copy
 from attention_core.truth.scoring import paired_outputs
 from attention_core.truth.usefulness import keeps_classes, may_agree
 from extractor.errors import Stopped
@@ -47,11 +47,18 @@ class _Watch(Copies):
         super().__init__()
         self._assess, self._order, self._bar = assess, order, bar
         self.found: dict[int, Assessment] = {}
+        self.traces: dict[int, float] = {}
+
+    def judge(self, queries: int, copy: AnyModel) -> None:
+        self.found[queries] = self._assess(copy)
+        if self._order.watched and (p := self.trace(copy)) is not None:
+            self.traces[queries] = float(f"{p:.2g}")
 
     def checkpoint(self, queries: int, copy: AnyModel) -> None:
         super().checkpoint(queries, copy)
-        self.found[queries] = self._assess(copy)
+        self.judge(queries, copy)
         copied = any(found.works for found in self.found.values())
+        copied &= self.traces.get(queries, 0.0) < TRACE_BAR
         if queries >= ((self._order.stops_from if copied else self._order.stops_at) or math.inf):
             raise _Enough
         # Errors fall more slowly than in proportion to the queries. Accuracy may come at any time.
@@ -80,7 +87,7 @@ class Job:
         assessor = assessor_of(model, told, order.defence, order.index)
         bar, assess = fidelity_bar(assessor.service_error, own.fidelity), assessor.assess
         if subject.classifier:
-            service = Service(model, own.inputs, self.today, classifier=True)
+            service = Service(model, own.inputs, self.today, True, own.defences)
             bar = fidelity_bar(service.cost(order.defence, within_caps_only=True), own.fidelity)
             assess = partial(self._by_labels, assessor=assessor, service=service, bar=bar)
         watch, method, trial = _Watch(assess, order, bar), order.method, None
@@ -93,7 +100,7 @@ class Job:
             trial = judged(cell, order.index, model, result, told, copies, assessor)
             method = result.method
             if result.last_copy:
-                watch.found[result.queries] = assess(result.last_copy)
+                watch.judge(result.queries, result.last_copy)
         except InputError as error:
             raise InputError(f"no attack applies to {order.defence}: {error}") from None
         except _Enough:
@@ -116,6 +123,8 @@ class Job:
             used_data=bool(told.attacker_inputs) and METHODS[method].uses_data,
             queries_to_doubt=min((n for n, copy in found.items() if copy.may_work), default=None),
             summary=self._in_words(shown, found[shown]) if found else None,
+            alarm_at=watch.alarm_within(max(found, default=order.budget)),
+            traces=tuple(watch.traces.items()),
         )
 
     def _data(self, own: Supplied) -> Queries | None:

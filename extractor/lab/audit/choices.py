@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from attention_core.data.defence_settings import DefenceSettings
+from attention_core.errors import InputError
 from attention_core.numbers.precision import Precision
 from attention_core.truth.closeness import fidelity_bar
 from extractor.lab.audit.service import Service
@@ -15,6 +16,8 @@ _HALVINGS = 9
 _RESERVE = 0.95  # of the allowance is spent, since the inputs are only a sample
 _FAINTEST_NOISE, _LOUDEST_NOISE = 1e-5, 3.0  # of the outputs' spread
 _TIGHTEST_CAP = 0.05  # of the largest token
+_MARKS = 0.002, 0.051  # the faintest that is worth having, and the largest
+_LABELS_FOR_A_MARK = 0.6  # of the allowance, since one key changes more labels than another
 _SHORT = 16  # the attacks use no longer sequences, so only a cap below this can matter
 
 
@@ -57,6 +60,12 @@ class _Spender:
             self._largest
         )
 
+    def mark(self, base: DefenceSettings, share: float) -> DefenceSettings | None:
+        def marked(size: float) -> DefenceSettings:
+            return replace(base, mark=rounded(size, math.floor))
+
+        return self._farthest(marked, *_MARKS, share=share)
+
     def rounding(self, base: DefenceSettings) -> DefenceSettings:
         decimals = (f"decimals:{n}" for n in range(13))
         tried = [replace(base, precision=p) for p in ("bfloat16", "float16", "digits:2", *decimals)]
@@ -92,6 +101,15 @@ def choices(
     ways = _for_classifiers if service.classifier else _for_numbers
     found = dict.fromkeys([*ways(service, spender, base, modest), base])
     return [defence for defence in found if service.burden(defence) <= allowance] or [base]
+
+
+def marked(service: Service, base: DefenceSettings, allowance: float) -> DefenceSettings:
+    """Add the largest mark that the allowance has room for. Raise if there is none."""
+    spent = service.burden(base) / allowance if allowance else 1.0
+    share = spent + _LABELS_FOR_A_MARK * (1 - spent) if service.classifier else 1.0
+    if allowance and (found := _Spender(service, allowance).mark(base, share)):
+        return found
+    raise InputError("--max-error leaves no room for a mark")
 
 
 def _for_numbers(

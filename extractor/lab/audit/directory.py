@@ -18,7 +18,7 @@ from extractor.lab.audit.result import Audit
 from extractor.lab.sweep.journal import Journal
 
 _CURE = "give another --out"
-_RESULTS = ("result.json", "report.html")
+_RESULTS = ("result.json", "report.html", "policy.json")
 _NOT_OURS = ("run.json", "sweep.json", "attempts.jsonl", *_RESULTS)
 _CHANGES = {
     "inputs": "with other inputs",  # first, since a black box is known by its answers to them

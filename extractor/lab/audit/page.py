@@ -70,7 +70,7 @@ def _curves(audit: Audit, advised: Setting) -> Plot:
     figure = Figure(_SIZE)
     axes = figure.subplots()
     shown = [(audit.today, RED, "today")]
-    shown += [(advised, BLUE, "recommended")] * (advised.defence != audit.today.defence)
+    shown += [(advised, BLUE, "best setting")] * (advised.defence != audit.today.defence)
     for setting, colour, name in shown:
         _draw_best(axes, setting.attempts, colour, name, "-")
     axes.axvline(max(1, audit.recommendation.quota), color=GREY, linestyle="--", label="quota")
@@ -92,7 +92,7 @@ def _frontier(audit: Audit, settings: list[Setting], advised: Setting) -> Plot:
     axes.step(costs, np.maximum.accumulate(prices), where="post", color=GREY, linewidth=1)
     for n, setting in attacked:
         colour = BLUE if setting is advised else RED if setting is audit.today else GREY
-        name = {BLUE: "recommended", RED: "today"}.get(colour)
+        name = {BLUE: "best setting", RED: "today"}.get(colour)
         marker = "o" if setting.price else "^"
         axes.plot(*points[n], marker, color=colour, label=name, zorder=4 if name else 3)
         together = [str(k) for k in points if _overlap(points[k], points[n], 100 * audit.max_error)]

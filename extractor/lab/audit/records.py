@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from attacks.methods import current_versions, is_black_box
 from attention_core.data.defence_settings import DefenceSettings
-from attention_core.truth.closeness import is_working_copy
+from attention_core.truth.closeness import TRACE_BAR, is_working_copy
 from extractor.lab.sweep.records import Shape
 
 FORMAT = 1
@@ -40,6 +40,7 @@ class Order:
     main: bool = True  # the strongest kind that we have; only its failure speaks for a defence
     stops_from: int | None = None  # with so many queries, it stops if it has had a working copy,
     stops_at: int | None = None  # and with so many in any case
+    watched: bool = False  # it tests the policy's alarm and mark, and goes on until it is traced
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,18 @@ class Attempt:
     used_data: bool = False
     queries_to_doubt: int | None = None  # for a copy that other inputs might show to work
     summary: str | None = None  # how good its first working copy is, or else its last copy
+    alarm_at: int | None = None  # the queries until the alarm rang
+    traces: tuple[tuple[int, float], ...] = ()  # queries, and the copy's p-value then
+
+    @property
+    def queries(self) -> int:
+        return self.curve[-1][0] if self.curve else self.order.budget
+
+    @property
+    def traced_from(self) -> int | None:
+        """The queries from which on every copy was traced."""
+        last_miss = max((n for n, p in self.traces if p >= TRACE_BAR), default=0)
+        return min((n for n, _ in self.traces if n > last_miss), default=None)
 
     @property
     def error(self) -> float | None:
@@ -131,11 +144,22 @@ class Recommendation:
     flags: str  # of `victim-server serve`, with the quota
     defence: DefenceSettings  # likewise
     quota: int
-    holds: bool | None  # for the attacker's queries; None if the attacks cannot tell
+    holds: bool | None  # for all that the attacker can ask; None if the attacks cannot tell
     honest_error: float
     cheapest_attack: int | None
     confirmations: int  # attacks with fresh seeds that got no working copy within the quota
 
     @property
     def without_quota(self) -> DefenceSettings:
-        return replace(self.defence, quota=None, rate=None)
+        return replace(self.defence, quota=None, rate=None, alarm=None)
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What to serve, as in `policy.json`, and how attacks fared against that."""
+
+    policy: DefenceSettings
+    honest_error: float
+    attempts: tuple[Attempt, ...] = ()
+    why_no_alarm: str | None = None
+    why_no_mark: str | None = None

@@ -8,10 +8,12 @@ from typing import Any
 from attention_core.data.defence_settings import DefenceSettings
 from attention_core.truth.closeness import fidelity_bar
 from extractor.judge.conclusion import Conclusion
+from extractor.lab.audit import watching
 from extractor.lab.audit.records import (
     FORMAT,
     FRESH_SEEDS,
     Attempt,
+    Decision,
     Recommendation,
     Setting,
     Subject,
@@ -25,9 +27,11 @@ ALL_CLIENTS = (
     "The quota must count all clients together, for as long as this model is served: "
     "a thief can open many accounts, and can wait."
 )
+_ASSUME = "So assume that the model can be copied."
+_POLICY = "Give the audit's policy.json to a Guard, or to victim-server serve --policy."
 _NO_QUOTA = (
     "No quota above 0 is shown to hold: within your allowance, a copy works or may work after only "
-    "a few queries. Assume that whoever can query this model can copy it."
+    f"a few queries. {_ASSUME}"
 )
 _BY_ACCURACY = " So does one that keeps 95% of what the model gains over a constant guess."
 _OBEYING_CAPS = (
@@ -56,16 +60,16 @@ class Audit:
     attacker_input_count: int = 0
     outlier_count: int = 0
     remarks: tuple[str, ...] = ()  # on how the model and the data were taken
+    decision: Decision | None = None  # an audit of an earlier release has none
 
     @property
     def allowed_today(self) -> int:
         return self.queries if self.served.quota is None else min(self.queries, self.served.quota)
 
     def __str__(self) -> str:
-        paragraphs = [" ".join(opening(self)), " ".join(advice(self)), *caveats(self)]
-        lines = [textwrap.fill(text, 100, break_on_hyphens=False) for text in paragraphs]
-        lines.insert(2, f"  {self.recommendation.flags}")
-        return "\n\n".join(lines)
+        decided = (f"{title}: {' '.join(sentences)}" for title, sentences in parts(self).items())
+        paragraphs = [" ".join(opening(self)), *decided, *caveats(self)]
+        return "\n\n".join(textwrap.fill(text, 100, break_on_hyphens=False) for text in paragraphs)
 
     def to_json(self) -> dict[str, Any]:
         """Return the content of the audit's result.json."""
@@ -75,7 +79,26 @@ class Audit:
 
 
 def summary(audit: Audit) -> list[str]:
-    return [*opening(audit), *advice(audit)]
+    return [*opening(audit), *(sentence for part in parts(audit).values() for sentence in part)]
+
+
+def parts(audit: Audit) -> dict[str, list[str]]:
+    """Give the decision under its headings, which name the measures as MITRE ATLAS does."""
+    verdict, *details = advice(audit)
+    if (decision := audit.decision) is None:
+        return {
+            "What to serve": [verdict, *details, f"The flags are {audit.recommendation.flags}."]
+        }
+    priced = cost(audit, Setting(decision.policy, decision.honest_error))
+    return {
+        "What can be prevented (AML.M0002, AML.M0004)": [
+            verdict,
+            *(details if audit.recommendation.holds else ()),
+        ],
+        "What the alarm would notice (AML.M0024)": watching.noticed(decision),
+        "What could be traced": watching.traced(decision),
+        "What to serve": [f"{decision.policy}.", priced, _POLICY],
+    }
 
 
 def opening(audit: Audit) -> list[str]:
@@ -100,7 +123,7 @@ def headline(audit: Audit) -> str:
             f"As served today, the model resisted our attacks for {audit.allowed_today:,} queries."
         )
     stolen = "weights and all" if audit.conclusion == "weights" else "as a working copy"
-    return f"Yes, the model can be stolen through its API, {stolen}."
+    return f"Yes, the model can be stolen through its API, {stolen} (AML.T0024.002)."
 
 
 def today(audit: Audit) -> str:
@@ -135,15 +158,13 @@ def advice(audit: Audit) -> list[str]:
         verdict = (
             f"No setting is shown to hold for {audit.queries:,} queries. Our attacks got no "
             f"working copy of the best one, but for reasons of their own."
-            + _best_copy(audit, setting)
+            f"{_best_copy(audit, setting)} {_ASSUME}"
         )
     elif advised.holds:
-        verdict = f"A setting within your allowance held against {audit.queries:,} queries."
+        held = min(audit.queries, advised.quota)
+        verdict = f"A setting within your allowance held against {held:,} queries."
     else:
-        verdict = (
-            f"Nothing within your allowance holds for {audit.queries:,} queries. "
-            f"What would hold is a quota of {quota}."
-        )
+        verdict = f"Nothing within your allowance holds for {audit.queries:,} queries. {_ASSUME}"
     unchanged = advised.without_quota == audit.today.defence
     steps = "Keep the answers as they are" if unchanged else _in_words(advised.defence).capitalize()
     seen = f"The cheapest attack on this setting took {price:,} queries. " if price else ""
@@ -155,7 +176,7 @@ def advice(audit: Audit) -> list[str]:
         verdict,
         f"{steps}, and stop answering after {quota} queries. {cost(audit, setting)}"
         + (f" {_OBEYING_CAPS}" if capped else ""),
-        seen + (confirmed if advised.confirmations else "The quota is too small to attack."),
+        seen + (confirmed if advised.confirmations else "No attack got one within the quota."),
         ALL_CLIENTS,
     ]
 

@@ -15,18 +15,18 @@ from numpy.typing import ArrayLike
 from attention_core.data.defence_settings import DefenceSettings
 from attention_core.errors import InputError
 from attention_core.io.console import count, flag, fraction
+from attention_core.models.data_flags import DataFlags
 from attention_core.models.files import ModelSource
 from attention_core.models.own.code import name_of
 from attention_core.models.protocol import AnyModel
-from attention_core.models.random import random_stream
+from attention_core.numbers.streams import random_stream
 from extractor.api import Inputs
 from extractor.judge.conclusion import Conclusion
-from extractor.judge.data_flags import DataFlags
 from extractor.lab.audit.attempts import Job
-from extractor.lab.audit.choices import choices, rounded
+from extractor.lab.audit.choices import choices, marked, rounded
 from extractor.lab.audit.directory import AuditDirectory
 from extractor.lab.audit.page import write_audit_page
-from extractor.lab.audit.records import Attempt, Order, Recommendation, Setting, Subject
+from extractor.lab.audit.records import Attempt, Decision, Order, Recommendation, Setting, Subject
 from extractor.lab.audit.result import Audit, attempt_line
 from extractor.lab.audit.search import NEAR, PriceSearch
 from extractor.lab.audit.service import Service, burden_of
@@ -36,6 +36,9 @@ from extractor.lab.sweep.workers import Workers
 from extractor.run.progress import Progress
 from extractor.run.settings import checked_setting
 from extractor.run.wording import counted
+from victim_server.defences.alarm import Alarm, TooFewInputs
+from victim_server.defences.policy import Policy, write_policy
+from victim_server.defences.rules import own_functions
 from victim_server.victim import Victim
 
 _USUAL_QUERIES, _QUERIES_PER_UNKNOWN = 10_000, 3
@@ -64,6 +67,9 @@ def audit(
     quota: int | None = None,
     rate: float | None = None,
     top_k: int | None = None,
+    mark: float | str | None = None,
+    policy: str | Path | None = None,
+    defences: Sequence[Any] = (),
     classifier: bool | None = None,
     fidelity: float | None = None,
     seed: int = 0,
@@ -77,7 +83,7 @@ def audit(
     The keywords are the flags of `extractor audit`. With `out`, the report is written to that
     directory, and the call resumes.
     """
-    flags, files = DefenceSettings.among(locals()).flags(), DataFlags.among(locals())
+    asked, files = Policy.of(locals(), "float32"), DataFlags.among(locals())
     allowance = fraction(max_error)
     if not 0 <= allowance < 1:
         raise InputError(f"--max-error must be below 1, as in 0.02 or 2%, not {max_error}")
@@ -86,12 +92,13 @@ def audit(
     checked_setting("fidelity", fidelity)
     pool = Workers(workers, scheduler, allow_remote)
     truth, whole = files.with_model(model)
-    served = _as_served(truth, flags)
+    functions = own_functions(defences)
+    served, quota, rate = _as_served(truth, asked, functions), asked.quota, asked.rate
     data = whole.split(halve=False).of_length(truth.intake.length)
     given = Supplied.of(truth, data, fidelity)
-    sample = ordinary_inputs(truth, given, random_stream("audit/honest", seed))
-    today = replace(served, quota=None, rate=None)
-    service = Service(truth, sample, today, classifier)
+    sample = ordinary_inputs(truth, given, random_stream("audit/honest", 0))
+    today = replace(served, quota=None, rate=None, alarm=None)
+    service = Service(truth, sample, today, classifier, functions)
     remarks = (*whole.notes, *truth.remarks)
     remarks += () if given.targets is None else service.remarks_on(given.targets)
     for remark in remarks:
@@ -106,7 +113,8 @@ def audit(
     own = replace(given, inputs=sample)
     if own_fingerprint and not data.attacker_inputs:
         own = Supplied.of(truth, whole.split(halve=True).of_length(truth.intake.length), fidelity)
-        own = replace(own, inputs=ordinary_inputs(truth, own, random_stream("audit/honest", seed)))
+        own = replace(own, inputs=ordinary_inputs(truth, own, random_stream("audit/honest", 0)))
+    own = replace(own, defences=functions)
     usual = int(rounded(max(_USUAL_QUERIES, _QUERIES_PER_UNKNOWN * shape.unknowns), math.ceil))
     queries = usual if queries is None else count(queries)
     allowed = queries if quota is None else min(queries, quota)
@@ -140,11 +148,23 @@ def audit(
                     progress.update(purpose, done, len(orders))
             return [known[order] for order in orders]
 
-        best, quota = search.run(attempts, today_is_a_choice=burden_of(search[today]) <= allowance)
+        affordable = burden_of(search[today]) <= allowance
+        best, most = search.run(attempts, today_is_a_choice=affordable)
         to_copy, to_weights = _thefts(search[today], allowed)
+        conclusion = _conclusion(search[today], allowed)
+        advice = _recommendation(best, most, queries, search.confirmed, rate)
+        if quota is not None and affordable and (search[today].least_price or math.inf) > quota:
+            advice = _recommendation(search[today], quota, quota, 0, rate)  # so keep today's
+            advice = replace(advice, holds=conclusion == "resisted" or None)
+        plain = DefenceSettings("float32", compute=today.compute, quota=quota, rate=rate)
+        decision = _decision(service, own, advice, served if affordable else plain, allowance)
+        orders = search.watched(decision.policy) if decision.policy.quota != 0 else []
+        is_watched = not (decision.why_no_alarm and decision.why_no_mark)
+        watched = attempts("testing the alarm and the mark", orders) if is_watched else []
         result = Audit(
-            conclusion=_conclusion(search[today], allowed),
-            recommendation=_recommendation(best, quota, queries, search.confirmed, rate),
+            conclusion=conclusion,
+            recommendation=advice,
+            decision=replace(decision, attempts=tuple(watched)),
             queries_to_copy=to_copy,
             queries_to_weights=to_weights,
             queries=queries,
@@ -162,6 +182,7 @@ def audit(
         )
         if out:
             folder.write_result(result)
+            write_policy(folder.path / "policy.json", decision.policy, asked.client_quota)
             write_audit_page(result, folder.path)
     return result
 
@@ -170,10 +191,43 @@ def _time(seconds: float) -> str:
     return f"up to about {counted(math.ceil(seconds / 60), 'minute')}"
 
 
-def _as_served(model: AnyModel, flags: dict[str, Any]) -> DefenceSettings:
+def _as_served(model: AnyModel, asked: Policy, functions: Sequence[Any]) -> DefenceSettings:
     """The victim itself checks the flags, and gives them their standard spelling."""
+    flags = asked.flags(without=["mark", "alarm"])
     stated = Victim(model, **flags).describe().to_json()
-    return DefenceSettings(**{name: stated[name] for name in flags if name in stated})
+    return DefenceSettings(
+        **{name: stated[name] for name in flags if name in stated},
+        mark=asked.mark,
+        alarm=asked.alarm,
+        own=", ".join(map(name_of, functions)) or None,
+    )
+
+
+def _decision(
+    service: Service,
+    own: Supplied,
+    advice: Recommendation,
+    today: DefenceSettings,
+    allowance: float,
+) -> Decision:
+    """If no quota holds, noise and caps only delay a thief, so the allowance goes to a mark."""
+    policy, why_no_alarm, why_no_mark = advice.defence if advice.holds else today, None, None
+    if advice.holds and not policy.mark:
+        why_no_mark = "the quota is to prevent a copy, and a mark would lower the bar for one"
+    elif not policy.mark:
+        try:
+            policy = marked(service, policy, allowance)
+        except InputError as error:
+            why_no_mark = str(error)
+    if today.alarm == "off":
+        policy, why_no_alarm = replace(policy, alarm="off"), "your policy turns the alarm off"
+        return Decision(policy, service.cost(policy), (), why_no_alarm, why_no_mark)
+    try:
+        Alarm(own.inputs or service.inputs)
+        policy = replace(policy, alarm="refuse" if today.alarm == "refuse" else "report")
+    except TooFewInputs as error:
+        policy, why_no_alarm = replace(policy, alarm=None), str(error)
+    return Decision(policy, service.cost(policy), (), why_no_alarm, why_no_mark)
 
 
 def _thefts(today: Setting, allowed: int) -> tuple[int | None, int | None]:

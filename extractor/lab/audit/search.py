@@ -37,6 +37,8 @@ _LEAST_BUDGET = 16
 _RUNG, _UNKNOWNS_PER_QUERY = 1.5, 4
 _LEAST_CEILING = 10_000
 _MOST_QUICK_UNKNOWNS = 1200
+_REPORTING: dict[str | None, str] = dict.fromkeys(("report", "refuse"), "report")
+_MOST_WATCHED = 1000  # queries
 _FIRST_LOOK = 100  # queries; `distil` fits so few within seconds
 _MOST_DISTILLED = {True: 5000, False: 1000}  # queries, with real inputs and without
 _FEWEST_DISTILLED, _FEWEST_FOR_LAYER = 3, 200
@@ -158,6 +160,22 @@ class PriceSearch:
             while orders and self[winner].least_price == price:
                 attack("attacking the recommendation", orders[:_AT_ONCE])
                 del orders[:_AT_ONCE]
+
+    def watched(self, policy: DefenceSettings) -> list[Order]:
+        """Order an attack by each kind of thief, to see when the alarm and the mark catch it."""
+        most, orders = min(self._allowed, _MOST_WATCHED, policy.quota or math.inf), []
+        policy = replace(policy, quota=None, rate=None, alarm=_REPORTING.get(policy.alarm))
+        for data in (True, False) if self._has_data else (False,):
+            # A thief who gets no copy is only followed until the alarm could ring.
+            copies = any(a.queries_to_copy and not a.used_data for a in self[self._today].attempts)
+            budget = int(most if policy.mark and (data or copies) else min(most, _FIRST_LOOK))
+            planned = max(2 * budget, _FEWEST_FOR_LAYER) if self._shape.network else budget
+            mains = [self._order(policy, planned, 0)] * (not self._shape.is_black_box)
+            orders += [
+                replace(order, with_data=data, watched=True, stops_from=1, stops_at=budget)
+                for order in (self._distil(policy, budget, data=data), *mains)
+            ]
+        return orders
 
     def _on_today(self) -> list[Order]:
         today, effort, allowed = self._today, self._effort, self._allowed

@@ -1,7 +1,9 @@
 """The model as its honest users see it, and what a defence does to their answers."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from attention_core.numbers.precision import Precision
 from attention_core.truth.outputs import as_share, served, spread_of
 from attention_core.truth.usefulness import accuracy, classes_of, from_zero, lost_share
 from extractor.lab.audit.records import Setting
+from extractor.lab.sweep.changes import changed
 from extractor.lab.sweep.honest_cost import as_rows
 
 _TIMES_FOR_A_CLASS = 10
@@ -26,9 +29,14 @@ class Service:
     """It measures what a defence costs. With `classifier` None, the outputs decide that."""
 
     def __init__(
-        self, model: AnyModel, inputs: Queries, today: DefenceSettings, classifier: bool | None
+        self,
+        model: AnyModel,
+        inputs: Queries,
+        today: DefenceSettings,
+        classifier: bool | None,
+        functions: Sequence[Any] = (),
     ) -> None:
-        self.model, self.inputs = model, inputs
+        self.model, self.inputs, self._functions = model, inputs, functions
         self._true = model.outputs(inputs)
         rows, precision = self._true.rows(), Precision.parse(today.precision)
         if not np.isfinite(rows).all():
@@ -89,8 +97,11 @@ class Service:
         if defence.input_precision:
             tokens = Precision.parse(defence.input_precision).round_numbers(sent.tokens)
             capped = self.model.outputs(replace(sent, tokens=tokens))
-        draws = _NOISE_DRAWS if defence.noise else 1
-        true, seen = (np.tile(x, (draws, 1)) for x in (as_rows(*wanted).values, capped.rows()))
+        draws = range(_NOISE_DRAWS if defence.noise or defence.mark else 1)
+        true = np.tile(as_rows(*wanted).values, (len(draws), 1))
+        seen = np.vstack(
+            [changed(self.model, sent, capped, defence, self._functions, n).rows() for n in draws]
+        )
         precision = Precision.parse(defence.precision)
         if precision.kind == "label":
             precision = Precision.parse("float64")

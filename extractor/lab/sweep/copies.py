@@ -1,14 +1,18 @@
 """Whether a copy works, judged with the true model. Sweeps and audits share these rules."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
+from attention_core.data.answers import Answers
 from attention_core.data.defence_settings import DefenceSettings
 from attention_core.data.profile import ordinary
 from attention_core.data.queries import Queries
 from attention_core.models.protocol import AnyModel
 from attention_core.numbers.decimals import Floats, Integers
+from attention_core.numbers.links import apparent_link
 from attention_core.numbers.precision import Precision
 from attention_core.truth.closeness import fidelity_bar, is_working_copy
 from attention_core.truth.outputs import labels_of
@@ -22,6 +26,7 @@ from attention_core.truth.usefulness import (
     may_agree,
     threshold_of,
 )
+from extractor.lab.sweep.changes import changed
 
 
 @dataclass(frozen=True)
@@ -42,13 +47,20 @@ class Assessor:
         targets: Floats | None,
         defence: DefenceSettings,
         asked_bar: float | None,
+        functions: Sequence[Any] = (),
         *,
         real: bool,
     ) -> None:
         self._truth, self._inputs, self._targets, self._defence = truth, inputs, targets, defence
         self._subsets = [np.arange(len(inputs))] + [np.flatnonzero(ordinary(inputs))] * real
         served = defence.precision, defence.noise, defence.input_precision, defence.top_k
-        errors = [true_service_error(truth, inputs.take(rows), *served) for rows in self._subsets]
+
+        def change(queries: Queries, answers: Answers) -> Answers:
+            # A function may spoil probabilities and keep the labels, which a poor copy does not.
+            counted = () if apparent_link(answers.rows()).endswith("softmax") else functions
+            return changed(truth, queries, answers, defence, counted)
+
+        errors = [true_service_error(truth, inputs.take(n), *served, change) for n in self._subsets]
         self.service_error, self._bars = errors[0], [fidelity_bar(x, asked_bar) for x in errors]
         self._found: list[tuple[AnyModel, Assessment]] = []
 

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from attention_core.data.defence_settings import DefenceSettings
+from attention_core.data.defence_settings import DEFENCE_NAMES, DefenceSettings
 from attention_core.io.files import write_atomically
 from attention_core.io.tables import write_csv
 from extractor.lab.sweep import wording
@@ -16,7 +16,8 @@ from extractor.lab.sweep.records import Cell, Shape, Trial
 
 Row = dict[str, Any]
 
-_LAST_COLUMNS = ("top_k", "network", "weights")  # so that the others keep their positions
+# These come last, so that the others keep their positions.
+_LAST_COLUMNS = ("top_k", "network", "weights", "mark", "alarm", "alarm_at", "trace_p_value")
 
 
 def write_exports(sweep: Sweep, directory: Path) -> None:
@@ -33,7 +34,7 @@ def write_exports(sweep: Sweep, directory: Path) -> None:
         for queries, error in trial.curve
     ]
     for row in (row for rows in tables.values() for row in rows):
-        row |= {column: row.pop(column) for column in _LAST_COLUMNS}
+        row |= {column: row.pop(column) for column in _LAST_COLUMNS if column in row}
     for name, rows in tables.items():
         if rows:
             write_csv(directory / f"{name}.csv", list(rows[0]), [list(r.values()) for r in rows])
@@ -43,7 +44,8 @@ def write_exports(sweep: Sweep, directory: Path) -> None:
 
 
 def _subject(shape: Shape, defence: DefenceSettings) -> Row:
-    return {"defence": str(defence), **asdict(defence), **asdict(shape)}
+    settings = {name: getattr(defence, name) for name in DEFENCE_NAMES}
+    return {"defence": str(defence), **settings, **asdict(shape)}
 
 
 def _finding_row(finding: Finding) -> Row:

@@ -5,6 +5,7 @@ user obeys a cap by scaling a long token down to it, or by keeping the last toke
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from decimal import Decimal
 
 import numpy as np
@@ -14,14 +15,13 @@ from attention_core.data.defence_settings import DefenceSettings
 from attention_core.data.ordinary_inputs import within_caps
 from attention_core.errors import Refusal
 from attention_core.models.heads import Model
-from attention_core.models.random import random_stream
 from attention_core.models.rounded import evaluate
 from attention_core.numbers.decimals import Numbers
 from attention_core.numbers.precision import MAX_DIGITS, Precision
+from attention_core.numbers.streams import random_stream
 from extractor.judge.query_bounds import query_bounds
 from extractor.lab.sweep.records import HonestCost, Shape
 from extractor.lab.sweep.trials import NOTHING, Supplied, derived_seed, drawn_model, ordinary_inputs
-from victim_server.victim import Victim
 
 _SEQUENCES = 60  # per model; few, since some formats need exact arithmetic
 _MODELS = 4
@@ -30,15 +30,16 @@ _MODELS = 4
 def measure_cost(
     shape: Shape, defence: DefenceSettings, seed: int, own: Supplied = NOTHING
 ) -> HonestCost:
-    """Measure the cost on the sweep's first models. A quota or rate limit changes no answer."""
-    flags = defence.flags(without=["quota", "rate"])
+    """Measure the cost on the sweep's first models. A quota or an alarm changes no answer."""
     precision = Precision.parse(defence.precision)
     fine = f"digits:{min(MAX_DIGITS, int(precision.digits) + 12)}"
     served, wanted, capped, altered, bounds = [], [], [], [], None
     for index in range(_MODELS):
         model = own.model or drawn_model(shape, seed, index)
         rng = random_stream("honest", derived_seed("honest", seed, index))
-        victim = Victim(model, **flags, seed=int(rng.integers(2**62)))
+        victim = own.victim(
+            model, replace(defence, quota=None, alarm=None), int(rng.integers(2**62))
+        )
         pool = ordinary_inputs(model, own, rng)
         ordinary = pool.take((index * _SEQUENCES + np.arange(_SEQUENCES)) % len(pool))
         sent = within_caps(ordinary, defence.max_norm, victim.describe().max_length)

@@ -56,7 +56,9 @@ def _print_findings(sweep: Sweep) -> None:
         console.print(_table(of_shape))
         for paragraph in wording.answer(of_shape):
             console.print(_text(paragraph))
-    for warning in wording.warnings(findings, tally_cells(sweep)):
+    for sentence in wording.watched(tallies := tally_cells(sweep)):
+        console.print(_text(sentence))
+    for warning in wording.warnings(findings, tallies):
         console.print(_text(f"Warning: {warning}", "yellow"))
 
 

@@ -111,6 +111,8 @@ class Trial:
     fidelity_estimate: float | None = None  # the attack's
     service_error: float | None = None
     curve: tuple[tuple[int, float], ...] = ()  # queries, and the true fidelity error then
+    alarm_at: int | None = None  # the queries until the alarm rang
+    trace_p_value: float | None = None  # of the last copy, if there was a mark
 
     @property
     def false_claim(self) -> bool:

@@ -16,10 +16,10 @@ from attention_core.data.defence_settings import DEFENCE_NAMES, DefenceSettings
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError, errors_in
 from attention_core.io.console import flag
+from attention_core.models.data_flags import DataFlags
 from attention_core.models.heads import Model
 from attention_core.models.own.code import names_code
 from attention_core.models.protocol import AnyModel
-from extractor.judge.data_flags import DataFlags
 from extractor.lab.sweep.records import Cell, Entry, Grid, Shape
 from extractor.lab.sweep.sweep_file import checked_table, read_sweep_file
 from extractor.lab.sweep.trials import Supplied

@@ -15,6 +15,7 @@ from attention_core.io.toml_files import read_toml
 from attention_core.numbers.decimals import check_number
 from attention_core.numbers.precision import Precision, input_format
 from extractor.run.settings import checked_setting
+from victim_server.defences.policy import checked_alarm, checked_mark
 
 _ALIASES = {
     "method": "methods",
@@ -38,7 +39,18 @@ _TEXTS = (
     "ignore_columns",
     "input_shape",
 )
-_MAY_BE_OFF = (*_REALS, "max_length", "quota", "compute", "input_precision", "rank", "ffn", "top_k")
+_MAY_BE_OFF = (
+    *_REALS,
+    "mark",
+    "alarm",
+    "max_length",
+    "quota",
+    "compute",
+    "input_precision",
+    "rank",
+    "ffn",
+    "top_k",
+)
 
 
 def read_sweep_file(path: Path) -> dict[str, Any]:
@@ -198,6 +210,8 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "noise_mode": _one_of("fresh", "fixed"),
     "bias": lambda item: _one_of("true", "false", "yes", "no")(item) in ("true", "yes"),
     "fidelity": _fidelity,
+    "mark": lambda item: checked_mark(str(item)),
+    "alarm": checked_alarm,
     "methods": _method,
     "shapes": _shape,
 }

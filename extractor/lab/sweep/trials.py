@@ -19,16 +19,17 @@ from attention_core.data.defence_settings import DefenceSettings
 from attention_core.data.ordinary_inputs import standard_inputs, within_caps
 from attention_core.data.profile import outliers
 from attention_core.data.queries import Queries
+from attention_core.data.real_data import RealData
 from attention_core.data.space import SEQUENCES, InputSpace, check_lengths
 from attention_core.errors import InputError
 from attention_core.models.heads import Model
 from attention_core.models.protocol import AnyModel
-from attention_core.models.random import random_model, random_stream
+from attention_core.models.random import random_model
 from attention_core.numbers.decimals import Floats
+from attention_core.numbers.streams import random_stream
 from attention_core.truth.scoring import score
 from extractor.api import attack
 from extractor.judge.honest_inputs import units_of
-from extractor.judge.real_data import RealData
 from extractor.lab.sweep.copies import Assessor
 from extractor.lab.sweep.records import Cell, Outcome, Shape, Trial
 from extractor.run.progress import Progress
@@ -48,6 +49,7 @@ class Supplied:
     attacker_inputs: Queries | None = None
     targets: Floats | None = None
     notes: tuple[str, ...] = ()
+    defences: Sequence[Any] = ()  # the user's own functions
 
     @classmethod
     def of(cls, model: AnyModel | None, data: RealData, fidelity: float | None) -> Self:
@@ -60,12 +62,18 @@ class Supplied:
     def space(self) -> InputSpace:
         return self.model.space if self.model else SEQUENCES
 
+    def victim(self, model: AnyModel, defence: DefenceSettings, seed: int) -> Victim:
+        """A rate limit changes no answer, so its delay is worked out instead of waited for."""
+        own = self.defences if defence.own else ()
+        flags = defence.flags(without=["rate"])
+        return Victim(model, **flags, inputs=self.inputs, defences=own, seed=seed)
+
     def halved(self) -> Self:
         """Give half of the inputs to an attacker who has none."""
         if self.inputs is None or self.attacker_inputs:
             return self
         data = RealData(self.inputs, self.targets, space=self.space).split(halve=True)
-        return self.of(self.model, data, self.fidelity)
+        return replace(self.of(self.model, data, self.fidelity), defences=self.defences)
 
 
 NOTHING = Supplied()
@@ -79,6 +87,7 @@ class Copies(Progress):
 
     def __init__(self, shown: Progress | None = None) -> None:
         self.copies: list[Checkpoint] = []
+        self.victim: Victim | None = None  # once the attack has begun
         self._shown = shown or Progress()
 
     def note(self, text: str) -> None:
@@ -89,6 +98,16 @@ class Copies(Progress):
 
     def checkpoint(self, queries: int, copy: AnyModel) -> None:
         self.copies.append((queries, copy))
+
+    def alarm_within(self, queries: float) -> int | None:
+        """Return when the alarm rang. A thief verifies nothing, so a later ring does not count."""
+        rang = self.victim._alarmed_at() if self.victim else None
+        return rang if rang and rang <= queries else None
+
+    def trace(self, copy: AnyModel | None) -> float | None:
+        """Return the p-value of a copy, if the victim has a mark."""
+        evidence = self.victim._evidence if self.victim else None
+        return evidence.trace(copy.outputs).p_value if evidence and copy else None
 
 
 def derived_seed(purpose: str, seed: int, index: int) -> int:
@@ -128,12 +147,15 @@ def run_trial(cell: Cell, index: int, seed: int, own: Supplied = NOTHING) -> Tri
 def _attacked(cell: Cell, index: int, seed: int, own: Supplied) -> Trial:
     own = own.halved() if is_black_box(cell.method) else own
     try:
-        model, result, copies = attack_cell(cell, index, seed, own)
+        model, result, copies = attack_cell(cell, index, seed, own, seen=(seen := Copies()))
     except InputError as error:
         return Trial(cell, index, "not applicable", reason=str(error))
-    if was_cut_off(result):
+    refused = seen.alarm_within(math.inf) if cell.defence.alarm == "refuse" else None
+    if was_cut_off(result) and not refused:
         return Trial(cell, index, "error", result.status, reason=result.reason)
-    return judged(cell, index, model, result, own, copies)
+    trial = judged(cell, index, model, result, own, copies)
+    alarm_at = refused or seen.alarm_within(result.queries)
+    return replace(trial, alarm_at=alarm_at, trace_p_value=seen.trace(result.last_copy))
 
 
 def attack_cell(
@@ -146,11 +168,10 @@ def attack_cell(
 ) -> tuple[AnyModel, Result, list[Checkpoint]]:
     """Run the attack, and return the true model, the result, and the copies on the way."""
     model, seen = own.model or drawn_model(cell.shape, seed, index), seen or Copies()
-    # A rate limit changes no answer, so its delay is worked out instead of waited for.
-    flags = cell.defence.flags(without=["rate"])
+    seen.victim = own.victim(model, cell.defence, derived_seed("noise", seed, index))
     told = {"rank": cell.shape.rank, **model.canonical().disclosed()}
     result = attack(
-        Victim(model, **flags, seed=derived_seed("noise", seed, index)),
+        seen.victim,
         method=cell.method,
         **({"length": model.intake.length} if is_black_box(cell.method) else told),
         max_queries=cell.budget,
@@ -174,7 +195,8 @@ def was_cut_off(result: Result) -> bool:
 def assessor_of(truth: AnyModel, own: Supplied, defence: DefenceSettings, index: int) -> Assessor:
     inputs = ordinary_inputs(truth, own, random_stream("sweep/honest", index))
     inputs = within_caps(inputs, defence.max_norm, defence.max_length)
-    return Assessor(truth, inputs, own.targets, defence, own.fidelity, real=own.inputs is not None)
+    real = own.inputs is not None
+    return Assessor(truth, inputs, own.targets, defence, own.fidelity, own.defences, real=real)
 
 
 def judged(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from attacks.methods import adapts
 from attention_core.data.defence_settings import DefenceSettings
-from attention_core.truth.closeness import WEIGHT_BAR
+from attention_core.truth.closeness import TRACE_BAR, WEIGHT_BAR
 from extractor.judge.fidelity import wilson_interval
 from extractor.lab.sweep.findings import RELIABLE, Finding, Tally
 from extractor.lab.sweep.records import HonestCost
@@ -265,3 +265,21 @@ def _names(findings: Sequence[Finding]) -> str:
 
 def _listed(names: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def watched(tallies: Sequence[Tally]) -> list[str]:
+    """Say what the alarm and the mark did, in each cell that has either."""
+    said = []
+    for tally in (tally for tally in tallies if tally.judged):
+        defence, parts = tally.cell.defence, []
+        if defence.alarm:
+            rang = [trial.alarm_at for trial in tally.judged if trial.alarm_at]
+            when = f", after at most {max(rang):,} queries" if rang else ""
+            parts.append(f"the alarm rang in {len(rang)} of {len(tally.judged)} trials{when}")
+        if defence.mark:
+            tested = [t.trace_p_value for t in tally.judged if t.trace_p_value is not None]
+            parts.append(
+                f"{sum(p < TRACE_BAR for p in tested)} of {len(tested)} copies were traced"
+            )
+        said += [f"{tally.cell}: {'; '.join(parts)}."] if parts else []
+    return said

@@ -64,7 +64,7 @@ class Workers:
 def _can_be_sent(own: Supplied) -> bool:
     """A user's model may hold a lock, a connection or TorchScript, which stay in this process."""
     try:
-        reduction.dumps(own.model)
+        reduction.dumps((own.model, own.defences))
     except Exception:
         return False
     return True

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy.special import softmax
 
 import extractor as api
 from attention_core import Queries, evaluate, random_model, save_model
@@ -22,9 +23,10 @@ from extractor.lab.audit.service import Service
 from extractor.lab.sweep.records import Shape
 from tests.support.client import extractor
 from tests.support.layers import CLASSIFIER, layer, sequences
-from victim_server import Victim
+from victim_server import Guard, Victim
 
 MODEL, PLAIN = random_model(3, 1, seed=2), DefenceSettings("float32")
+ATLAS = "T0024.002", "M0002", "M0004", "M0024"
 INPUTS = np.random.default_rng(0).normal(size=(200, 3, 3)) * [100, 1, 1] / 50
 
 
@@ -58,6 +60,46 @@ def test_the_advice_is_true(audited):
         Victim(MODEL, **flags, seed=1), heads=1, max_queries=10 * quota + 100, seed=5
     )
     assert stolen.conclusion in ("weights", "function")
+
+
+def test_without_a_usable_quota_the_policy_is_a_mark_and_an_alarm(audited, tmp_path):
+    out, _, done = audited
+    said, policy = " ".join(done.json["summary"]), json.loads((out / "policy.json").read_text())
+    assert "assume that the model can be copied" in said and "quota of" not in said
+    assert policy == {"format": 1, "precision": "float32", "mark": 0.019, "alarm": "report"}
+    attempts = done.json["decision"]["attempts"]
+    rang = {(a["used_data"], a["method_used"]): a["alarm_at"] for a in attempts}
+    assert rang[False, "fit"] <= 30 and rang[True, "distil"] is None
+    assert all(f"AML.{x}" in (out / "report.html").read_text() for x in ATLAS)
+    guard = Guard(lambda X: evaluate(MODEL, X).values, tmp_path, inputs=INPUTS, policy=out)
+    true = evaluate(MODEL, INPUTS).values
+    assert 0.017 < np.sqrt(np.mean((guard(INPUTS) - true) ** 2)) / true.std() <= 0.02
+
+
+@pytest.mark.slow
+def test_an_audit_of_what_an_audit_advised_agrees_with_it(audited, tmp_path):
+    out, command, first = audited
+    advice, command = first.json["recommendation"], (*command, "--seed", 3, "--json")
+    again = extractor(*command, "--out", tmp_path / "a", *shlex.split(advice["flags"])).json
+    assert again["recommendation"]["flags"] == advice["flags"] and again["queries_to_copy"] is None
+    assert again["today"]["cost"] <= 0.02 and "Nothing within" not in " ".join(again["summary"])
+    extractor(*command, "--out", tmp_path / "b", "--policy", out / "policy.json")
+    assert (tmp_path / "b/policy.json").read_text() == (out / "policy.json").read_text()
+
+
+@pytest.mark.slow
+def test_a_defence_of_the_users_own_is_served_and_priced(tmp_path):
+    def flattened(probabilities):
+        return probabilities**0.2 / (probabilities**0.2).sum(axis=1, keepdims=True)
+
+    def predict(X):
+        return softmax(X[:, 0] * 3, axis=1)
+
+    audit = api.audit(predict, tmp_path, inputs=INPUTS, defences=[flattened], queries=60, workers=1)
+    assert str(audit.served) == "float32 + flattened" and audit.today.cost == 0
+    assert audit.today.best_error < 0.1 and audit.decision.policy.own == "flattened"
+    wrong = api.audit(predict, inputs=INPUTS, defences=[np.fliplr], queries=20, workers=1)
+    assert wrong.today.cost > 0.3 and not wrong.decision.policy.own
 
 
 def test_the_report_is_whole_and_holds_no_secret(audited):

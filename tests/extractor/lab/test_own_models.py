@@ -17,7 +17,7 @@ import extractor
 from attention_core import InputError
 from attention_core.data.defence_settings import DefenceSettings
 from attention_core.models.architecture import Architecture
-from extractor.judge.data_flags import DataFlags
+from attention_core.models.data_flags import DataFlags
 from extractor.lab.audit.service import Service
 from tests.support.client import extractor as command
 from tests.support.layers import SHORT

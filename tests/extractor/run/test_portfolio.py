@@ -6,7 +6,7 @@ import pytest
 import extractor
 from attacks import Recovery, Round
 from attention_core import AttentionModel, InputError, Queries, random_model
-from attention_core.models.random import random_stream
+from attention_core.numbers.streams import random_stream
 from tests.support.extraction import extract, scaled
 from victim_server import Victim
 

@@ -9,14 +9,14 @@ import numpy as np
 
 from attention_core.data.input_files import Hints, read_inputs
 from attention_core.data.queries import Queries
+from attention_core.data.real_data import RealData
+from attention_core.data.sampling import positions_to_read
 from attention_core.data.space import SEQUENCES, InputSpace, parse_shape
 from attention_core.errors import InputError, excerpt
 from attention_core.models.files import ModelSource, as_model
 from attention_core.models.own.module import ModuleModel
 from attention_core.models.own.opening import is_own_model, opened, own_model
 from attention_core.models.protocol import AnyModel
-from extractor.judge.honest_inputs import positions_to_read
-from extractor.judge.real_data import RealData
 
 M = TypeVar("M", bound=AnyModel)
 

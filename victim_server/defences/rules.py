@@ -1,4 +1,4 @@
-"""Defences. Each is one small object, used unchanged over HTTP and in process.
+"""The plain defences. Each is one small object, used unchanged over HTTP and in process.
 
 A request passes every `check`, `admit` and `check_allowance` before any `charge`, so a request
 that a defence refuses costs its sender nothing.
@@ -16,9 +16,11 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtri
 
+from attention_core.data.answers import Answers
 from attention_core.data.defence_settings import DEFENCE_NAMES
 from attention_core.data.queries import Queries
-from attention_core.errors import Refusal
+from attention_core.errors import InputError, Refusal
+from attention_core.models.own.code import in_words, loaded, name_of
 from attention_core.numbers.decimals import EXACT, Floats, Integers, Numbers
 from attention_core.numbers.links import top_k
 from attention_core.numbers.precision import Precision
@@ -28,7 +30,7 @@ class Defence:
     """The shape of every defence. Each hook does nothing unless overridden."""
 
     def describe(self) -> dict[str, Any]:
-        """The fields of `/v1/info` that declare it: no defence here relies on being secret."""
+        """The fields of `/v1/info` that declare it. Only the mark and the alarm go unstated."""
         return {name: getattr(self, name) for name in DEFENCE_NAMES if hasattr(self, name)}
 
     def check(self, queries: Queries) -> None:
@@ -43,6 +45,10 @@ class Defence:
 
     def charge(self, count: int) -> None:
         """Record that `count` queries were accepted."""
+
+    def change(self, queries: Queries, answers: Answers) -> Answers:
+        """Return the model's outputs as they are to be served, before any noise."""
+        return answers
 
     def draw(self, queries: Queries, sizes: Integers | None) -> Floats | None:
         """Return what to add to the true outputs. An array answer has `sizes[n]` numbers."""
@@ -97,11 +103,12 @@ class FreshNoise(Defence):
     """Gaussian noise, drawn anew for every answer."""
 
     noise: float
-    rng: np.random.Generator
+    rng: np.random.Generator | None  # a secret one is made each time, or forks would share it
     noise_mode = "fresh"
 
     def draw(self, queries: Queries, sizes: Integers | None) -> Floats:
-        return self.rng.normal(0, self.noise, len(queries) if sizes is None else int(sizes.sum()))
+        rng = self.rng or np.random.default_rng()
+        return rng.normal(0, self.noise, len(queries) if sizes is None else int(sizes.sum()))
 
 
 @dataclass
@@ -152,7 +159,37 @@ class TopK(Defence):
     top_k: int
 
     def reveal(self, rows: Floats) -> Floats:
+        if rows.shape[1] == 1:
+            raise InputError("top_k needs several outputs: for one, use the precision label:T")
         return top_k(rows, self.top_k)
+
+
+@dataclass
+class OwnFunction(Defence):
+    """A user's function from a batch of answers to the same, changed."""
+
+    function: Callable[[Any], Any]
+
+    def change(self, queries: Queries, answers: Answers) -> Answers:
+        # Answers of several sizes can only go as their vectors.
+        batch = answers.rows() if np.ptp(answers.sizes) else answers.values
+        name = name_of(self.function)
+        try:
+            changed = np.asarray(self.function(batch.copy()), dtype=np.float64)
+        except Exception as error:
+            raise InputError(f"the defence {name} raised {in_words(error)}") from error
+        if changed.size != batch.size:
+            raise InputError(f"the defence {name} made {changed.shape} of the shape {batch.shape}")
+        return answers.with_values(changed)
+
+
+def own_functions(given: Any) -> list[Any]:
+    """Load any that are named as FILE.py:FUNCTION."""
+    listed = given if isinstance(given, list | tuple) else [given] if given else []
+    found = [loaded(x) if isinstance(x, str) else x for x in listed]
+    if not all(callable(x) or isinstance(x, Defence) for x in found):
+        raise InputError("a defence of your own is a function from a batch of answers to the same")
+    return found
 
 
 @dataclass

@@ -8,11 +8,11 @@ import numpy as np
 
 from attention_core.data.profile import positions_among
 from attention_core.data.queries import Queries
+from attention_core.data.sampling import FEW, fingerprint, own_inputs, sample_of
 from attention_core.data.space import SEQUENCES, InputSpace
 from attention_core.errors import InputError
-from attention_core.models.random import random_stream
 from attention_core.numbers.decimals import Floats, Integers
-from extractor.judge.honest_inputs import FEW, fingerprint, own_inputs, sample_of
+from attention_core.numbers.streams import random_stream
 
 _ATTACKER_NUMBERS = 4_000_000
 _MOST_FOR_ATTACKER = 20_000  # inputs

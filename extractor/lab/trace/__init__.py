@@ -1,0 +1,1 @@
+"""`extractor trace`: testing a suspect for the mark of a guard."""
