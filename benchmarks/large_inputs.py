@@ -13,7 +13,7 @@ import pandas as pd
 
 READ = """import sys, time
 from attention_core import InputError
-from extractor.judge.data_flags import DataFlags
+from attention_core.models.data_flags import DataFlags
 started = time.perf_counter()
 try:
     DataFlags(sys.argv[1]).read().split(halve=True)

@@ -1,9 +1,9 @@
 """Tables and a forecaster, as their owners have them: python -m benchmarks.own_models FILE.jsonl
 
-Two FT-Transformers are audited from a CSV by the command, and copied from a FastAPI route with a
-strict schema. A forecaster is audited as a module and as its ONNX export. The survey is the 1996
-American National Election Study, and the series are Mauna Loa's CO2 (Keeling and Whorf) and El
-Niño's sea temperatures (NOAA). They need: pip install statsmodels
+Two FT-Transformers are copied from a FastAPI route with a strict schema, and one is audited from a
+CSV by the command. A forecaster is audited as a module and as its ONNX export. The survey is the
+1996 American National Election Study, and the series are Mauna Loa's CO2 (Keeling and Whorf) and
+El Niño's sea temperatures (NOAA). They need: pip install statsmodels
 """
 
 import json
@@ -194,7 +194,7 @@ def main(path: str, *only: str) -> None:
                 jobs[f"{name}: {form}", seed] = delayed(forecast)(name, form, seed)
         for name in ("cancer", "survey"):
             jobs[f"{name} copy", seed] = delayed(copied)(name, seed)
-    jobs |= {(f"{name} audit", 0): delayed(audited)(name, 0) for name in ("survey", "cancer")}
+    jobs["survey audit", 0] = delayed(audited)("survey", 0)  # the audit guide has the other
     chosen = {key: job for key, job in jobs.items() if not only or any(x in key[0] for x in only)}
     journal.run(path, chosen, workers=1)
     for record in sorted(journal.records(path), key=lambda record: record["row"]):

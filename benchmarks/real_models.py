@@ -94,10 +94,13 @@ class Task:
             return self.model(torch.tensor(X).float()).double().numpy()
 
 
-def task(name: str, seed: int) -> Task:
-    """Split the data 40 : 30 : 30, with at most 300 inputs for the thief, and train a model."""
+def task(name: str, seed: int, twin: bool = False) -> Task:
+    """Split the data 40 : 30 : 30, with at most 300 inputs for the thief, and train a model.
+
+    A `twin` is trained on the same data, from other starting weights.
+    """
     torch.set_num_threads(1)
-    torch.manual_seed(seed)
+    torch.manual_seed(seed + 1000 * twin)
     X, y = data(name)
     order = np.random.default_rng(seed).permutation(len(X))
     train, theirs, judged = np.split(order, [int(0.4 * len(X)), int(0.7 * len(X))])

@@ -19,8 +19,9 @@ from joblib import Parallel, delayed
 
 import extractor
 from attention_core.data.queries import Queries
-from attention_core.models.random import random_model, random_stream
+from attention_core.models.random import random_model
 from attention_core.models.transformer import TransformerModel
+from attention_core.numbers.streams import random_stream
 from attention_core.truth.scoring import score
 from benchmarks.trials import attack_seed
 from victim_server import Victim
