@@ -33,7 +33,7 @@ else
         tests/extractor/endpoints/test_{any_json,background,binary_tensors}.py
         tests/extractor/lab/test_sweep.py::test_a_dask_cluster_gives_the_same_results
         tests/extractor/report
-        tests/victim_server/test_{binary_form,class_server}.py
+        tests/victim_server/test_{binary_form,class_server,guard}.py
     )
 fi
 "$venv/bin/python" -m pytest -q --numprocesses 2 --dist worksteal "${tests[@]}"
