@@ -335,7 +335,7 @@ from victim_server import Guard
 guard, parent = Guard(np.sin, sys.argv[1], quota=101, noise=1), os.getpid()
 guard(np.ones((1, 2)))
 is_child = not os.fork()
-print(guard(np.ones((10, 2)))[0, 0], flush=True)
+os.write(1, str(guard(np.ones((10, 2)))[0, 0]).encode() + b" ")  # at once, or two would mingle
 if is_child:
     while os.getppid() == parent:
         time.sleep(0.01)
