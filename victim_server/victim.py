@@ -71,7 +71,7 @@ class Victim:
         if chosen.max_norm and not self._model.space.has_norms:
             raise InputError(NO_NORMS)
         self._engine = engine = engine_for(self._model, Precision.parse(chosen.precision), chosen)
-        intake, watches = self._model.intake, chosen.mark or chosen.alarm in ("report", "refuse")
+        intake, watches = self._model.intake, chosen.mark or chosen.has_alarm
         longest = chosen.max_length or max(limits.DEFAULT_MAX_LENGTH, intake.length or 0)
         made = rules_for(chosen, defences, engine.secret, seed, exact=not engine.compute)
         key = None if seed is None else random_stream("mark", seed).bytes(32)

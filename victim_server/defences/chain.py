@@ -63,7 +63,7 @@ class Chain:
         self._policy, self.state, self._lock = policy, state, threading.Lock()
         self._alarm = self._log = self.evidence = None
         self.rules = list(defences)
-        if policy.alarm in ("report", "refuse"):
+        if policy.has_alarm:
             if honest is None:
                 raise InputError("the alarm needs inputs like those of honest users")
             self._alarm = Alarm(honest.inputs)

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from attention_core.data.answers import Answers
 from attention_core.data.queries import Queries
 from attention_core.data.space import InputSpace
 from attention_core.errors import InputError
-from attention_core.models.own.calling import TableFunction
+from attention_core.models.own.calling import TableFunction, as_array
 from attention_core.models.own.code import in_words, is_module
 from attention_core.numbers.decimals import Numbers
 from attention_core.numbers.links import apparent_link
@@ -126,10 +125,6 @@ def on_arrays(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
     like = next(function.parameters(), torch.zeros(1))  # type: ignore[attr-defined]
     return torch.no_grad()(lambda batch: function(torch.as_tensor(batch).to(like)))
-
-
-def as_array(given: Any) -> NDArray[Any]:
-    return np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
 
 
 def as_answers(given: Any, count: int, what: str) -> Answers:

@@ -12,19 +12,13 @@ from attention_core.data.input_files import Hints, read_inputs
 from attention_core.data.sampling import positions_to_read
 from attention_core.data.space import NO_NORMS, SEQUENCES, parse_shape
 from attention_core.errors import InputError, Refusal
+from attention_core.models.own.calling import as_array
 from attention_core.models.rounded import rounded_outputs, within_float64
 from attention_core.numbers.precision import Precision
 from victim_server.defences import batches, rules
 from victim_server.defences.alarm import TooFewInputs
 from victim_server.defences.chain import Chain, name_of, rules_for
-from victim_server.defences.evidence import (
-    Evidence,
-    Honest,
-    as_answers,
-    as_array,
-    as_model,
-    on_arrays,
-)
+from victim_server.defences.evidence import Evidence, Honest, as_answers, as_model, on_arrays
 from victim_server.defences.policy import Policy
 from victim_server.defences.state import State, logger
 from victim_server.defences.trace import Trace

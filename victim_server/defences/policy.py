@@ -20,6 +20,10 @@ _ALARMS = {"report": "report", "refuse": "refuse", "true": "report", "false": "o
 class Policy(DefenceSettings):
     client_quota: int | None = None
 
+    @property
+    def has_alarm(self) -> bool:
+        return self.alarm in ("report", "refuse")
+
     @classmethod
     def of(cls, keywords: Mapping[str, Any], precision: str, *, optional: bool = False) -> "Policy":
         """Lay a function's `keywords` over its file `policy`. False turns a setting off.

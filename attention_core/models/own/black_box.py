@@ -11,7 +11,7 @@ from attention_core.data.queries import Queries
 from attention_core.data.space import InputSpace, check_lengths
 from attention_core.errors import InputError, excerpt
 from attention_core.models.network import Network
-from attention_core.models.own.calling import ROUNDOFF, DependsOnBatch, batch_dependence
+from attention_core.models.own.calling import ROUNDOFF, DependsOnBatch, as_array, batch_dependence
 from attention_core.models.own.code import in_words
 from attention_core.models.protocol import Intake
 from attention_core.numbers.decimals import Floats
@@ -87,7 +87,7 @@ class BlackBox(Network):
         shape = self.space.arrays(X).shape
         try:
             given = self._function(X)
-            outputs = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
+            outputs = as_array(given)
             if outputs.dtype.kind == "O" and isinstance(next(outputs.flat, None), float):
                 outputs = outputs.astype(np.float64)
         except InputError:

@@ -63,6 +63,10 @@ class TableFunction:
         return self._space.cells(X) if form == "cells" else self._space.arrays(X).astype(form)
 
 
+def as_array(given: Any) -> NDArray[Any]:
+    return np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
+
+
 def module_outputs(
     module: "torch.nn.Module",
     space: InputSpace,
