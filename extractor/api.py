@@ -383,7 +383,7 @@ def _model_and_data(
         module, data = flags.read_for(partial(ModuleModel.of, code, dim), dim)
     else:
         architecture = Architecture.of(source)
-        return architecture.to_json(), None, flags.read_tokens(architecture.dim)
+        return architecture.to_json(), None, flags.read_tokens(architecture.token_dim)
     stored = {"module": module.fingerprint, **vars(module.intake)}
     if shape := module.space.shape:  # the endpoint may take another
         stored |= {"shape": list(shape), "transposed": module.space.transposed}

@@ -1,7 +1,8 @@
-"""An architecture: the shape of a Transformer layer, without its weights.
+"""An architecture: the shape of a Transformer, without its weights.
 
-The weights have the names and shapes of `torch.nn.TransformerEncoderLayer`'s, so that class loads
-them wherever it can express the architecture.
+One layer's weights have the names and shapes of `torch.nn.TransformerEncoderLayer`'s, and those of
+several layers are as in `torch.nn.TransformerEncoder`. So those classes load them wherever they can
+express the architecture.
 """
 
 import json
@@ -23,8 +24,13 @@ from attention_core.validation import Number, must_be, plain, validated
 
 QKV, OUT, UP, DOWN = "self_attn.in_proj_", "self_attn.out_proj.", "linear1.", "linear2."
 NORM1, NORM2, HEAD = "norm1.", "norm2.", "head."  # each, plus "weight" or "bias", names an array
+INPUT, POSITIONS, CLS, FINAL_NORM = "input.", "positions.", "cls.", "norm."
 
 MAX_WEIGHTS = 50_000_000
+MAX_LAYERS = 128
+
+# A file leaves these out at their defaults, so one of a single layer is as it always was.
+_AROUND_A_LAYER = ("layers", "input_dim", "positions", "final_norm")
 
 
 def _spelled(word: object) -> str:
@@ -46,6 +52,13 @@ _Size = Annotated[
 _SizeOrZero = Annotated[_Whole, must_be(f"a whole number from 0 to {MAX_WEIGHTS:,}"), _NUMBER]
 _Positive = Annotated[
     Number, Field(gt=0, lt=1e30), AfterValidator(float), must_be("a positive number"), _NUMBER
+]
+_Depth = Annotated[
+    _Whole, Field(gt=0, le=MAX_LAYERS), must_be(f"a whole number from 1 to {MAX_LAYERS}"), _NUMBER
+]
+_Positions = Annotated[
+    _Size | Annotated[Literal["sinusoidal"], _SPELLED],
+    must_be("none, sinusoidal, or the number of learned positions"),
 ]
 _Switch = Annotated[
     bool, BeforeValidator({"true": True, "false": False}.get), _SPELLED, must_be("true or false")
@@ -69,9 +82,13 @@ class Architecture:
     norm: Annotated[Literal["none", "layer", "rms"], _SPELLED] = "none"
     norm_position: Annotated[Literal["post", "pre"], _SPELLED] = "post"
     norm_eps: _Positive = 1e-5
-    pooling: Annotated[Literal["none", "last", "first", "mean"], _SPELLED] = "none"
+    pooling: Annotated[Literal["none", "last", "first", "mean", "cls"], _SPELLED] = "none"
     outputs: _Size | None = None  # the width of a linear head
     link: Annotated[Literal[LINKS], _SPELLED] = "none"  # type: ignore[valid-type]
+    layers: _Depth = 1
+    input_dim: _Size | None = None  # the width that a linear map takes to `dim`
+    positions: _Positions | None = None  # they are added after that map, and to the `cls` token too
+    final_norm: _Switch = False
 
     @classmethod
     def of(cls, source: "Architecture | Mapping[str, Any] | str | Path") -> "Architecture":
@@ -88,7 +105,31 @@ class Architecture:
             return _checked(_parsed(text))
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {
+            key: value
+            for key, value in asdict(self).items()
+            if key not in _AROUND_A_LAYER or value != getattr(Architecture, key)
+        }
+
+    @property
+    def token_dim(self) -> int:
+        """The width of the tokens that it takes."""
+        return self.input_dim or self.dim
+
+    @property
+    def max_length(self) -> int | None:
+        """The most tokens for which it has learned positions."""
+        return self.positions - (self.pooling == "cls") if isinstance(self.positions, int) else None
+
+    @property
+    def prefixes(self) -> list[str]:
+        """How the names of each layer's arrays begin."""
+        return [f"layers.{n}." for n in range(self.layers)] if self.layers > 1 else [""]
+
+    @property
+    def is_one_layer(self) -> bool:
+        """Whether tokens go straight into one layer, and from there to any pooling."""
+        return self.pooling != "cls" and self.to_json().keys().isdisjoint(_AROUND_A_LAYER)
 
     @property
     def gated(self) -> bool:
@@ -105,16 +146,25 @@ class Architecture:
         matrices = {QKV: (sum(self.qkv_rows), d), OUT: (d, self.qkv_rows[0])}
         if self.ffn:
             matrices |= {UP: (self.ffn * (1 + self.gated), d), DOWN: (d, self.ffn)}
+        matrices = {at + stem: shape for at in self.prefixes for stem, shape in matrices.items()}
+        if self.input_dim:
+            matrices[INPUT] = (d, self.input_dim)
         if self.outputs:
             matrices[HEAD] = (self.outputs, d)
         for stem, shape in matrices.items():
             shapes[stem + "weight"] = shape
             if self.bias:
                 shapes[stem + "bias"] = shape[:1]
-        for stem in [NORM1, NORM2][: (self.norm != "none") * (1 + bool(self.ffn))]:
+        norms = [NORM1, NORM2][: (self.norm != "none") * (1 + bool(self.ffn))]
+        norms = [at + stem for at in self.prefixes for stem in norms]
+        for stem in norms + [FINAL_NORM] * self.final_norm:
             shapes[stem + "weight"] = (d,)
             if self.bias and self.norm == "layer":
                 shapes[stem + "bias"] = (d,)
+        if isinstance(self.positions, int):
+            shapes[POSITIONS + "weight"] = (self.positions, d)
+        if self.pooling == "cls":
+            shapes[CLS + "weight"] = (1, d)
         return shapes
 
     @property
@@ -187,5 +237,11 @@ def _check_together(architecture: Architecture) -> None:
         raise InputError("rotary needs an even head_dim")
     if architecture.link.endswith("softmax") and architecture.answer_shape(1)[-1] == 1:
         raise InputError("a softmax of one output is constant: use the link sigmoid")
+    if architecture.final_norm and architecture.norm == "none":
+        raise InputError("final_norm needs a norm: layer or rms")
+    if architecture.pooling == "cls" and architecture.causal:
+        raise InputError("the cls token comes first, so a causal mask hides every token from it")
+    if architecture.max_length == 0:
+        raise InputError("the cls token takes the only position: positions must be at least 2")
     if architecture.size > MAX_WEIGHTS:
-        raise InputError(f"this layer would have more than {MAX_WEIGHTS:,} weights")
+        raise InputError(f"this model would have more than {MAX_WEIGHTS:,} weights")

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from attention_core.errors import InputError, excerpt
 from attention_core.models.architecture import Architecture
 from attention_core.models.network import Network
-from attention_core.models.numpy_layer import run_layer
-from attention_core.models.protocol import Activations, Tensors
+from attention_core.models.numpy_layer import run_layers
+from attention_core.models.protocol import Activations, Intake, Tensors
 from attention_core.numbers.decimals import Floats
 
 if TYPE_CHECKING:
@@ -18,9 +18,10 @@ if TYPE_CHECKING:
 
 
 class LayerModel(Network):
-    """This model is a Transformer layer of a given architecture, and answers with arrays.
+    """This model is a Transformer of a given architecture, and answers with arrays.
 
-    `tensors` are named as in `nn.TransformerEncoderLayer`, with `head.` for a linear head.
+    `tensors` are named as in `nn.TransformerEncoderLayer`, or with several layers as in
+    `nn.TransformerEncoder`. `architecture.shapes()` lists them. `heads` counts one layer's.
     """
 
     kind: ClassVar[str] = "layer"
@@ -28,7 +29,7 @@ class LayerModel(Network):
 
     def __init__(self, architecture: Architecture | Mapping[str, Any], tensors: Tensors) -> None:
         self.architecture = Architecture.of(architecture)
-        self.dim, self.heads = self.architecture.dim, self.architecture.heads
+        self.dim, self.heads = self.architecture.token_dim, self.architecture.heads
         shapes = self.architecture.shapes()
         for name in sorted(tensors.keys() ^ shapes.keys()):
             problem = "is missing" if name in shapes else "has no place in this architecture"
@@ -59,9 +60,21 @@ class LayerModel(Network):
         return LayerModule(self.architecture, weights).eval()
 
     def batch_outputs(self, sequences: NDArray[Any]) -> NDArray[Any]:
-        return run_layer(self.architecture, self.tensors, sequences)[0]
+        return run_layers(self.architecture, self.tensors, self._checked(sequences))
 
     def activations(self, sequences: Floats) -> Activations:
-        return run_layer(self.architecture, self.tensors, sequences)[1]
+        seen: list[Activations] = []
+        run_layers(self.architecture, self.tensors, self._checked(sequences), seen)
+        return Activations.of_layers(seen)
 
     insides = activations  # its released name
+
+    @property
+    def intake(self) -> Intake:
+        return Intake(self.dim, max_length=self.architecture.max_length)
+
+    def _checked(self, sequences: NDArray[Any]) -> NDArray[Any]:
+        length, most = sequences.shape[1], self.architecture.max_length
+        if most and length > most:
+            raise InputError(f"the model has positions for {most} tokens, and not for {length}")
+        return sequences

@@ -1,4 +1,4 @@
-"""A layer in numpy, as the victim computes it. `torch_layer` has the same in PyTorch.
+"""A Transformer in numpy, as the victim computes it. `torch_layer` has the same in PyTorch.
 
 Each sequence has matrix products of its own, so an answer never depends on its batch.
 """
@@ -8,27 +8,72 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from attention_core.models.architecture import DOWN, HEAD, NORM1, NORM2, OUT, QKV, UP, Architecture
+from attention_core.models.architecture import (
+    CLS,
+    DOWN,
+    FINAL_NORM,
+    HEAD,
+    INPUT,
+    NORM1,
+    NORM2,
+    OUT,
+    POSITIONS,
+    QKV,
+    UP,
+    Architecture,
+)
 from attention_core.models.protocol import Activations, Tensors
 from attention_core.numbers.links import linked
 
 Array = NDArray[Any]
 
 
-def run_layer(layer: Architecture, tensors: Tensors, x: Array) -> tuple[Array, Activations]:
+def run_layers(
+    layer: Architecture, tensors: Tensors, x: Array, seen: list[Activations] | None = None
+) -> Array:
+    """Compute the outputs. `seen` gets each layer's activations."""
     weights = {name: tensor.astype(x.dtype, copy=False) for name, tensor in tensors.items()}
+    x = _embedded(layer, weights, x)
+    for at in layer.prefixes:
+        own = {name.removeprefix(at): w for name, w in weights.items() if name.startswith(at)}
+        x, activations = _layer(layer, own, x)
+        if seen is not None:
+            seen.append(activations)
+    x = _normalised(layer, weights, FINAL_NORM, x) if layer.final_norm else x
+    if layer.pooling == "mean":
+        x = x.mean(axis=1, keepdims=True)
+    elif layer.pooling != "none":
+        x = x[:, -1:] if layer.pooling == "last" else x[:, :1]
+    x = linked(_linear(weights, HEAD, x) if layer.outputs else x, layer.link)
+    return np.asarray(x if layer.pooling == "none" else x[:, 0])
+
+
+def sinusoids(length: int, dim: int) -> Array:
+    """The positions of Vaswani et al. (2017): sines in the even entries, cosines in the odd."""
+    entries = np.arange(dim)
+    angles = np.outer(np.arange(length), 1e4 ** (-(entries - entries % 2) / dim))
+    return np.where(entries % 2, np.cos(angles), np.sin(angles))
+
+
+def _embedded(layer: Architecture, weights: Tensors, x: Array) -> Array:
+    x = _linear(weights, INPUT, x) if layer.input_dim else x
+    if layer.pooling == "cls":
+        x = np.concatenate([np.tile(weights[CLS + "weight"], (len(x), 1, 1)), x], axis=1)
+    if layer.positions == "sinusoidal":
+        x = x + sinusoids(*x.shape[1:]).astype(x.dtype)
+    elif layer.positions:
+        x = x + weights[POSITIONS + "weight"][: x.shape[1]]
+    return x
+
+
+def _layer(layer: Architecture, weights: Tensors, x: Array) -> tuple[Array, Activations]:
     pre, seen = layer.norm_position == "pre", []
     for norm, block in [(NORM1, _attention), (NORM2, _feed_forward)][: 1 + bool(layer.ffn)]:
         y, inside = block(layer, weights, _normalised(layer, weights, norm, x) if pre else x)
         x = x + y if layer.residual else y
         x = x if pre else _normalised(layer, weights, norm, x)
         seen.append(inside)
-    activations = Activations(seen[0], seen[1] if layer.ffn else x[:, :, :0])
-    if layer.pooling != "none":
-        pooled = {"first": x[:, :1], "last": x[:, -1:], "mean": x.mean(axis=1, keepdims=True)}
-        x = pooled[layer.pooling]
-    x = linked(_linear(weights, HEAD, x) if layer.outputs else x, layer.link)
-    return x if layer.pooling == "none" else x[:, 0], activations
+    return x, Activations(seen[0], seen[1] if layer.ffn else x[:, :, :0])
 
 
 def _linear(weights: Tensors, stem: str, x: Array) -> Array:

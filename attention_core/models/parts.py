@@ -2,7 +2,19 @@
 
 from typing import Generic, TypeVar
 
-from attention_core.models.architecture import DOWN, HEAD, NORM1, NORM2, OUT, QKV, UP
+from attention_core.models.architecture import (
+    CLS,
+    DOWN,
+    FINAL_NORM,
+    HEAD,
+    INPUT,
+    NORM1,
+    NORM2,
+    OUT,
+    POSITIONS,
+    QKV,
+    UP,
+)
 
 Array = TypeVar("Array")
 
@@ -36,10 +48,14 @@ class Part(Generic[Array]):
 
 
 class Parts(Generic[Array]):
-    def __init__(self, arrays: dict[str, Array]) -> None:
-        self.arrays = arrays
-        self.qkv = Part(arrays, QKV)  # the rows of all queries, then all keys, then all values
-        self.out = Part(arrays, OUT)
-        self.up, self.down = Part(arrays, UP), Part(arrays, DOWN)  # before and after the neurons
-        self.norm1, self.norm2 = Part(arrays, NORM1), Part(arrays, NORM2)
+    """Those of the layer whose names begin with `at`, and those around the layers."""
+
+    def __init__(self, arrays: dict[str, Array], at: str = "") -> None:
+        self.arrays, self.at = arrays, at
+        self.qkv = Part(arrays, at + QKV)  # the rows of all queries, then all keys, then all values
+        self.out = Part(arrays, at + OUT)
+        self.up, self.down = Part(arrays, at + UP), Part(arrays, at + DOWN)  # around the neurons
+        self.norm1, self.norm2 = Part(arrays, at + NORM1), Part(arrays, at + NORM2)
+        self.input, self.positions = Part(arrays, INPUT), Part(arrays, POSITIONS)
+        self.cls, self.final_norm = Part(arrays, CLS), Part(arrays, FINAL_NORM)
         self.head = Part(arrays, HEAD)

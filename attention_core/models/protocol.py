@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+import numpy as np
 from numpy.typing import NDArray
 
 from attention_core.data.answers import Answers
@@ -44,10 +45,23 @@ class Intake:
 
 @dataclass(frozen=True)
 class Activations:
-    """What a layer computes on its way, which all of its equivalent weights agree on."""
+    """What layers compute on their way, which all of their equivalent weights agree on."""
 
     attention: NDArray[Any]  # (count, heads, length, length)
     neurons: NDArray[Any]  # their inputs, (count, length, neurons); with SwiGLU, two for each
+    layers: int = 1  # the heads of so many layers follow each other, and so do their neurons
+
+    @classmethod
+    def of_layers(cls, layers: list[Self]) -> Self:
+        attention = np.concatenate([layer.attention for layer in layers], axis=1)
+        return cls(attention, np.concatenate([x.neurons for x in layers], axis=2), len(layers))
+
+    def by_layer(self) -> list["Activations"]:
+        heads, neurons = (
+            np.split(self.attention, self.layers, 1),
+            np.split(self.neurons, self.layers, 2),
+        )
+        return list(map(Activations, heads, neurons))
 
 
 class AnyModel(ABC):

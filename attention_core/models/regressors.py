@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from attention_core.models.architecture import Architecture
-from attention_core.models.numpy_layer import run_layer
+from attention_core.models.numpy_layer import run_layers
 
 Array = Any  # of numpy or of PyTorch
 Weights = Mapping[str, Array]
@@ -87,7 +87,7 @@ def transformer(weights: Weights, Z: Array, form: Form, xp: ModuleType) -> Array
     for stem in ("first.", "second."):
         own = {name: weights[stem + name] for name in layer.shapes()}
         if xp is np:
-            x = run_layer(layer, own, x)[0]
+            x = run_layers(layer, own, x)
         else:
             from attention_core.models.torch_layer import layer_outputs
 

@@ -1,4 +1,4 @@
-"""A layer in PyTorch, for gradients and for users. `numpy_layer` has the same in numpy.
+"""A Transformer in PyTorch, for gradients and for users. `numpy_layer` has the same in numpy.
 
 Inside, tensors are (features, length, count). A head is a few numbers and a probe a few tokens, so
 only the last axis is long enough for the processor's vector instructions.
@@ -12,14 +12,28 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from attention_core.models.architecture import DOWN, HEAD, NORM1, NORM2, OUT, QKV, UP, Architecture
+from attention_core.models.architecture import (
+    CLS,
+    DOWN,
+    FINAL_NORM,
+    HEAD,
+    INPUT,
+    NORM1,
+    NORM2,
+    OUT,
+    POSITIONS,
+    QKV,
+    UP,
+    Architecture,
+)
+from attention_core.models.numpy_layer import sinusoids
 
 Weights = Mapping[str, Tensor]
 
 # One share per neuron, which only an attack's student has: see `attacks.layer.widening`.
 MIRRORED = "mirrored"
 RESULT = "result"  # after a matrix's stem, it names that matrix's output in `seen`
-ATTENTION = "attention"  # the attention weights, in `seen`
+ATTENTION = "attention"  # after a layer's prefix, it names the attention weights in `seen`
 
 _FEW_PRODUCTS = 64  # per token and head. With more, matrix products are the faster.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -67,19 +81,33 @@ def layer_outputs(
 ) -> Tensor:
     """`seen` gets the attention weights, and each matrix's input under its stem."""
     seen = {} if seen is None else seen
-    x = sequences.permute(2, 1, 0).contiguous()
-    pre = layer.norm_position == "pre"
-    for norm, block in [(NORM1, _attention), (NORM2, feed_forward)][: 1 + bool(layer.ffn)]:
-        y = block(layer, weights, normalised(layer, weights, norm, x) if pre else x, seen)
-        x = x + y if layer.residual else y
-        x = x if pre else normalised(layer, weights, norm, x)
-        if layer.pooling in ("first", "last"):  # no later step looks at the other positions
-            x = x[:, :1] if layer.pooling == "first" else x[:, -1:]
+    x = _embedded(layer, weights, sequences.permute(2, 1, 0).contiguous(), seen)
+    pre, prefixes = layer.norm_position == "pre", layer.prefixes
+    for at in prefixes:
+        for norm, block in [(NORM1, _attention), (NORM2, feed_forward)][: 1 + bool(layer.ffn)]:
+            inputs = normalised(layer, weights, at + norm, x) if pre else x
+            y = block(layer, weights, inputs, seen, at)
+            x = x + y if layer.residual else y
+            x = x if pre else normalised(layer, weights, at + norm, x)
+            if at == prefixes[-1] and layer.pooling not in ("none", "mean"):
+                # No later step looks at the other positions.
+                x = x[:, -1:] if layer.pooling == "last" else x[:, :1]
+    if layer.final_norm:
+        x = normalised(layer, weights, FINAL_NORM, x)
     if layer.pooling != "none":
         x = x.mean(dim=1)
     if layer.outputs:
         x = linear(weights, HEAD, x, seen)
     return linked(x, layer.link, 0).permute(*reversed(range(x.dim())))
+
+
+def _embedded(layer: Architecture, weights: Weights, x: Tensor, seen: dict[str, Tensor]) -> Tensor:
+    x = linear(weights, INPUT, x, seen) if layer.input_dim else x
+    if layer.pooling == "cls":
+        x = torch.cat([weights[CLS + "weight"].T[:, :, None].expand(-1, 1, x.shape[2]), x], dim=1)
+    if layer.positions == "sinusoidal":
+        return x + x.new_tensor(sinusoids(x.shape[1], layer.dim).T[:, :, None])
+    return x + weights[POSITIONS + "weight"][: x.shape[1]].T[:, :, None] if layer.positions else x
 
 
 def linked(scores: Tensor, link: str, axis: int = -1) -> Tensor:
@@ -124,9 +152,11 @@ def _by_head(layer: Architecture, x: Tensor) -> Tensor:
     return x.view(layer.kv_heads, -1, layer.head_dim, *x.shape[1:])
 
 
-def _attention(layer: Architecture, weights: Weights, x: Tensor, seen: dict[str, Tensor]) -> Tensor:
+def _attention(
+    layer: Architecture, weights: Weights, x: Tensor, seen: dict[str, Tensor], at: str
+) -> Tensor:
     _, length, count = x.shape
-    q, k, v = linear(weights, QKV, x, seen).split(layer.qkv_rows)
+    q, k, v = linear(weights, at + QKV, x, seen).split(layer.qkv_rows)
     scores, v = attention_scores(layer, q, k), _by_head(layer, v)
     if layer.causal:
         scores = scores + x.new_full((length, length), -torch.inf).triu(1)[:, :, None]
@@ -135,8 +165,8 @@ def _attention(layer: Architecture, weights: Weights, x: Tensor, seen: dict[str,
         mixed = (alpha.unsqueeze(2) * v.unsqueeze(3)).sum(dim=4)
     else:
         mixed = torch.einsum("ghijn,gkjn->ghkin", alpha, v[:, 0])
-    seen[ATTENTION] = alpha.flatten(0, 1)
-    return linear(weights, OUT, mixed.reshape(-1, length, count), seen)
+    seen[at + ATTENTION] = alpha.flatten(0, 1)
+    return linear(weights, at + OUT, mixed.reshape(-1, length, count), seen)
 
 
 def _rotated(x: Tensor, base: float) -> Tensor:
@@ -148,11 +178,11 @@ def _rotated(x: Tensor, base: float) -> Tensor:
 
 
 def feed_forward(
-    layer: Architecture, weights: Weights, x: Tensor, seen: dict[str, Tensor]
+    layer: Architecture, weights: Weights, x: Tensor, seen: dict[str, Tensor], at: str = ""
 ) -> Tensor:
-    inputs = linear(weights, UP, x, seen)
+    inputs = linear(weights, at + UP, x, seen)
     gate, value = inputs.split(layer.ffn) if layer.gated else (inputs, None)
     hidden = ACTIVATIONS[layer.activation](gate)
-    if MIRRORED in weights:
-        hidden = torch.addcmul(hidden, -weights[MIRRORED][:, None, None], gate)
-    return linear(weights, DOWN, hidden if value is None else hidden * value, seen)
+    if at + MIRRORED in weights:
+        hidden = torch.addcmul(hidden, -weights[at + MIRRORED][:, None, None], gate)
+    return linear(weights, at + DOWN, hidden if value is None else hidden * value, seen)

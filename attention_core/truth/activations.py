@@ -21,25 +21,43 @@ _SEQUENCES, _LENGTH = 64, 8
 
 @dataclass(frozen=True)
 class ActivationErrors:
-    """Each is an RMS difference from the best match, relative to the first layer's own."""
+    """Each is an RMS difference from the best match, relative to the first model's own.
+
+    With several layers, each array has the first layer's units, then the second's, and so on.
+    """
 
     heads: Floats
     neurons: Floats
-    order: tuple[int, ...]  # for each head of the first layer, its match in the second
+    order: tuple[int, ...]  # for each head of the first model, its match in the second
 
     @property
     def largest(self) -> float:
         return float(np.append(self.heads, self.neurons).max())
 
 
-def sequences_for_activations(dim: int) -> Floats:
+def sequences_for_activations(dim: int, max_length: int | None = None) -> Floats:
     """Draw enough tokens that no two different neurons agree on all of them."""
-    count = max(_SEQUENCES, 2 * dim // _LENGTH)
-    return random_stream("insides", 0).normal(size=(count, _LENGTH, dim))
+    length = min(_LENGTH, max_length or _LENGTH)
+    count = max(_SEQUENCES, 2 * dim // length)
+    return random_stream("insides", 0).normal(size=(count, length, dim))
 
 
 def activation_errors(first: Activations, second: Activations) -> ActivationErrors:
-    """Match two layers' heads and neurons, equal in number, and measure their differences."""
+    """Match two models' heads and neurons, equal in number, within each layer."""
+    layers = list(map(_layer_errors, first.by_layer(), second.by_layer()))
+    return ActivationErrors(
+        np.concatenate([layer.heads for layer in layers]),
+        np.concatenate([layer.neurons for layer in layers]),
+        tuple(n * len(x.order) + head for n, x in enumerate(layers) for head in x.order),
+    )
+
+
+def least_gap(activations: Activations) -> float:
+    """Measure the least `activation_errors` between two heads or two neurons of one layer."""
+    return min(map(_least_gap, activations.by_layer()))
+
+
+def _layer_errors(first: Activations, second: Activations) -> ActivationErrors:
     a, b = _row_per_head(first), _row_per_head(second)
     gaps = np.array([np.linalg.norm(b - head, axis=1) / np.linalg.norm(head) for head in a])
     heads, order = linear_sum_assignment(gaps)
@@ -47,8 +65,7 @@ def activation_errors(first: Activations, second: Activations) -> ActivationErro
     return ActivationErrors(gaps[heads, order], neurons, tuple(order.tolist()))
 
 
-def least_gap(activations: Activations) -> float:
-    """Measure the least `activation_errors` between two of a layer's own heads or neurons."""
+def _least_gap(activations: Activations) -> float:
     heads = _row_per_head(activations)
     gaps = pdist(heads) / np.linalg.norm(heads, axis=1).max()
     if activations.neurons.shape[-1] > 1:

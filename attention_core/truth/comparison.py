@@ -121,10 +121,13 @@ def compare_functions(a: AnyModel, b: AnyModel, units: Floats | None = None) -> 
     )
     if distilled:
         return replace(found, reason=_OF_DISTILLED)
-    ours, theirs = (model.activations(size * sequences_for_activations(a.dim)) for model in (a, b))
+    sequences = size * sequences_for_activations(a.dim, a.intake.max_length)
+    ours, theirs = (model.activations(sequences) for model in (a, b))
     if ours is None or theirs is None:
         return replace(found, reason="a module of your own is compared by its outputs alone")
-    if a.heads != b.heads or ours.neurons.shape != theirs.neurons.shape:
+    if ours.layers != theirs.layers:
+        return replace(found, reason="the numbers of layers differ")
+    if ours.attention.shape != theirs.attention.shape or ours.neurons.shape != theirs.neurons.shape:
         return replace(found, reason="the numbers of heads or of neurons differ")
     errors = activation_errors(ours, theirs)
     largest = Decimal(max(errors.largest, found.fidelity_error or 0.0))

@@ -118,6 +118,12 @@ class Settings:
         return "module" in (self.architecture or {})
 
     @property
+    def declared_dim(self) -> int | None:
+        """The width of the tokens that the architecture takes."""
+        stated = self.architecture or {}
+        return stated.get("input_dim") or stated.get("dim")
+
+    @property
     def arrays(self) -> bool:
         """Whether the method reads whole answers. For `auto`, its options show the method."""
         rows = [row for row in METHODS.values() if any(getattr(self, x) for x in row.options)]
@@ -135,7 +141,7 @@ class Settings:
     def applied_to(self, info: EndpointInfo, dim_of_inputs: int | None = None) -> EndpointInfo:
         given = {name: getattr(self, name) for name in _OVERRIDES}
         if not (self.dim or info.dim):
-            given["dim"] = self.architecture["dim"] if self.architecture else dim_of_inputs
+            given["dim"] = self.declared_dim or dim_of_inputs
         return replace(info, **{name: value for name, value in given.items() if value is not None})
 
     def differences(self, stored: "Settings") -> list[str]:

@@ -72,7 +72,8 @@ def build_target(
 def _with_lengths(target: Target, settings: Settings, info: EndpointInfo) -> Target:
     stated = settings.architecture or {}
     length = settings.length or stated.get("length") or info.length or target.space.length
-    longest = min(filter(None, (target.max_length, stated.get("max_length"))), default=None)
+    own = Architecture.of(stated).max_length if "positions" in stated else stated.get("max_length")
+    longest = min(filter(None, (target.max_length, own)), default=None)
     if length and length > (longest or length):
         raise InputError(f"--length is {length}, but the longest sequence allowed is {longest}")
     return replace(target, length=length, max_length=length or longest)
@@ -80,8 +81,9 @@ def _with_lengths(target: Target, settings: Settings, info: EndpointInfo) -> Tar
 
 def _with_architecture(target: Target, settings: Settings, module: ModuleModel | None) -> Target:
     stated, link = settings.architecture or {}, _whole_link(settings)
-    if stated["dim"] != target.dim:
-        raise InputError(f"the architecture has dim {stated['dim']}, but the endpoint {target.dim}")
+    if settings.declared_dim != target.dim:
+        key = "input_dim" if "input_dim" in stated else "dim"
+        raise InputError(f"the architecture has {key} {stated[key]}, but the endpoint {target.dim}")
     architecture: Architecture | ModuleModel
     if settings.own_module:
         assert module is not None

@@ -30,6 +30,8 @@ def route(oracle: Oracle, reading: Reading) -> Route | None:
     layer, recipe = target.architecture, target.recipe
     if not isinstance(layer, Architecture) or layer.outputs or reading.top_k:
         return None
+    if not layer.is_one_layer:
+        return None
     vectors = layer.pooling == layer.link == "none" and target.precision.kind != "label"
     apart = layer.head_dim >= _LEAST_HEAD and layer.heads * layer.head_dim <= layer.dim
     confined = target.length or target.input_range or (target.max_length or 8) < _LEAST_LENGTH
