@@ -98,12 +98,12 @@ def import_(
         typer.Option(
             metavar="P",
             help="readout: one number from the attention block. attention: all its outputs. "
-            "layer: with its norms and feed-forward part.",
+            "layer: with its norms and feed-forward part. model: all the layers.",
         ),
     ] = "readout",
     architecture: options.Architecture = None,
 ) -> None:
-    """Turn a PyTorch, BERT, GPT-2 or Llama layer, or a part of one, into a model file."""
+    """Turn a PyTorch, BERT, GPT-2 or Llama model, or a part of one, into a model file."""
     from victim_server.importing import import_block
 
     if output.resolve() == Path(source).expanduser().resolve():
@@ -245,6 +245,8 @@ def _save(model: "AnyModel", output: Path) -> None:
 
     save_model(model, output)
     kind = f"{model.kind} with biases" if getattr(model, "has_bias", False) else model.kind
+    if (layers := model.described().get("layers", 1)) > 1:
+        kind = f"{layers} layers"
     print(printable(f"Wrote {output}: {kind}, d = {model.dim}, H = {model.heads}"))
 
 

@@ -52,7 +52,7 @@ def sinusoids(length: int, dim: int) -> Array:
     """The positions of Vaswani et al. (2017): sines in the even entries, cosines in the odd."""
     entries = np.arange(dim)
     angles = np.outer(np.arange(length), 1e4 ** (-(entries - entries % 2) / dim))
-    return np.where(entries % 2, np.cos(angles), np.sin(angles))
+    return np.asarray(np.where(entries % 2, np.cos(angles), np.sin(angles)))
 
 
 def _embedded(layer: Architecture, weights: Tensors, x: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Turning one layer of a trained network, or a part of it, into a model."""
+"""Turning a trained network, one of its layers, or a part of that, into a model."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,11 +14,13 @@ from victim_server.importing.blocks import Place, find_block
 from victim_server.importing.checkpoint import Checkpoint
 from victim_server.importing.folding import fold
 from victim_server.importing.layers import read_block, read_layer
+from victim_server.importing.models import read_model
 from victim_server.importing.readout import read_readout
 from victim_server.importing.settings import Settings
 from victim_server.importing.sources import open_checkpoint
+from victim_server.importing.stacks import find_stack
 
-_PARTS = ("readout", "attention", "layer")
+_PARTS = ("readout", "attention", "layer", "model")
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ def import_model(
     part: str = "readout",
     architecture: Mapping[str, Any] | str | Path | None = None,
 ) -> AttentionModel | LayerModel:
-    """Import one block of a safetensors file, a folder or a Hugging Face model, without PyTorch.
+    """Import a `part` of a safetensors file, a folder or a Hugging Face model, without PyTorch.
 
     The arguments are those of `victim-server import`.
     """
@@ -55,15 +57,27 @@ def import_block(
     if part not in _PARTS:
         raise InputError(f"--part is one of {', '.join(_PARTS)}, not {excerpt(part)}")
     if architecture is not None and part == "readout":
-        raise InputError("--architecture needs --part attention or --part layer")
+        raise InputError("--architecture needs --part attention, layer or model")
     given = None if architecture is None else Architecture.of(architecture)
     checkpoint = open_checkpoint(str(source))
     with errors_in(source):
-        place = find_block(checkpoint, layer)
-        settings = Settings(checkpoint.config, place.family)
-        dropped = place.drop_unused_biases(checkpoint, settings)
+        stack = find_stack(checkpoint, layer) if part == "model" else None
+        places = stack.places if stack else [find_block(checkpoint, layer)]
+        place, settings = places[0], Settings(checkpoint.config, places[0].family)
+        dropped = [note for at in places for note in at.drop_unused_biases(checkpoint, settings)]
         model: AttentionModel | LayerModel
-        if part == "readout":
+        if stack:
+            chosen = bool(layer and layer.strip())
+            model, notes = read_model(
+                checkpoint,
+                stack,
+                settings,
+                chosen=chosen,
+                heads=heads,
+                readout=readout,
+                given=given,
+            )
+        elif part == "readout":
             model, notes = _read_one_number(checkpoint, place, settings, heads, readout)
         else:
             whole = part == "layer"

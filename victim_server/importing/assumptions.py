@@ -36,5 +36,20 @@ def assumed_of_the_architecture(usual: Mapping[str, Any], given: Architecture | 
     return _note(assumed, "as in --architecture by default; the weights do not tell")
 
 
+def assumed_around_the_layers(architecture: Architecture) -> list[str]:
+    """What the `forward` of a user's own module must do, which no file shows."""
+    steps = {
+        "the input map, with no further scale": architecture.input_dim,
+        "the cls token in front": architecture.pooling == "cls",
+        "the positions added": architecture.positions,
+        "the layers": True,
+        "a final norm of the layers' kind and eps": architecture.final_norm,
+        "the pooling": architecture.pooling != "none",
+        "the head": architecture.outputs,
+    }
+    taken = [step for step, is_there in steps.items() if is_there]
+    return [f"Assumed these steps and no others: {'; '.join(taken)}"] if len(taken) > 1 else []
+
+
 def _note(assumed: list[str], why: str) -> list[str]:
     return [f"Assumed {', '.join(assumed)}, {why}"] if assumed else []

@@ -119,7 +119,7 @@ _UNSUPPORTED = {
 }
 
 
-def find_block(checkpoint: Checkpoint, layer: str | None) -> Place:
+def all_blocks(checkpoint: Checkpoint) -> list[Place]:
     blocks = {
         found[1]: layout
         for name in sorted(map(unwrapped, checkpoint.names), key=lambda name: (len(name), name))
@@ -130,12 +130,17 @@ def find_block(checkpoint: Checkpoint, layer: str | None) -> Place:
     if not blocks:
         for name in checkpoint.names:
             if name.endswith("q_proj_weight"):
-                _check_supported(checkpoint, name.removesuffix("q_proj_weight"))
+                check_supported(checkpoint, name.removesuffix("q_proj_weight"))
         known = ", ".join(layout.name for layout in FAMILIES)
         raise InputError(
             f"no attention block in a known layout ({known}); "
             f"its tensors are {listed(sorted(checkpoint.names))}. {AUDIT_INSTEAD}"
         )
+    return [Place(*block) for block in blocks.items()]
+
+
+def find_block(checkpoint: Checkpoint, layer: str | None) -> Place:
+    blocks = {place.prefix: place.family for place in all_blocks(checkpoint)}
     wanted = (layer or "").strip().strip(".")
     matches = [prefix for prefix in blocks if prefix.rstrip(".") == wanted] or [
         prefix
@@ -148,12 +153,15 @@ def find_block(checkpoint: Checkpoint, layer: str | None) -> Place:
     if not matches:
         raise InputError(f"--layer {excerpt(layer, 100)} matches none of {listed(list(blocks))}")
     if len(matches) > 1:
-        raise InputError(f"choose one of {len(matches)} blocks with --layer: {listed(matches)}")
-    _check_supported(checkpoint, matches[0])
+        raise InputError(
+            f"choose one of {len(matches)} blocks with --layer: {listed(matches)}. "
+            "--part model takes all the layers"
+        )
+    check_supported(checkpoint, matches[0])
     return Place(matches[0], blocks[matches[0]])
 
 
-def _check_supported(checkpoint: Checkpoint, prefix: str) -> None:
+def check_supported(checkpoint: Checkpoint, prefix: str) -> None:
     if prefix.endswith(_CROSS):
         raise InputError("this block cannot be imported: it is cross-attention")
     for name, cause in _UNSUPPORTED.items():

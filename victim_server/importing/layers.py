@@ -1,6 +1,7 @@
 """Reading a block, or its whole layer, with all its outputs: as the kind `layer`."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,56 @@ _OF_ATTENTION = ("causal", "rotary")
 _OF_LAYER = (*_OF_ATTENTION, "residual", "norm", "norm_position", "norm_eps", "activation")
 
 
+class Reader:
+    """Reads the blocks at some places, or their `whole` layers, as one model."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, places: list[Place], settings: Settings, *, whole: bool
+    ) -> None:
+        self._checkpoint, self._settings, self._whole = checkpoint, settings, whole
+        self._places, self._stems = places, [_stems(place, whole) for place in places]
+        self.around: dict[str, str] = {}  # for each of our stems outside the layers, theirs
+
+    @property
+    def used(self) -> set[str]:
+        stems = [stem for layer in self._stems for group in layer.values() for stem in group]
+        return set().union(*map(self._checkpoint.under, [*stems, *self.around.values()]))
+
+    def architecture(
+        self,
+        heads: int | None,
+        given: Architecture | None,
+        stated: Mapping[str, Any],
+        usual: Mapping[str, Any] | None = None,
+    ) -> tuple[Architecture, list[str]]:
+        """Add the layers' own keys to those that are `stated` or `usual`. Note what is assumed."""
+        if given and heads not in (None, given.heads):
+            raise InputError(f"--heads is {heads}, but the architecture says {given.heads}")
+        heads, first = given.heads if given else heads, self._places[0]
+        facts, guesses = self._settings.of_architecture(_OF_LAYER if self._whole else _OF_ATTENTION)
+        facts |= {"ffn": 0, "layers": len(self._places), **stated}
+        facts |= _sizes(self._checkpoint, first, self._settings, self._stems[0], heads)
+        guesses |= usual or {}
+        if any(not name.endswith("weight") for name in self.used):
+            facts["bias"] = True
+        if given:
+            _check_against(given, facts)
+        architecture = given or Architecture.of({"bias": False} | guesses | facts)
+        return architecture, assumed_of_the_architecture(guesses, given)
+
+    def tensors(self, architecture: Architecture) -> dict[str, Floats]:
+        stems = {ours: [theirs] for ours, theirs in self.around.items()}
+        for at, layer in zip(architecture.prefixes, self._stems, strict=True):
+            stems |= {at + ours: theirs for ours, theirs in layer.items()}
+        tensors = _tensors(self._checkpoint, self._places[0], stems, architecture)
+        width, size = architecture.qkv_rows[0], architecture.head_dim
+        for at, place in zip(architecture.prefixes, self._places, strict=True):
+            scale = self._settings.score_scale(place.prefix, size) * size**0.5
+            for name in tensors.keys() & {at + QKV + "weight", at + QKV + "bias"}:
+                tensors[name][:width] *= scale
+        return tensors
+
+
 def read_layer(
     checkpoint: Checkpoint,
     place: Place,
@@ -42,30 +93,17 @@ def read_layer(
     given: Architecture | None,
 ) -> tuple[LayerModel, list[str]]:
     """Return the model, and notes for the user on how it was read."""
-    stems = _stems(place, whole)
-    if head := _head(checkpoint, place, readout, given):
-        stems[HEAD] = [head]
-    used = {name for group in stems.values() for stem in group for name in checkpoint.under(stem)}
-    place.check_explained(checkpoint, used, whole=whole)
-    if given and heads not in (None, given.heads):
-        raise InputError(f"--heads is {heads}, but the architecture says {given.heads}")
-    stated, usual = settings.of_architecture(_OF_LAYER if whole else _OF_ATTENTION)
-    stated |= {"ffn": 0} | _sizes(
-        checkpoint, place, settings, stems, given.heads if given else heads
-    )
-    stated["outputs"] = checkpoint.shape(head + "weight")[0] if head else None
-    if any(not name.endswith("weight") for name in used):
-        stated["bias"] = True
-    if given:
-        _check_against(given, stated)
-    layer = given or Architecture.of({"bias": False} | usual | stated)
-    tensors = _tensors(checkpoint, place, stems, layer)
-    scale = settings.score_scale(place.prefix, layer.head_dim) * layer.head_dim**0.5
-    for name in tensors.keys() & {QKV + "weight", QKV + "bias"}:
-        tensors[name][: layer.qkv_rows[0]] *= scale
+    if given and not given.is_one_layer:
+        raise InputError("this architecture has more than one layer's parts: use --part model")
+    reader = Reader(checkpoint, [place], settings, whole=whole)
+    if head := named_head(checkpoint, readout) if readout else _only_head(checkpoint, place, given):
+        reader.around[HEAD] = head
+    place.check_explained(checkpoint, reader.used, whole=whole)
+    outputs = checkpoint.shape(head + "weight")[0] if head else None
+    layer, assumed = reader.architecture(heads, given, {"outputs": outputs})
     notes = [f"The head is {listed([head])}"] if head else []
-    notes += place.left_out(checkpoint, used, whole=whole)
-    return LayerModel(layer, tensors), notes + assumed_of_the_architecture(usual, given)
+    notes += place.left_out(checkpoint, reader.used, whole=whole)
+    return LayerModel(layer, reader.tensors(layer)), notes + assumed
 
 
 def read_block(
@@ -128,16 +166,17 @@ def _rows(checkpoint: Checkpoint, place: Place, stem: str) -> int:
     return shape[place.family.transposed]
 
 
-def _head(
-    checkpoint: Checkpoint, place: Place, readout: str | None, given: Architecture | None
-) -> str | None:
-    """The stem of the linear head: the one named, or the only one of the architecture's shape."""
-    if readout:
-        stem = readout.strip().removesuffix("weight").rstrip(".") + "."
-        check_plain(checkpoint, stem[:-1])
-        if len(checkpoint.shape(stem + "weight")) != 2:
-            raise InputError(f"--readout {excerpt(readout)} must name a linear layer")
-        return stem
+def named_head(checkpoint: Checkpoint, readout: str) -> str:
+    """Return the stem of the linear layer that --readout names."""
+    stem = readout.strip().removesuffix("weight").rstrip(".") + "."
+    check_plain(checkpoint, stem[:-1])
+    if len(checkpoint.shape(stem + "weight")) != 2:
+        raise InputError(f"--readout {excerpt(readout)} must name a linear layer")
+    return stem
+
+
+def _only_head(checkpoint: Checkpoint, place: Place, given: Architecture | None) -> str | None:
+    """The stem of the only linear layer that has the shape of the architecture's head."""
     if not (given and given.outputs):
         return None
     # An altered layer counts too, or else another of its shape would be taken for the head.

@@ -36,6 +36,16 @@ class Family:
     keys: Mapping[str, Key]  # what may vary. Its class reads no other key of config.json
     transposed: bool = False
     harmless: tuple[str, ...] = ()  # buffers of the attention block
+    # Within the model.
+    embeddings: tuple[str, ...] = ()  # the modules that turn words into the first layer's input
+    final_norm: tuple[str, str] | None = None  # the list of layers, and the norm beside it
+
+    @property
+    def layer_name(self) -> str:
+        return self.name if self.model_types else "nn.TransformerEncoder"
+
+    def is_embedding(self, name: str) -> bool:
+        return any(f".{stem}" in f".{name}" for stem in self.embeddings)
 
 
 FAMILIES = (
@@ -58,6 +68,7 @@ FAMILIES = (
             "causal": Key(False),
             "add_zero_attn": Key(False),
         },
+        final_norm=("layers.", "norm."),
     ),
     Family(
         "BERT",
@@ -76,7 +87,9 @@ FAMILIES = (
             "norm_eps": Key(1e-12, "layer_norm_eps"),
             "causal": Key(False, "is_decoder"),
             "is_causal": Key(bool, "is_causal"),
+            "layers": Key(12, "num_hidden_layers"),
         },
+        embeddings=("embeddings.", "embeddings_project."),
     ),
     Family(
         "DistilBERT",
@@ -94,7 +107,9 @@ FAMILIES = (
             "activation": Key("gelu", "activation"),
             "causal": Key(False),
             "is_causal": Key(bool, "is_causal"),
+            "layers": Key(6, "n_layers", "num_hidden_layers"),
         },
+        embeddings=("embeddings.",),
     ),
     Family(
         "GPT-2",
@@ -115,9 +130,12 @@ FAMILIES = (
             "is_causal": Key(bool, "is_causal"),
             "scale_attn_weights": Key(True, "scale_attn_weights"),
             "scale_attn_by_inverse_layer_idx": Key(False, "scale_attn_by_inverse_layer_idx"),
+            "layers": Key(12, "n_layer", "num_hidden_layers"),
         },
         transposed=True,
         harmless=("bias", "masked_bias"),
+        embeddings=("wte.", "wpe."),
+        final_norm=("h.", "ln_f."),
     ),
     Family(
         "Llama",
@@ -141,8 +159,11 @@ FAMILIES = (
             "is_causal": Key(bool, "is_causal"),
             "attention_bias": Key(False, "attention_bias"),
             "mlp_bias": Key(False, "mlp_bias"),
+            "layers": Key(32, "num_hidden_layers"),
         },
         harmless=("rotary_emb.inv_freq",),
+        embeddings=("embed_tokens.",),
+        final_norm=("layers.", "norm."),
     ),
 )
 

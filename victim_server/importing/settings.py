@@ -98,6 +98,11 @@ class Settings:
                     f"by config.json its {name} is {stated[name]}, but by its tensors {size}"
                 )
 
+    def check_depth(self, layers: int) -> None:
+        """`transformers` would drop the further layers, or make up the missing ones."""
+        if (stated := self.stated.get("layers", layers)) != layers:
+            raise InputError(f"by config.json it has {stated} layers, but by its tensors {layers}")
+
     def score_scale(self, prefix: str, head_dim: int) -> float:
         """1 / sqrt(k), unless one of GPT-2's two options changes it."""
         scale = head_dim**-0.5 if self.stated.get("scale_attn_weights", True) else 1.0
