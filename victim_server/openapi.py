@@ -1,18 +1,29 @@
 """What `/docs` and `/openapi.json` show. The example fits the model and defences being served."""
 
+import json
 import math
 from typing import Any
 
+import numpy as np
 from pydantic import BaseModel
 
 from attention_core.data.binary_form import MEDIA_TYPE
 from attention_core.data.endpoint_info import EndpointInfo
+from attention_core.models.attention import AttentionModel
+from attention_core.models.files import model_to_json
 
 
 class Outputs(BaseModel):
     """One answer per sequence, in order: a decimal string, or from a layer nested lists of them."""
 
     outputs: list[str | list[Any]]
+
+
+class Verdict(BaseModel):
+    """Whether the model meets the level's goal."""
+
+    passed: bool
+    tries_left: int
 
 
 class Cause(BaseModel):
@@ -35,10 +46,33 @@ REFUSALS = {
     422: "A query is wrong, or a defence refuses it.",
     429: "Over the rate limit: wait for the seconds in Retry-After.",
 }
+_HAND_IN_REFUSALS = REFUSALS | {
+    403: "All tries for this level are used.",
+    413: "The file is far larger than the level's model.",
+    422: "This is no model file for the level. It costs no try.",
+}
 
 
-def refusals(*statuses: int) -> dict[int | str, dict[str, Any]]:
-    return {status: {"model": Refused, "description": REFUSALS[status]} for status in statuses}
+def refusals(*statuses: int, causes: dict[int, str] = REFUSALS) -> dict[int | str, dict[str, Any]]:
+    return {status: {"model": Refused, "description": causes[status]} for status in statuses}
+
+
+def hand_in(dim: int) -> dict[str, Any]:
+    """The arguments that describe the route `/v1/submit`."""
+    zeros = AttentionModel(W=np.zeros((1, dim, dim)), v=np.zeros((1, dim)))
+    schema = {"type": "object", "required": ["format", "kind"], "additionalProperties": True}
+    content = {"schema": schema, "example": json.loads(model_to_json(zeros))}
+    body = {
+        "required": True,
+        "description": "A run's model.json. Each new model uses a try, and so does this example.",
+        "content": {"application/json": content},
+    }
+    return {
+        "summary": "Hand in a model file",
+        "response_model": Verdict,
+        "responses": refusals(401, 403, 408, 413, 422, causes=_HAND_IN_REFUSALS),
+        "openapi_extra": {"requestBody": body},
+    }
 
 
 def query_body(info: EndpointInfo) -> dict[str, Any]:

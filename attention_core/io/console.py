@@ -24,6 +24,12 @@ EXIT_LEAK = 4
 EXIT_BUG = 70
 EXIT_INTERRUPTED = 130
 
+# Besides the newline, these belong to spelling: the soft hyphen, the joiners and direction marks of
+# scripts such as Persian, and emoji that are newer than Python's tables or are made with tags.
+_ALSO_TEXT = re.compile(
+    "[\n\xad\u061c\u180e\u200c-\u200f\U0001f300-\U0001faff\U000e0020-\U000e007f]"
+)
+
 
 def flag(name: str) -> str:
     """Spell an argument's name as its command-line flag."""
@@ -32,7 +38,7 @@ def flag(name: str) -> str:
 
 def printable(text: str) -> str:
     """Escape control characters, so that foreign text cannot drive the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    return "".join(c if c.isprintable() or _ALSO_TEXT.match(c) else ascii(c)[1:-1] for c in text)
 
 
 def note(text: str) -> None:

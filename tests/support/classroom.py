@@ -5,6 +5,9 @@ from contextlib import contextmanager
 
 import httpx
 
+from attention_core import load_model
+from attention_core.models.files import model_to_json
+from victim_server.classroom.ledger import model_path
 from victim_server.classroom.levels import Level
 from victim_server.classroom.roster import Enrolment
 from victim_server.classroom.server import open_classroom
@@ -33,3 +36,13 @@ def serving(*args, **settings):
 def read_csv(path):
     with path.open(encoding="utf-8", newline="") as file:
         return {row["id"]: row for row in csv.DictReader(file)}
+
+
+def key(folder, student):
+    return {"X-API-Key": read_csv(folder / "keys.csv")[student]["key"]}
+
+
+def hand_in(client, folder, student, level, model=None):
+    model = model or load_model(model_path(folder, student, level))
+    path = f"/levels/{level}/v1/submit" if level else "/v1/submit"
+    return client.post(path, content=model_to_json(model), headers=key(folder, student))

@@ -1,4 +1,4 @@
-"""Levels, handing in, and the scoreboard."""
+"""Levels, and handing in."""
 
 import re
 import shutil
@@ -11,17 +11,12 @@ import pytest
 
 from attention_core import AttentionModel, InputError, load_model, random_model, save_model
 from attention_core.models.files import model_to_json
-from tests.support.browser import rendered
-from tests.support.classroom import classroom, http, read_csv, serving
+from tests.support.classroom import classroom, hand_in, http, key, serving
 from tests.support.client import extractor
 from tests.support.victim_http import refusal
 from victim_server.classroom.ledger import model_path
 from victim_server.classroom.levels import STANDARD, Level, read_levels
-from victim_server.classroom.naming import Naming
-from victim_server.classroom.roster import read_roster
-from victim_server.classroom.server import open_classroom
 from victim_server.process import server_process
-from victim_server.serving import serve_in_thread
 
 TWO = (
     Level(name="exact", dim=2, quota=200, tries=2),
@@ -29,17 +24,6 @@ TWO = (
         name="noisy", dim=2, quota=5, precision="float32", noise=0.1, max_norm=1, goal="function"
     ),
 )
-ONE = {"sequences": [[[0.5, 0.5]]]}
-
-
-def key(folder, student):
-    return {"X-API-Key": read_csv(folder / "keys.csv")[student]["key"]}
-
-
-def hand_in(client, folder, student, level, model=None):
-    model = model or load_model(model_path(folder, student, level))
-    path = f"/levels/{level}/v1/submit" if level else "/v1/submit"
-    return client.post(path, content=model_to_json(model), headers=key(folder, student))
 
 
 def standing(client, folder, student):
@@ -155,37 +139,20 @@ def test_thirty_students_lose_nothing_to_kill_9(tmp_path):
     assert "120 pass" in extractor("grade", folder, "-o", tmp_path / "grades.csv").out
 
 
-@pytest.mark.parametrize("naming", Naming)
-def test_the_scoreboard_shows_the_chosen_names_and_no_secret(naming, tmp_path):
-    (tmp_path / "r.csv").write_text("id,name,Nickname\nid-1,Real One,Alias\nid-2,Real Two,\n")
-    with (
-        open_classroom(
-            tmp_path, read_roster(tmp_path / "r.csv"), Level(name=""), TWO, naming
-        ) as room,
-        serve_in_thread(room.app) as url,
-        http(url) as client,
-    ):
-        page = client.get("/scoreboard").text
-    shown = [word for word in ("Alias", "Real One", "id-1", "key_", "//") if word in page]
-    assert (
-        shown
-        == {"aliases": ["Alias"], "names": ["Real One"], "ids": ["id-1"], "nobody": []}[naming]
-    )
-
-
-@pytest.mark.slow
-def test_the_scoreboard_in_a_real_browser(tmp_path):
-    (tmp_path / "r.csv").write_text("id,alias\na,Zed\nb,<img src=x onerror=document.write(9)>\n")
-    with (
-        open_classroom(tmp_path, read_roster(tmp_path / "r.csv"), Level(name=""), TWO) as room,
-        serve_in_thread(room.app) as url,
-        http(url) as client,
-    ):
-        client.post("/v1/query", json=ONE, headers=key(tmp_path, "a"))
-        hand_in(client, tmp_path, "a", "noisy")
-        page = rendered(f"{url}/scoreboard")
-    rows = [re.sub("<[^>]*>|\\s", "", row) for row in re.findall("<tr>(.*?)</tr>", page, re.S)]
-    assert rows[1:] == ["1Zed·✓1", "&lt;imgsrc=xonerror=document.write(9)&gt;··0"]
+def test_the_docs_page_can_send_each_body_that_a_route_takes(tmp_path):
+    with serving(tmp_path, ["a"], levels=(*TWO, Level(name="wide", dim=5))) as client:
+        links = re.findall(
+            r"\((.*)docs\)", client.get("/openapi.json").json()["info"]["description"]
+        )
+        assert links == ["levels/exact/", "levels/noisy/", "levels/wide/"]
+        for root in ("", *links):
+            paths = client.get(f"{root}openapi.json").json()["paths"]
+            replies = {}
+            for path in (path for path in paths if "post" in paths[path]):
+                body = paths[path]["post"]["requestBody"]["content"]["application/json"]["example"]
+                reply = client.post(root + path[1:], json=body, headers=key(tmp_path, "a"))
+                replies[path] = list(reply.json())
+            assert replies == {"/v1/query": ["outputs"], "/v1/submit": ["passed", "tries_left"]}
 
 
 def test_a_levels_file_as_people_write_it(tmp_path):

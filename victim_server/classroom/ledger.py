@@ -91,8 +91,11 @@ class Ledger:
         rows += self._select("level_charges", "student, level, sum(queries)", "GROUP BY 1, 2")
         return {(student, level): queries for student, level, queries in rows}
 
-    def solved(self) -> set[tuple[str, str]]:
-        return set(self._select("submissions", "student, level", "WHERE passed"))
+    def passes(self) -> dict[tuple[str, str], int]:
+        """The number of the first hand-in that passed, by student and level."""
+        which = "WHERE passed GROUP BY 1, 2"
+        rows = self._select("submissions", "student, level, min(rowid)", which)
+        return {(student, level): number for student, level, number in rows}
 
     def submissions(self, student: str, level: str) -> list[Submission]:
         which = "WHERE student = ? AND level = ? ORDER BY rowid"

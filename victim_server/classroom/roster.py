@@ -27,6 +27,8 @@ _NOT_STUDENTS = ("total", "sum", "pointspossible")
 _QUOTA = re.compile(r"[0-9]{1,15}(?:[.,]0{1,2})?|[0-9](?:[.,][0-9]{1,9})?[eE]\+?0?[0-9]")
 _GROUPED_QUOTA = re.compile(r"[0-9]{1,3}(?:[ ,'’_][0-9]{3}){1,4}|[0-9]{1,3}(?:\.[0-9]{3}){2,4}")
 _ROUNDED_BY_A_SPREADSHEET = re.compile(r"[0-9](?:[.,][0-9]+)?E\+[0-9]{2}")
+# Text that is copied from a page or an address book often brings these invisible marks.
+_PASTED_ALONG = re.compile("[\u200b\u202a-\u202e\u2060\u2066-\u2069\ufeff]")
 
 _Row = tuple[int, list[str]]  # the line number and the cells
 
@@ -139,7 +141,8 @@ def _entries(headings: list[str], rows: list[_Row]) -> list[Enrolment]:
             raise InputError(f"line {line}: the cell under '{headings[id_columns[0]]}' is empty")
         if _ROUNDED_BY_A_SPREADSHEET.fullmatch(label):
             raise InputError(f"line {line}: the id {label} was rounded; save that column as text")
-        entry = Enrolment(student_id(label), name or label, _quota(quota, line), alias)
+        name, alias = (_PASTED_ALONG.sub("", text).strip() for text in (name or label, alias))
+        entry = Enrolment(student_id(label), name, _quota(quota, line), alias)
         if entry.id in lines:
             raise InputError(
                 f"lines {lines[entry.id]} and {line} both give the id {excerpt(entry.id)}; "

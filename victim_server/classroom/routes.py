@@ -2,7 +2,8 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
@@ -15,6 +16,7 @@ from attention_core.errors import InputError, Refusal
 from victim_server import openapi
 from victim_server.app import build_app, read_body
 from victim_server.classroom.desk import Desk
+from victim_server.classroom.scoreboard import Scoreboard
 from victim_server.victim import Victim
 
 _BEARER = HTTPBearer(auto_error=False, description="Your key.")
@@ -34,7 +36,7 @@ def ledger_unavailable(error: InputError) -> Refusal:
     return Refusal("ledger_unavailable", message, status=503)
 
 
-def class_app(seats: Mapping[str, Seat], scoreboard: Callable[[], str] | None) -> FastAPI:
+def class_app(seats: Mapping[str, Seat], scoreboard: Scoreboard, *, shown: bool) -> FastAPI:
     """Build the app for `seats`, which are by key. The root serves the first level."""
     # Looking up digests means that the time taken says nothing about a key.
     by_digest = {_digest(key): seat for key, seat in seats.items()}
@@ -52,6 +54,15 @@ def class_app(seats: Mapping[str, Seat], scoreboard: Callable[[], str] | None) -
             raise Refusal("unknown_key", "this key is not one of this class's", status=401)
         return by_digest[_digest(key)]
 
+    def hand_in(desk: Desk, body: bytes) -> dict[str, Any]:
+        try:
+            verdict = desk.hand_in(body)
+        except InputError as error:
+            raise ledger_unavailable(error) from None
+        with suppress(InputError):  # the try is used, so its verdict must be told
+            scoreboard.update()
+        return verdict
+
     def level_app(number: int) -> FastAPI:
         async def victim(seat: Annotated[Seat, Depends(seat_of_key)]) -> Victim:
             return seat.desks[number].victim
@@ -59,17 +70,12 @@ def class_app(seats: Mapping[str, Seat], scoreboard: Callable[[], str] | None) -
         app = build_app(victim, replace(sample[number].victim.describe(), quota=None))
         limit = _SPARE_BYTES + _BYTES_PER_WEIGHT * sample[number].truth.size
 
-        @app.post(
-            "/v1/submit", summary="Hand in a model file", responses=openapi.refusals(401, 413)
-        )
+        @app.post("/v1/submit", **openapi.hand_in(sample[number].level.dim))
         async def submit(
             request: Request, seat: Annotated[Seat, Depends(seat_of_key)]
         ) -> dict[str, Any]:
             body = await read_body(request, limit)
-            try:
-                return await run_in_threadpool(seat.desks[number].hand_in, body)
-            except InputError as error:
-                raise ledger_unavailable(error) from None
+            return await run_in_threadpool(hand_in, seat.desks[number], body)
 
         return app
 
@@ -79,11 +85,12 @@ def class_app(seats: Mapping[str, Seat], scoreboard: Callable[[], str] | None) -
     def levels(seat: Annotated[Seat, Depends(seat_of_key)]) -> dict[str, Any]:
         return {"shown_as": seat.shown_as, "levels": [desk.standing() for desk in seat.desks]}
 
-    if scoreboard:
-        root.get("/scoreboard", response_class=HTMLResponse, summary="The standing")(scoreboard)
+    if shown:
+        root.get("/scoreboard", response_class=HTMLResponse, summary="The ranking")(scoreboard.page)
     for number, desk in enumerate(sample):
         if desk.level.name:
             root.mount(f"/levels/{desk.level.name}", level_app(number))
+            root.description += f"\n- [The level {desk.level.name}](levels/{desk.level.name}/docs)"
     return root
 
 

@@ -1,27 +1,39 @@
-"""The page for the projector. It is one self-contained document without scripts."""
+"""The class's ranking: a self-contained page for the projector, and a file for the instructor."""
 
+import base64
 import hashlib
+import logging
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from attention_core.errors import InputError
 from attention_core.io.console import printable
+from attention_core.io.files import read_text
+from attention_core.io.tables import write_csv
 from victim_server.classroom.ledger import Ledger
 from victim_server.classroom.levels import Level
 from victim_server.classroom.naming import Naming
 from victim_server.classroom.roster import Enrolment
 
-_ROWS_PER_COLUMN = 16
-_LONGEST_NAME = 40
+SCOREBOARD_FILE = "scoreboard.csv"
+_LONGEST_NAME = 100  # one endless alias would shrink the whole page
 _PAGES = Environment(
     loader=PackageLoader("victim_server.classroom"), autoescape=True, undefined=StrictUndefined
 )
+_SCRIPT = files(__package__).joinpath("templates/scoreboard.js").read_text("utf-8")
+_SCRIPT_HASH = base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode()
 
 
 @dataclass(frozen=True)
 class Row:
-    name: str
+    place: int | None  # None until a level is solved
+    student: Enrolment
+    shown_as: str
     solved: list[bool]
     queries: int
 
@@ -30,22 +42,66 @@ def shown_name(entry: Enrolment, key: str, naming: Naming) -> str:
     """Name a student on the scoreboard. One without an alias is a number that only they know."""
     number = int.from_bytes(hashlib.sha256(f"alias/{key}".encode()).digest()) % 90_000 + 10_000
     chosen = {Naming.NAMES: entry.name, Naming.IDS: entry.id}.get(naming, entry.alias)
-    return printable(chosen or f"Student {number}")[:_LONGEST_NAME]
+    name = printable(chosen or f"Student {number}")
+    return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…"
 
 
-def scoreboard(ledger: Ledger, levels: Sequence[Level], names: dict[str, str]) -> str:
-    """Render the page, with `names` by id. More levels rank first, then fewer queries."""
-    solved, spent = ledger.solved(), ledger.spent()
-    rows = [
-        Row(
-            name,
-            [(student, level.name) in solved for level in levels],
-            sum(spent.get((student, level.name), 0) for level in levels),
+class Scoreboard:
+    def __init__(
+        self, folder: Path, ledger: Ledger, levels: Sequence[Level], names: dict[Enrolment, str]
+    ) -> None:
+        self._path = folder / SCOREBOARD_FILE
+        self._ledger, self._levels, self._names = ledger, levels, names
+        self._saved: list[Row] = []
+        self._turn = threading.Lock()
+
+    def page(self) -> str:
+        return _PAGES.get_template("scoreboard.html").render(
+            levels=self._levels, rows=self.update(), script=_SCRIPT, script_hash=_SCRIPT_HASH
         )
-        for student, name in names.items()
-    ]
-    rows.sort(key=lambda row: (-sum(row.solved), row.queries * any(row.solved), row.name))
-    columns = min(3, -(-len(rows) // _ROWS_PER_COLUMN))
-    return _PAGES.get_template("scoreboard.html").render(
-        levels=levels, rows=list(enumerate(rows, 1)), columns=columns
-    )
+
+    def update(self) -> list[Row]:
+        """Rank the class, and bring the file up to date."""
+        with self._turn:
+            rows = self._ranked()
+            if rows != self._saved:
+                self._save(rows)
+            return rows
+
+    def _ranked(self) -> list[Row]:
+        """More levels rank first, then fewer queries. Equals share a place, the earliest on top."""
+        passes, spent = self._ledger.passes(), self._ledger.spent()
+        solved, queries, latest = {}, {}, {}
+        for student in self._names:
+            own = [(student.id, level.name) for level in self._levels]
+            solved[student] = [pair in passes for pair in own]
+            queries[student] = sum(spent.get(pair, 0) for pair in own)
+            latest[student] = max(passes.get(pair, 0) for pair in own)
+
+        def merit(student: Enrolment) -> tuple[int, int]:
+            return -sum(solved[student]), queries[student] * any(solved[student])
+
+        rows, places = [], dict[tuple[int, int], int]()
+        # The roster's own order would tell who is behind an alias.
+        order = sorted(self._names, key=lambda s: (merit(s), latest[s], self._names[s]))
+        for position, student in enumerate(order, 1):
+            place = places.setdefault(merit(student), position) if any(solved[student]) else None
+            rows.append(
+                Row(place, student, self._names[student], solved[student], queries[student])
+            )
+        return rows
+
+    def _save(self, rows: list[Row]) -> None:
+        levels = [f"solved {level.name}".strip() for level in self._levels]
+        cells = [
+            (r.place, r.student.id, r.student.name, r.shown_as, r.queries, *map(int, r.solved))
+            for r in rows
+        ]
+        try:
+            if self._path.is_file() and "shown_as" not in read_text(self._path):
+                raise InputError(f"{self._path} exists and holds something else")
+            write_csv(self._path, ("place", "id", "name", "shown_as", "queries", *levels), cells)
+            self._path.chmod(0o600)  # it tells who is behind each alias
+            self._saved = rows
+        except InputError as error:  # a spreadsheet may hold it open, and the class must go on
+            logging.getLogger(__name__).warning("The scoreboard was not saved: %s", error)

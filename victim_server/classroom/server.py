@@ -21,7 +21,7 @@ from victim_server.classroom.levels import Level, store_levels, stored_levels
 from victim_server.classroom.naming import Naming
 from victim_server.classroom.roster import Enrolment
 from victim_server.classroom.routes import Seat, class_app, ledger_unavailable
-from victim_server.classroom.scoreboard import scoreboard, shown_name
+from victim_server.classroom.scoreboard import Scoreboard, shown_name
 from victim_server.defences.rules import Quota
 from victim_server.victim import Victim
 
@@ -84,22 +84,21 @@ def open_classroom(
                 truth = models[entry.id, level.name]
                 victim = Victim(truth, **level.flags(without=["quota"]), defences=[quota])
                 desks.append(Desk(entry.id, level, truth, victim, ledger))
-            names[entry.id] = shown_name(entry, key, naming)
-            seats[key] = Seat(names[entry.id], desks)
+            names[entry] = shown_name(entry, key, naming)
+            seats[key] = Seat(names[entry], desks)
             rows.append((entry.id, entry.name, key, desks[0].victim.describe().quota))
         write_csv(folder / KEYS_FILE, ("id", "name", "key", "quota"), rows)
+        scoreboard = Scoreboard(folder, ledger, levels, names)
+        scoreboard.update()
         _keep_private(folder)
-
-        def standing() -> str:
-            return scoreboard(ledger, levels, names)
-
         yield Classroom(
-            class_app(seats, None if naming == Naming.NOBODY else standing),
+            class_app(seats, scoreboard, shown=naming != Naming.NOBODY),
             desks[0].victim.describe(),
             levels,
             joined=[entry.id for entry in roster if entry.id not in before],
             left=[s.id for s in before.values() if s.enrolled and not students[s.id].enrolled],
         )
+        scoreboard.update()
 
 
 def _keep_private(folder: Path) -> None:
