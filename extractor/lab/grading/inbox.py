@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from attention_core.errors import InputError, errors_in
+from extractor.lab.grading.paths import Owners
 from victim_server.classroom.ledger import Member
-from victim_server.classroom.roster import student_id
 
 MAX_FILE_BYTES = 64 * 2**20
 _MAX_UNPACKED_BYTES, _MAX_ENTRIES = 2**30, 20_000
@@ -56,11 +56,9 @@ class Inbox:
 
     def by_student(self, students: Sequence[Member]) -> dict[str | None, list[Item]]:
         """Sort the files by student. Those that match nobody are under None."""
-        spellings, found = _spellings(students), defaultdict(list)
+        owners, found = Owners(students), defaultdict(list)
         for item in self.items:
-            parts = (*item.name.parent.parts, item.name.stem)
-            owners = (_owner(re.sub(r"(?i)\.zip$", "", part), spellings) for part in parts)
-            found[next(filter(None, owners), None)].append(item)
+            found[owners.of(item.name)].append(item)
         return found
 
     def _walk(self, folder: Path) -> Iterator[Item]:
@@ -136,27 +134,3 @@ def _is_litter(name: PurePosixPath) -> bool:
     return any(
         part.startswith((".", "__MACOSX", "__pycache__", "site-packages")) for part in name.parts
     )
-
-
-def _spellings(students: Sequence[Member]) -> dict[str, str]:
-    """Each id, and each form of a name that fits one student only, leads to an id."""
-    owners = defaultdict(set)
-    for student in students:
-        words = student_id(student.name).split("-")
-        for order in (words, words[-1:] + words[:-1], words[1:] + words[:1]):
-            owners["-".join(order)].add(student.id)
-            owners["".join(order)].add(student.id)
-    names = {name: ids.pop() for name, ids in owners.items() if len(ids) == 1}
-    return names | {student.id: student.id for student in students}
-
-
-def _owner(name: str, spellings: dict[str, str]) -> str | None:
-    """Platforms put their own parts around a student's. The earliest and longest match wins."""
-    parts = re.split("_| - ", name)
-    for start in range(len(parts)):
-        for end in range(len(parts), start, -1):
-            spelled = student_id(" ".join(parts[start:end]))
-            # A bare number further on is more likely the platform's than a student's.
-            if spelled in spellings and not (start and spelled.isdigit() and len(spelled) < 5):
-                return spellings[spelled]
-    return None

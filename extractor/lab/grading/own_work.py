@@ -5,7 +5,6 @@ HTTP on loopback. The limits guard against mistakes. They are no sandbox: the co
 whoever grades it.
 """
 
-import ast
 import json
 import os
 import signal
@@ -25,15 +24,15 @@ from attention_core.io.files import read_text
 from attention_core.io.processes import ONE_THREAD
 from extractor.lab.grading.inbox import MAX_FILE_BYTES, Item
 from extractor.lab.grading.marks import Mark, ambiguous, mark_files
+from extractor.lab.grading.notebooks import needed_code
 from victim_server.app import create_app
 from victim_server.classroom.levels import Level
 from victim_server.serving import serve_in_thread
 from victim_server.victim import Victim
 
 _KEPT_VARIABLES = ("PATH", "SYSTEMROOT", "LANG", "PYTHONPATH")  # others may hold keys
-_DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef)
 _POLL_SECONDS = 0.05
-_LONGEST_NOTE = 300
+_LONGEST_NOTE, _MOST_REMARKS = 300, 3
 
 
 @dataclass(frozen=True)
@@ -56,8 +55,10 @@ def mark_code(
         return ambiguous(chosen) if chosen else Mark("missing"), 0
     name = str(chosen[0].name)
     try:
-        files = {"submitted.py": _source(chosen[0])} | {
-            item.name.name: _source(item)
+        text = read_text(chosen[0].readable())
+        source, remarks = needed_code(text) if chosen[0].suffix == ".ipynb" else (text, [])
+        files = {"submitted.py": source} | {
+            item.name.name: read_text(item.readable())
             for item in code
             if item.suffix == ".py"
             and item.name.stem.isidentifier()
@@ -71,33 +72,10 @@ def mark_code(
     passes = sum(mark.status == "pass" for mark in marks)
     status = "pass" if 2 * passes > len(marks) else "fail"
     shown = next(mark for mark in marks if (mark.status == "pass") == (status == "pass"))
-    note = f"{passes} of {len(marks)} fresh models" + (f"; {shown.note}" if shown.note else "")
+    if len(remarks) > _MOST_REMARKS:
+        remarks[_MOST_REMARKS:] = [f"and {len(remarks) - _MOST_REMARKS} more"]
+    note = "; ".join(filter(None, [f"{passes} of {len(marks)} fresh models", shown.note, *remarks]))
     return replace(shown, status=status, file=name, note=note), max(spent)
-
-
-def _source(item: Item) -> str:
-    """Of a notebook only the definitions, since its other cells ask servers and draw plots."""
-    text = read_text(item.readable())
-    if item.suffix == ".py":
-        return text
-    try:
-        cells = [
-            "".join(c["source"]) for c in json.loads(text)["cells"] if c["cell_type"] == "code"
-        ]
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise InputError("it is not a Jupyter notebook") from None
-    kept = []
-    for cell in cells:
-        plain = "\n".join(line for line in cell.splitlines() if not line.startswith(("%", "!")))
-        with suppress(SyntaxError, ValueError, RecursionError, MemoryError):
-            kept += [ast.unparse(node) for node in ast.parse(plain).body if _defines(node)]
-    return "\n".join(kept)
-
-
-def _defines(node: ast.stmt) -> bool:
-    if isinstance(node, ast.Assign):  # a constant, such as `PROBES = 400`
-        return not any(isinstance(part, ast.Call | ast.Name) for part in ast.walk(node.value))
-    return isinstance(node, _DEFINITIONS)
 
 
 def _trial(

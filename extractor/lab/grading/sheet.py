@@ -1,11 +1,11 @@
 """The sheet of grades: one row for each student and level."""
 
 import math
-import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import astuple, fields
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -22,9 +22,9 @@ from attention_core.truth.closeness import WEIGHT_BAR
 from extractor.lab.grading.inbox import Inbox, Item
 from extractor.lab.grading.marks import Mark, mark_files, mark_hand_ins
 from extractor.lab.grading.own_work import Limits, mark_code
+from extractor.lab.grading.paths import levels_meant
 from victim_server.classroom.ledger import Ledger, Member, model_path
 from victim_server.classroom.levels import Level, stored_levels
-from victim_server.classroom.roster import student_id
 
 _COLUMNS = ("id", "name", "queries", *(field.name for field in fields(Mark)))
 
@@ -47,13 +47,16 @@ def grade(
         levels, spent = _levels(class_dir, students), ledger.spent()
         files = Inbox(submissions, Path(scratch)).by_student(students) if submissions else {}
 
+        @cache
+        def models(student: Member) -> dict[str, list[Item]]:
+            return _by_level(class_dir, student, files.get(student.id, []), levels, tolerance)
+
         def marked(student: Member, level: Level) -> tuple[Mark, int]:
-            own = files.get(student.id, [])
             if code:
-                return mark_code(level, own, code, tolerance)
+                return mark_code(level, files.get(student.id, []), code, tolerance)
             truth = _truth(class_dir, student, level)
             marks = (
-                mark_files(level, truth, _for_level(own, level, levels), tolerance),
+                mark_files(level, truth, models(student)[level.name], tolerance),
                 mark_hand_ins(level, truth, ledger.submissions(student.id, level.name), tolerance),
             )
             best = max(marks, key=lambda mark: (mark.status == "pass", mark.status != "missing"))
@@ -92,16 +95,21 @@ def _truth(folder: Path, student: Member, level: Level) -> Model:
     return one_number_model(load_model(model_path(folder, student.id, level.name)), "grading")
 
 
-def _for_level(items: Sequence[Item], level: Level, levels: Sequence[Level]) -> list[Item]:
-    """A file belongs to the level that its path names, or else to the first."""
+def _by_level(
+    folder: Path, student: Member, items: Sequence[Item], levels: Sequence[Level], tolerance: float
+) -> dict[str, list[Item]]:
+    """Sort a student's files. Where a path fits several levels, one that the file passes wins."""
+    by_name, found = {level.name: level for level in levels}, defaultdict(list)
 
-    def owner(item: Item) -> Level:
-        words = "".join(f"-{student_id(part)}-" for part in re.split("[/_]", str(item.name)))
-        named = [level for level in levels if f"-{level.name}-" in words and level.name]
-        return max(named, key=lambda level: len(level.name), default=levels[0])
+    def passes(item: Item, level: Level) -> bool:
+        return mark_files(level, _truth(folder, student, level), [item], tolerance).status == "pass"
 
-    code = (".py", ".ipynb") if len(levels) > 1 else ()
-    return [item for item in items if owner(item) == level and item.suffix not in code]
+    for item in items:
+        if len(levels) == 1 or item.suffix not in (".py", ".ipynb"):
+            meant = levels_meant(item.name, student, list(by_name))
+            passed = (name for name in meant if len(meant) > 1 and passes(item, by_name[name]))
+            found[next(passed, meant[0])].append(item)
+    return found
 
 
 def _check_output(output: Path) -> None:

@@ -1,12 +1,16 @@
 """Grading zips as course platforms export them, and running the students' own attacks."""
 
 import io
+import json
+import re
 import zipfile
 
 import pytest
 
 from attention_core import InputError
+from attention_core.models.files import model_to_json
 from extractor.lab.grading.inbox import Inbox
+from extractor.lab.grading.notebooks import needed_code
 from extractor.lab.grading.own_work import Limits
 from extractor.lab.grading.sheet import grade
 from tests.support.classroom import classroom, read_csv
@@ -72,6 +76,81 @@ def test_a_file_goes_to_the_level_that_it_names(tmp_path, capsys):
     assert "a low    missing\na low-2  pass" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("path", "level"),
+    [
+        ("Max Noisy_5_assignsubmission_file_/model.json", "digits"),
+        ("Max Noisy_5_assignsubmission_file_/Noisy, Max.json", "digits"),
+        ("Max Noisy_5_assignsubmission_file_/digits_Noisy.json", "digits"),
+        ("Max Noisy_5_assignsubmission_file_/noisy.json", "noisy"),
+        ("Max Noisy_5_assignsubmission_file_/runs/5/model.json", "5"),
+        ("Max Noisy_noisy.json", "noisy"),
+        ("noisymax_LATE_123_456_model.json", "digits"),
+        ("noisymax_LATE_123_456_late.json", "late"),
+        ("Week_max_attempt_2026-05-05-10-5-00_copy.json", "digits"),
+        ("5-456 - Max Noisy - Jan 5, 2026 1000 AM/model.json", "digits"),
+        ("From digits on_max_late.json", "late"),
+        ("late/max.json", "late"),
+        ("max_noisy.json", "digits"),  # his name, or his id and a level: the model decides
+        ("max_noisy.json", "noisy"),
+    ],
+)
+def test_a_name_or_a_platform_s_part_is_not_taken_for_a_level(path, level, tmp_path, capsys):
+    levels = [Level(name=name, dim=2) for name in ("digits", "noisy", "5", "file", "late")]
+    roster = [Enrolment("max", "Max Noisy", None)]
+    with open_classroom(tmp_path / "class", roster, Level(name=""), levels):
+        marks(tmp_path, {path: model_path(tmp_path / "class", "max", level).read_bytes()})
+    assert re.findall(r"^max (\w+) +(?!missing)(\w+)", capsys.readouterr().out, re.M) == [
+        (level, "pass")
+    ]
+
+
+def test_a_wrong_model_under_such_a_name_fails_the_first_level(tmp_path, capsys):
+    roster, levels = [Enrolment("s1", "Max Noisy", None)], [Level(name="a"), Level(name="noisy")]
+    with open_classroom(tmp_path / "class", roster, Level(name=""), levels):
+        marks(tmp_path, {"Max Noisy_5_/model.json": model_to_json(levels[0].new_model(0))})
+    assert re.match("s1 a +fail.*\ns1 noisy +missing", capsys.readouterr().out)
+
+
+def notebook(*cells):
+    return json.dumps({"cells": [{"cell_type": "code", "source": cell} for cell in cells]})
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "N: int = 400",
+        "HALF = 200\nN = 2 * HALF",
+        "N = 399\nN += 1",
+        "_, N = divmod(400, 1000)",
+        "import math\nN = math.isqrt(160_000)",
+        "from math import *\nN = isqrt(160_000)",
+        "try:\n    import absent\nexcept ImportError:\n    N = 400",
+        "SIZES = []\nfor i in (1, 400):\n    SIZES.append(i)\nN = SIZES[-1]",
+        "SET = {}\nSET['n'] = 400\nN = SET['n']",
+        "from __future__ import annotations\nN: Unknown = 400",
+        "def size():\n    %time n = 400\n    return n\nN = size()",
+        "if True:\n    %matplotlib inline\n    !ls\nN = 400",
+        "N = %time 400",
+        "%%time\nN = 400",
+        "files = !ls\nlen?\n%timeit -n 3 slow()\nN = 400",
+        "N = (1400\n% 1000)",
+        "N = 397 + len('''\n%a''')",
+        "    N = 400",
+    ],
+)
+def test_of_a_notebook_all_that_the_attack_needs_is_run_and_nothing_else(cell):
+    unneeded = (
+        "import absent\nfor i in range(3):\n    plt.plot(i)\ncheck(my_attack)",
+        "for N in course.unsolved():\n    course.hand_in(N, None)",
+        "X = victim.ask(N)\nmath.fail()",
+    )
+    attack = "def my_attack(target):\n    X = N\n    return X"
+    code, remarks = needed_code(notebook(unneeded[0], cell, attack, *unneeded[1:]))
+    exec(code, defined := {})
+    assert (defined["my_attack"](None), remarks) == (400, [])
+
+
 ONE_HEAD = """
 import os
 import numpy as np
@@ -105,12 +184,15 @@ def test_each_attack_is_run_within_its_limits(tmp_path, monkeypatch):
         "hungry": ("x = bytearray(2**31)", "memory"),
         "quits": ("import os; os._exit(0)", "without a model"),
     }
+    files = {f"{name}/attack.py": code for name, (code, _) in expected.items()}
+    timed = ONE_HEAD.replace("    basis =", "    %time basis =")
+    files["cells.ipynb"] = notebook("x = 1\ny = (", timed, "%%bash\nls")
+    expected["cells"] = None, "cell 1 was left out: line 2, '(' was never closed; code cell 3 was"
     with classroom(tmp_path / "class", list(expected), heads=1):
-        files = {f"{name}/attack.py": code for name, (code, _) in expected.items()}
         rows = marks(tmp_path, files, Limits(trials=1, seconds=12, megabytes=1024))
     for name, (_, said) in expected.items():
         assert said in rows[name]["note"], rows[name]
-        assert rows[name]["status"] == ("pass" if name == "good" else "fail")
+        assert rows[name]["status"] == ("pass" if name in ("good", "cells") else "fail")
 
 
 def test_a_zip_with_any_byte_changed_is_read_or_named_as_damaged(tmp_path):
