@@ -11,7 +11,8 @@ COPY victim_server victim_server
 COPY extractor extractor
 RUN pip install --constraint constraints.txt .
 
-RUN useradd --create-home --uid 10001 victim
+# A new volume at /model takes the owner of this folder.
+RUN useradd --create-home --uid 10001 victim && install --directory --owner victim /model
 USER victim
 WORKDIR /home/victim
 

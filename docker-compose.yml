@@ -1,10 +1,21 @@
 # docker compose up                    a victim with a secret random model, on 127.0.0.1:8000
 # docker compose run --rm extractor    attacks it, and leaves the run in ./runs/docker
+# docs/guides/docker.md has the rest.
 
 services:
   victim:
     build: .
-    command: [victim-server, serve, --host, 0.0.0.0, --port, "8000", --precision, "${PRECISION:-digits:180}"]
+    # The model is drawn once and kept in a volume, so that a restart serves the same one.
+    volumes:
+      - model:/model
+    entrypoint:
+      - sh
+      - -ec
+      - |
+        test -e /model/truth.json || victim-server new -o /model/truth.json
+        exec "$$@"
+      - entrypoint
+    command: [victim-server, serve, /model/truth.json, --host, 0.0.0.0, --port, "8000", --precision, "${PRECISION:-digits:180}"]
     ports:
       - "127.0.0.1:8000:8000"
     read_only: true
@@ -14,9 +25,7 @@ services:
   extractor:
     build: .
     profiles: [attack] # keeps it out of `docker compose up`
-    depends_on:
-      victim:
-        condition: service_healthy
+    # No depends_on: with it, `run` may replace the victim that `up` started, and its precision.
     volumes:
       - ./runs:/runs
       - ./docker-compose.yml:/checkout-owner:ro
@@ -34,5 +43,8 @@ services:
         if [ -O /runs ]; then chown "$$uid:$$gid" /runs; fi
         exec setpriv --reuid "$$uid" --regid "$$gid" --clear-groups "$$@"
       - entrypoint
-    # --fresh, because a restarted victim has a new model. An earlier run is kept aside.
+    # --fresh, because the victim may have a new model or precision. An earlier run is kept aside.
     command: [extractor, attack, "http://victim:8000", --allow-remote, --run, /runs/docker, --max-heads, "6", --fresh]
+
+volumes:
+  model:

@@ -1,4 +1,4 @@
-"""What can be checked about the Docker files without an engine."""
+"""What can be checked about the Docker files without an engine. tests/setup/docker.sh has one."""
 
 import json
 import re
@@ -58,4 +58,11 @@ def test_the_extractor_attacks_the_victim_and_writes_to_runs():
     assert {"http://victim:8000", "/runs/docker"} <= values
     assert "--allow-remote" in service["command"]
     assert "./runs:/runs" in service["volumes"]
-    assert service["depends_on"]["victim"]["condition"] == "service_healthy"
+
+
+def test_the_model_outlives_its_container_and_the_extractor_cannot_read_or_replace_it():
+    victim, extractor = SERVICES["victim"], SERVICES["extractor"]
+    assert victim["volumes"] == ["model:/model"]
+    assert str(parsed(victim["command"])["model_file"]) == "/model/truth.json"
+    assert not any(volume.startswith("model:") for volume in extractor["volumes"])
+    assert "depends_on" not in extractor
