@@ -13,17 +13,21 @@ from attention_core.data.answers import Answers
 from attention_core.data.input_files import Hints, read_inputs
 from attention_core.data.real_data import RealData
 from attention_core.data.space import InputSpace
-from attention_core.errors import InputError, excerpt
+from attention_core.errors import InputError, errors_in, excerpt
 from attention_core.io.files import write_atomically
 from attention_core.io.tables import write_csv
+from attention_core.models.architecture import QKV
 from attention_core.models.files import as_model, save_model
+from attention_core.models.layer import LayerModel
 from attention_core.models.own.code import built_module
 from attention_core.models.own.module import ModuleModel, tensors_of
 from attention_core.models.protocol import AnyModel, Code, Tensors
 from attention_core.models.pytorch import require_torch
+from attention_core.models.surroundings import ROLES, find_surroundings, holds_sinusoids, squeezed
 from attention_core.numbers.decimals import Floats
 from extractor.run.directory import RunDirectory
 from extractor.run.results import Result
+from extractor.run.wording import counted
 
 if TYPE_CHECKING:
     import torch
@@ -92,10 +96,15 @@ def export(source: str | Path, output: Path, like: Code | None = None) -> int:
         raise InputError(f"{output} is the file being exported: choose another name for -o")
     if like is None:
         save_model(model, output)
-    else:
-        named = _renamed(model.tensors, tensors_of(built_module(like)))
-        write_atomically(output, bytes(save({n: x.copy(order="C") for n, x in named.items()})))
-    return len(model.tensors)
+        return len(model.tensors)
+    theirs = tensors_of(built_module(like))
+    with errors_in("--like"):
+        if isinstance(model, LayerModel) and not model.architecture.is_one_layer:
+            named = _renamed_by_layer(model, theirs)
+        else:
+            named = _renamed(model.tensors, theirs)
+    write_atomically(output, bytes(save({n: x.copy(order="C") for n, x in named.items()})))
+    return len(named)
 
 
 def model_in(source: AnyModel | Result | str | Path, code: Code | None = None) -> AnyModel:
@@ -121,11 +130,47 @@ def _renamed(ours: Tensors, theirs: Tensors) -> Mapping[str, np.ndarray]:
             found = [n for n in found if not by_name or _end_alike(n, name)]
             if len(found) == 1:
                 named[name] = left.pop(found[0]).astype(theirs[name].dtype)
-    for name in [*(name for name in theirs if name not in named), *left]:
-        raise InputError(
-            f"--like: the tensor {excerpt(name, 100)} has no partner in the other model"
-        )
+    _check_paired([*(name for name in theirs if name not in named), *left])
     return named
+
+
+def _renamed_by_layer(model: LayerModel, theirs: Tensors) -> Mapping[str, np.ndarray]:
+    """Pair the layers in the order in which the module has them, and the rest by their shapes."""
+    architecture, ours, mark = model.architecture, model.tensors, QKV + "weight"
+    prefixes = [name.removesuffix(mark) for name in theirs if name.endswith(mark)]
+    if len(prefixes) != model.layers:
+        raise InputError(
+            f"the copy has {counted(model.layers, 'layer')}, and this module has {len(prefixes)} "
+            "like nn.TransformerEncoderLayer"
+        )
+    sources = {
+        their + name.removeprefix(at): name
+        for at, their in zip(architecture.prefixes, prefixes, strict=True)
+        for name in ours
+        if name.startswith(at) and not name.startswith(tuple(ROLES))
+    }
+    free = {name: x.shape for name, x in theirs.items() if name not in sources}
+    alike = {role: role + "weight" for role in ROLES if role + "weight" in free.keys() & ours}
+    advice = "Give them the names that they have in an export without --like"
+    roles = find_surroundings(architecture, free, alike, advice)
+    for role, name in roles.items():
+        sources[name] = role + "weight"
+        if role + "bias" in ours:
+            sources[name.removesuffix("weight") + "bias"] = role + "bias"
+    named = {
+        name: ours[source].reshape(theirs[name].shape).astype(theirs[name].dtype)
+        for name, source in sources.items()
+        if name in theirs and squeezed(theirs[name].shape) == squeezed(ours[source].shape)
+    }
+    if architecture.positions == "sinusoidal":
+        named |= {n: theirs[n] for n in free if holds_sinusoids(theirs[n], architecture.dim)}
+    _check_paired([name for name in (*theirs, *sources) if name not in named])
+    return named
+
+
+def _check_paired(left: list[str]) -> None:
+    if left:
+        raise InputError(f"the tensor {excerpt(left[0], 100)} has no partner in the other model")
 
 
 def _end_alike(a: str, b: str) -> bool:

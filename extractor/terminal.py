@@ -72,7 +72,7 @@ def print_result(result: Result, run: Path | None = None) -> None:
     model = result.model
     shape = f": {model.kind}, d = {model.dim}" if model else ""
     if model and model.heads is not None:
-        shape += f", H = {model.heads}"
+        shape += f", H = {model.heads}" + f" in each of {model.layers} layers" * (model.layers > 1)
     _print_headline(result.status + shape, _COLOURS[result.status])
     said = conclusion_in_words(result.conclusion, result.queries, result.diagnostics)
     method = result.method
@@ -106,6 +106,7 @@ def print_comparison(comparison: "Comparison") -> None:
                 ("neuron error", _figure(comparison.value_error)),
                 ("fidelity error", short(comparison.fidelity_error)),
                 ("output error", _figure(comparison.output_error)),
+                *_layer_rows(comparison),
                 ("note", comparison.reason),
             ]
         )
@@ -120,6 +121,17 @@ def print_comparison(comparison: "Comparison") -> None:
             ("note", comparison.reason),
         ]
     )
+
+
+def _layer_rows(comparison: "Comparison") -> Iterator[tuple[str, str]]:
+    layers = comparison.layers or ()
+    for number, layer in enumerate(layers if len(layers) > 1 else (), 1):
+        neurons = "" if layer.value_error is None else f", neurons {short(layer.value_error)}"
+        order = " ".join(str(head + 1) for head in layer.order)
+        yield (
+            f"layer {number}",
+            f"attention {short(layer.score_error)}{neurons}; head order {order}",
+        )
 
 
 def _error_rows(result: Result) -> Iterator[tuple[str, str]]:

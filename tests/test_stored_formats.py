@@ -8,13 +8,15 @@ import shutil
 from decimal import Decimal
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from attention_core import evaluate, load_model
-from extractor import attack, compare, recover
+from attention_core.models.files import model_to_json
+from extractor import attack, compare, plan, recover
 from tests.support.classroom import serving
 from tests.support.client import extractor, stored_answers
-from tests.support.layers import ENCODER, SHORT
+from tests.support.layers import ENCODER, SHORT, layer
 from victim_server import Victim
 
 STORED = Path(__file__).parent / "fixtures/format1"
@@ -140,6 +142,31 @@ def test_a_stored_model_file_keeps_its_meaning():
     heads = json.loads((STORED / "truth.json").read_text())["heads"]
     output = evaluate(load_model(STORED / "truth.json"), [[[1, 0, 0]]], "digits:40")
     assert output.decimals() == [sum(Decimal(head["v"][0]) for head in heads)]
+
+
+@pytest.mark.parametrize("name", ["whole.json", "whole.safetensors"])
+def test_a_stored_file_of_several_layers_keeps_its_meaning(name):
+    """`whole-outputs.json` is from the PyTorch module that the file was imported from."""
+    real = json.loads((STORED / "whole-outputs.json").read_text())
+    ours = evaluate(load_model(STORED / name), real["inputs"]).values
+    np.testing.assert_allclose(ours, real["outputs"], atol=1e-12)
+
+
+def test_one_layer_is_written_as_before_there_were_several():
+    model = load_model(path := STORED / "layer-v2/truth.json")
+    assert model_to_json(model) == path.read_text()
+    assert model.digest() == layer(model.described()).digest()
+    assert model.digest().hex().startswith("45fb15f2c107f7ebb2824ce118449c56")
+
+
+def test_a_run_of_one_layer_is_planned_as_before_there_were_several(tmp_path):
+    plan(Victim(layer(ENCODER), "float32"), tmp_path / "run", architecture=ENCODER)
+    now, before = (
+        json.loads((x / "run.json").read_text()) for x in (tmp_path / "run", STORED / "layer-v2")
+    )
+    assert json.dumps(now["settings"]["architecture"]) == json.dumps(
+        before["settings"]["architecture"]
+    )
 
 
 def test_a_newer_format_is_refused(tmp_path):

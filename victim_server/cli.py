@@ -61,8 +61,8 @@ def new(
 
 
 @app.command("architecture")
-def architecture_(model_file: Annotated[Path, typer.Argument(help="A layer's file.")]) -> None:
-    """Print a layer's architecture, which holds no weights."""
+def architecture_(model_file: Annotated[Path, typer.Argument(help="A model file.")]) -> None:
+    """Print the architecture of a model of the kind `layer`, which holds no weights."""
     from attention_core.models.files import load_model
     from attention_core.models.layer import LayerModel
 
@@ -245,8 +245,7 @@ def _save(model: "AnyModel", output: Path) -> None:
 
     save_model(model, output)
     kind = f"{model.kind} with biases" if getattr(model, "has_bias", False) else model.kind
-    if (layers := model.described().get("layers", 1)) > 1:
-        kind = f"{layers} layers"
+    kind = f"{model.layers} layers" if model.layers > 1 else kind
     print(printable(f"Wrote {output}: {kind}, d = {model.dim}, H = {model.heads}"))
 
 

@@ -9,7 +9,8 @@ from victim_server.work import Schedule, screening, too_costly, too_much
 
 _SEQUENCE = 20
 _WEIGHT = 0.0005  # per token
-_PAIR = 0.005  # of tokens, per feature
+_FURTHER_LAYER = 1.0  # per token; the other prices cover the first layer's norms and sums
+_PAIR = 0.005  # of tokens, per feature and layer
 _OUTPUT = 8  # one number, rounded and written; this price also keeps a reply below 32 MB
 
 
@@ -21,7 +22,8 @@ class NetworkWork:
     ) -> None:
         self._sequence = _SEQUENCE + _OUTPUT * fixed
         self._token = _WEIGHT * model.size + _OUTPUT * per_token
-        self._pair = _PAIR * model.dim
+        self._token += _FURTHER_LAYER * (model.layers - 1)
+        self._pair = _PAIR * model.hidden_dim * model.layers
         self._screened_digits = screened_digits
 
     def schedule(self, queries: Queries) -> Schedule:

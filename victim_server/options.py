@@ -54,7 +54,8 @@ TopK = Annotated[
     int | None, _defence("K", "Of a layer's outputs, show the K largest. 1 gives the label alone.")
 ]
 Architecture = Annotated[
-    str | None, typer.Option(metavar="A", help="The architecture of a layer: a JSON or TOML file.")
+    str | None,
+    typer.Option(metavar="A", help="The architecture of the model: a JSON or TOML file."),
 ]
 
 Policy = Annotated[Path | None, _defence("FILE", "An audit's policy.json. Flags override it.")]

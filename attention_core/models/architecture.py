@@ -1,8 +1,8 @@
 """An architecture: the shape of a Transformer, without its weights.
 
-One layer's weights have the names and shapes of `torch.nn.TransformerEncoderLayer`'s, and those of
-several layers are as in `torch.nn.TransformerEncoder`. So those classes load them wherever they can
-express the architecture.
+One layer's weights have the names and shapes of `torch.nn.TransformerEncoderLayer`'s. With several
+layers or a final norm, they are as in `torch.nn.TransformerEncoder`. So those classes load them
+wherever they can express the architecture.
 """
 
 import json
@@ -124,7 +124,8 @@ class Architecture:
     @property
     def prefixes(self) -> list[str]:
         """How the names of each layer's arrays begin."""
-        return [f"layers.{n}." for n in range(self.layers)] if self.layers > 1 else [""]
+        is_bare = self.layers == 1 and not self.final_norm
+        return [""] if is_bare else [f"layers.{n}." for n in range(self.layers)]
 
     @property
     def is_one_layer(self) -> bool:

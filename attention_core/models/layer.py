@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 class LayerModel(Network):
     """This model is a Transformer of a given architecture, and answers with arrays.
 
-    `tensors` are named as in `nn.TransformerEncoderLayer`, or with several layers as in
-    `nn.TransformerEncoder`. `architecture.shapes()` lists them. `heads` counts one layer's.
+    `tensors` are named as in `nn.TransformerEncoderLayer` or `nn.TransformerEncoder`, and
+    `architecture.shapes()` lists them. `heads` counts one layer's.
     """
 
     kind: ClassVar[str] = "layer"
@@ -72,6 +72,14 @@ class LayerModel(Network):
     @property
     def intake(self) -> Intake:
         return Intake(self.dim, max_length=self.architecture.max_length)
+
+    @property
+    def layers(self) -> int:
+        return self.architecture.layers
+
+    @property
+    def hidden_dim(self) -> int:
+        return self.architecture.dim
 
     def _checked(self, sequences: NDArray[Any]) -> NDArray[Any]:
         length, most = sequences.shape[1], self.architecture.max_length

@@ -52,7 +52,8 @@ class Network(AnyModel):
         parts = []
         for positions, sequences in queries.by_length():
             length = sequences.shape[1]
-            step = max(1, _CHUNK_NUMBERS // (length * (length + self.dim) * (self.heads or 4)))
+            numbers = length * (length + max(self.dim, self.hidden_dim)) * (self.heads or 4)
+            step = max(1, _CHUNK_NUMBERS // numbers)
             for start in range(0, len(positions), step):
                 with np.errstate(all="ignore"):
                     outputs = self.batch_outputs(sequences[start : start + step].astype(dtype))

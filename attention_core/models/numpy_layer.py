@@ -35,8 +35,7 @@ def run_layers(
     weights = {name: tensor.astype(x.dtype, copy=False) for name, tensor in tensors.items()}
     x = _embedded(layer, weights, x)
     for at in layer.prefixes:
-        own = {name.removeprefix(at): w for name, w in weights.items() if name.startswith(at)}
-        x, activations = _layer(layer, own, x)
+        x, activations = _layer(layer, weights, at, x)
         if seen is not None:
             seen.append(activations)
     x = _normalised(layer, weights, FINAL_NORM, x) if layer.final_norm else x
@@ -66,12 +65,13 @@ def _embedded(layer: Architecture, weights: Tensors, x: Array) -> Array:
     return x
 
 
-def _layer(layer: Architecture, weights: Tensors, x: Array) -> tuple[Array, Activations]:
+def _layer(layer: Architecture, weights: Tensors, at: str, x: Array) -> tuple[Array, Activations]:
     pre, seen = layer.norm_position == "pre", []
     for norm, block in [(NORM1, _attention), (NORM2, _feed_forward)][: 1 + bool(layer.ffn)]:
-        y, inside = block(layer, weights, _normalised(layer, weights, norm, x) if pre else x)
+        inputs = _normalised(layer, weights, at + norm, x) if pre else x
+        y, inside = block(layer, weights, at, inputs)
         x = x + y if layer.residual else y
-        x = x if pre else _normalised(layer, weights, norm, x)
+        x = x if pre else _normalised(layer, weights, at + norm, x)
         seen.append(inside)
     return x, Activations(seen[0], seen[1] if layer.ffn else x[:, :, :0])
 
@@ -89,11 +89,11 @@ def _normalised(layer: Architecture, weights: Tensors, stem: str, x: Array) -> A
     return np.asarray(x * weights[stem + "weight"] + weights.get(stem + "bias", 0))
 
 
-def _attention(layer: Architecture, weights: Tensors, x: Array) -> tuple[Array, Array]:
+def _attention(layer: Architecture, weights: Tensors, at: str, x: Array) -> tuple[Array, Array]:
     count, length, _ = x.shape
     q, k, v = (
         part.reshape(count, length, -1, layer.head_dim).swapaxes(1, 2)
-        for part in np.split(_linear(weights, QKV, x), np.cumsum(layer.qkv_rows[:2]), axis=-1)
+        for part in np.split(_linear(weights, at + QKV, x), np.cumsum(layer.qkv_rows[:2]), axis=-1)
     )
     if layer.rotary:
         q, k = _rotated(q, layer.rotary), _rotated(k, layer.rotary)
@@ -102,7 +102,8 @@ def _attention(layer: Architecture, weights: Tensors, x: Array) -> tuple[Array, 
     if layer.causal:
         scores = np.where(np.tri(length, dtype=bool), scores, -np.inf)
     alpha = linked(scores, "softmax")
-    return _linear(weights, OUT, (alpha @ v).swapaxes(1, 2).reshape(count, length, -1)), alpha
+    mixed = (alpha @ v).swapaxes(1, 2).reshape(count, length, -1)
+    return _linear(weights, at + OUT, mixed), alpha
 
 
 def _rotated(x: Array, base: float) -> Array:
@@ -113,12 +114,12 @@ def _rotated(x: Array, base: float) -> Array:
     return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
 
-def _feed_forward(layer: Architecture, weights: Tensors, x: Array) -> tuple[Array, Array]:
-    inputs = _linear(weights, UP, x)
+def _feed_forward(layer: Architecture, weights: Tensors, at: str, x: Array) -> tuple[Array, Array]:
+    inputs = _linear(weights, at + UP, x)
     hidden = _activated(inputs[..., : layer.ffn], layer.activation)
     if layer.gated:
         hidden = hidden * inputs[..., layer.ffn :]
-    return _linear(weights, DOWN, hidden), inputs
+    return _linear(weights, at + DOWN, hidden), inputs
 
 
 def _activated(x: Array, activation: str) -> Array:

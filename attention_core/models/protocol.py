@@ -143,5 +143,15 @@ class AnyModel(ABC):
         return Intake(self.dim)
 
     @property
+    def layers(self) -> int:
+        """How many layers of `heads` heads it is known to have."""
+        return 1
+
+    @property
+    def hidden_dim(self) -> int:
+        """The width of a token inside, after any input map."""
+        return self.dim
+
+    @property
     def size(self) -> int:
         return sum(tensor.size for tensor in self.tensors.values())

@@ -12,10 +12,11 @@ from attention_core.errors import InputError
 from attention_core.models.distilled import DistilledModel
 from attention_core.models.files import ModelSource, as_model
 from attention_core.models.heads import Model
+from attention_core.models.layer import LayerModel
 from attention_core.models.own.module import ModuleModel
-from attention_core.models.protocol import AnyModel
+from attention_core.models.protocol import Activations, AnyModel
 from attention_core.models.rounded import Evaluator
-from attention_core.numbers.decimals import Floats, Numbers, rms
+from attention_core.numbers.decimals import Floats, Integers, Numbers, rms
 from attention_core.numbers.figures import short
 from attention_core.numbers.precision import MAX_DIGITS, Precision
 from attention_core.numbers.streams import random_stream
@@ -27,8 +28,18 @@ _OF_DISTILLED = (
     "a distilled copy is compared by its outputs alone, on random tokens of its inputs' means and "
     "sizes; on real inputs it is usually much closer"
 )
+_MOST_POSITIONS = 1024  # that are compared; attention grows with their square
 _MOST_HEADS = 512  # matching tries every pair
 _DOUBLES_SUFFICE = 1e-10  # a relative difference above this is measured well enough in float64
+
+
+@dataclass(frozen=True)
+class LayerComparison:
+    """These fields are those of `Comparison`, for one layer. `order` counts within it."""
+
+    score_error: Decimal
+    value_error: Decimal | None
+    order: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -45,14 +56,17 @@ class Comparison:
     value_error: Decimal | None = None  # as `error`, for v and the offset alone
     # For layers and modules only. A layer's errors above are relative ones, of what it computes
     # inside: `score_error` of its attention weights, and `value_error` of its neurons' inputs.
+    # With several layers they are the worst of any, and `order` counts the heads of all in turn.
     fidelity_error: float | None = None
+    layers: tuple[LayerComparison, ...] | None = None
 
     def to_json(self) -> dict[str, Any]:
         """Return the fields, with the decimals as text of three digits."""
-        return {
-            name: short(value) if isinstance(value, Decimal) else value
-            for name, value in vars(self).items()
-        }
+        return _shortened(self) | {"layers": self.layers and list(map(_shortened, self.layers))}
+
+
+def _shortened(figures: Comparison | LayerComparison) -> dict[str, Any]:
+    return {name: short(x) if isinstance(x, Decimal) else x for name, x in vars(figures).items()}
 
 
 def compare(truth: ModelSource, copy: ModelSource) -> Comparison:
@@ -101,8 +115,8 @@ def compare_functions(a: AnyModel, b: AnyModel, units: Floats | None = None) -> 
     if isinstance(a, ModuleModel) and isinstance(b, ModuleModel) and not b.has_code:
         b = b.with_code(a.code)
     size, rng = 1.0 if units is None else units, random_stream("compare", 0)
-    lengths = np.resize(a.intake.length or b.intake.length or _LENGTHS, 64)
-    tokens = [rng.normal(size=(n, a.dim)) for n in lengths.clip(1, a.intake.max_length)]
+    lengths = _lengths(a, b)
+    tokens = [rng.normal(size=(n, a.dim)) for n in lengths]
     distilled = next((model for model in (b, a) if isinstance(model, DistilledModel)), None)
     tokens = [distilled.unstandardised(X) if distilled else size * X for X in tokens]
     if (space := a.space if a.space.is_bounded else b.space).is_bounded:
@@ -121,24 +135,51 @@ def compare_functions(a: AnyModel, b: AnyModel, units: Floats | None = None) -> 
     )
     if distilled:
         return replace(found, reason=_OF_DISTILLED)
-    sequences = size * sequences_for_activations(a.dim, a.intake.max_length)
+    sequences = size * sequences_for_activations(a.dim, longest_for(a, b))
     ours, theirs = (model.activations(sequences) for model in (a, b))
     if ours is None or theirs is None:
         return replace(found, reason="a module of your own is compared by its outputs alone")
     if ours.layers != theirs.layers:
         return replace(found, reason="the numbers of layers differ")
-    if ours.attention.shape != theirs.attention.shape or ours.neurons.shape != theirs.neurons.shape:
+    if a.heads != b.heads or ours.neurons.shape[-1] != theirs.neurons.shape[-1]:
         return replace(found, reason="the numbers of heads or of neurons differ")
-    errors = activation_errors(ours, theirs)
-    largest = Decimal(max(errors.largest, found.fidelity_error or 0.0))
+    if ours.attention.shape != theirs.attention.shape:
+        return replace(found, reason="only one of the models has a cls token")
+    layers = tuple(map(_compare_layers, ours.by_layer(), theirs.by_layer()))
+    scores = max(layer.score_error for layer in layers)
+    values = max((x.value_error for x in layers if x.value_error is not None), default=None)
+    largest = max(scores, values or scores, Decimal(found.fidelity_error or 0.0))
     return replace(
         found,
         error=largest,
         relative_error=largest,
-        score_error=Decimal(float(errors.heads.max())),
-        value_error=Decimal(float(errors.neurons.max())) if len(errors.neurons) else None,
-        order=errors.order,
+        score_error=scores,
+        value_error=values,
+        order=tuple(n * len(x.order) + head for n, x in enumerate(layers) for head in x.order),
+        layers=layers,
     )
+
+
+def longest_for(*models: AnyModel) -> int | None:
+    """Return the most tokens that all of these models take, if they have a limit."""
+    return min(filter(None, (model.intake.max_length for model in models)), default=None)
+
+
+def _lengths(a: AnyModel, b: AnyModel) -> Integers:
+    lengths, longest = (
+        np.resize(a.intake.length or b.intake.length or _LENGTHS, 64),
+        longest_for(a, b),
+    )
+    if longest and isinstance(a, LayerModel) and isinstance(b, LayerModel):
+        # Each learned position has weights of its own, which only so long a sequence shows.
+        lengths[lengths == max(_LENGTHS)] = min(longest, _MOST_POSITIONS)
+    return lengths.clip(1, longest)
+
+
+def _compare_layers(ours: Activations, theirs: Activations) -> LayerComparison:
+    errors = activation_errors(ours, theirs)
+    neurons = Decimal(float(errors.neurons.max())) if len(errors.neurons) else None
+    return LayerComparison(Decimal(float(errors.heads.max())), neurons, errors.order)
 
 
 def _flat(*parts: Numbers) -> Numbers:

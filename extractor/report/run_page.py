@@ -17,7 +17,7 @@ from attention_core.truth.comparison import compare
 from attention_core.truth.scoring import score
 from extractor.judge.query_bounds import query_bounds
 from extractor.report import run_plots
-from extractor.report.attention_maps import attention_plot
+from extractor.report.attention_maps import attention_plots
 from extractor.report.page import plot_style, write_page
 from extractor.run.directory import RunDirectory
 from extractor.run.results import Result
@@ -51,9 +51,11 @@ def write_run_page(directory: Path, out: Path, truth_file: Path | None) -> Path:
     with plot_style():
         order = comparison.order if comparison else None
         plots = [
-            run_plots.weights_plot(copy, truth, order)
-            if isinstance(copy, Model | None) and isinstance(truth, Model | None)
-            else attention_plot(copy, truth, order, units),
+            *(
+                [run_plots.weights_plot(copy, truth, order)]
+                if isinstance(copy, Model | None) and isinstance(truth, Model | None)
+                else attention_plots(copy, truth, comparison, units)
+            ),
             run_plots.poles_plot(diagnostics),
             run_plots.residuals_plot(diagnostics),
             run_plots.verification_plot(diagnostics, passed=recovered),

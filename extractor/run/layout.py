@@ -13,7 +13,7 @@ def settled(
     stated: EndpointInfo, settings: Settings, space: InputSpace, dim_of_inputs: int | None
 ) -> tuple[EndpointInfo, InputSpace]:
     """Return what is known of the endpoint, with the flags applied, and its input space."""
-    dim = settings.dim or (settings.architecture or {}).get("dim") or dim_of_inputs
+    dim = settings.dim or settings.declared_dim or dim_of_inputs
     shape = stated.shape
     if shape and shape.count(ANY) < 2 and not (settings.input_shape or space.has_categories):
         are_tokens = len(shape) == 2 and shape[1] == (dim or abs(shape[1])) and not space.shape

@@ -27,6 +27,9 @@ VARIANTS = [
     {"bias": False, "activation": "gelu_tanh", "pooling": "last", "outputs": 2, "link": "sigmoid"},
     {"head_dim": 40, "activation": "silu", "residual": False, "link": "log_softmax"},
     {"ffn": 0, "norm": "none", "pooling": "mean", "outputs": 5, "link": "softmax"},
+    {"layers": 3, "input_dim": 4, "positions": 7, "pooling": "cls", "final_norm": True},
+    {"layers": 2, "positions": "sinusoidal", "pooling": "last", "causal": True, "outputs": 2},
+    {"layers": 2, "norm": "rms", "final_norm": True, "rotary": 100, "pooling": "first", "ffn": 0},
 ]
 
 
@@ -101,6 +104,20 @@ def test_an_architecture_is_read_as_people_save_it(text, encoding, tmp_path):
         ({"rotary": 100, "head_dim": 3}, "even head_dim"),
         ({"outputs": 1, "link": "softmax"}, "use the link sigmoid"),
         ({"dim": 100_000}, "more than 50,000,000"),
+        ({"dim": 1000, "layers": 20}, "more than 50,000,000"),
+        ({"positions": 20_000_000}, "more than 50,000,000"),
+        *(({"layers": n}, "layers must be a whole number from 1 to 128") for n in (0, 129, 2.5)),
+        ({"layers": True}, "layers must be a whole number"),
+        ({"layers": "2"}, "without quotes"),
+        ({"input_dim": 0}, "input_dim must be a whole number from 1"),
+        *(
+            ({"positions": x}, "positions must be none, sinusoidal, or the number of learned")
+            for x in (0, -1, 1.5, True, False, "learned", "rotary", [4])
+        ),
+        ({"final_norm": "layer"}, "final_norm must be true or false"),
+        ({"final_norm": True, "norm": "none"}, "final_norm needs a norm"),
+        ({"pooling": "cls", "causal": True}, "a causal mask hides every token"),
+        ({"pooling": "cls", "positions": 1}, "at least 2"),
     ],
 )
 def test_a_wrong_architecture_names_the_cause(changes, cause):

@@ -21,6 +21,10 @@ ENCODER = {
 BLOCK = {"dim": 3, "heads": 1}
 CLASSIFIER = BLOCK | {"residual": True, "pooling": "mean", "outputs": 3, "link": "softmax"}
 
+DEEP = ENCODER | {"layers": 3, "final_norm": True}
+# Of `tests.support.whole_models.Vision`.
+VISION = DEEP | {"input_dim": 5, "positions": 7, "pooling": "cls", "outputs": 3}
+
 OWN_MODULE = """
 import torch
 

@@ -64,14 +64,17 @@ def assert_as_transformers(hf, folder):
     for name in (f"{layer}.{start}", f"{layer}.{end}", layer):
         real.get_submodule(name).register_forward_hook(lambda _, x, y: seen.append((x[0], y)))
     with torch.no_grad():
-        real(input_ids=torch.tensor([[2, 5, 3, 7, 4], [6, 2, 4, 3, 5]]))
+        words = torch.tensor([[2, 5, 3, 7, 4], [6, 2, 4, 3, 5]])
+        states = real(input_ids=words, output_hidden_states=True)
     (X, _), (_, Y), whole = seen
     cases = {"attention": (X, Y), "layer": whole}
+    cases["model"] = (states.hidden_states[0], states.last_hidden_state)
     if kind != "llama":
         cases["readout"] = (X, Y[:, -1, 0])
     slack = 1e-5 if kind == "llama" or real.config._attn_implementation == "eager" else 1e-9
     for part, (inputs, outputs) in cases.items():
-        ours = evaluate(import_model(folder, layer="1", part=part), inputs.numpy()).values
+        model = import_model(folder, layer=None if part == "model" else "1", part=part)
+        ours = evaluate(model, inputs.numpy()).values
         np.testing.assert_allclose(ours, outputs, atol=slack, err_msg=part)
 
 
@@ -133,6 +136,7 @@ def test_an_omitted_key_has_the_types_default(hf, kind, tmp_path):
     [
         ("gpt2", {}, {"num_attention_heads": 4}),
         ("distilbert", {}, {"num_attention_heads": 4}),
+        ("electra", {"embedding_size": 6}, {}),
         ("distilbert", {}, {"add_cross_attention": True}),
         ("llama", {}, {"rope_parameters": OMITTED, "rope_theta": 7}),
         ("llama", {}, {"rope_parameters": {"rope_type": "default"}, "rope_theta": 7.0}),

@@ -1,5 +1,6 @@
 """The `victim-server` command."""
 
+import json
 import os
 import signal
 import subprocess
@@ -10,6 +11,8 @@ import numpy as np
 import pytest
 
 from attention_core import InputError, evaluate, load_model, random_model
+from extractor import compare
+from tests.support.layers import VISION
 from victim_server import cli
 from victim_server.process import server_process, victim_process
 from victim_server.serving import listen
@@ -37,6 +40,15 @@ def test_new_writes_the_model_of_its_seed(run):
     assert (load_model("a/m.json").W - random_model(3, 2, rank=1, seed=5).W).is_zero()
     run("new", "--ffn", 6, "-o", "t.safetensors")
     assert load_model("t.safetensors").A.shape == (4, 8, 6)
+
+
+def test_a_whole_model_is_made_and_imported_and_shows_its_architecture(run):
+    said = run("new", "--architecture", json.dumps(VISION), "-o", "m.safetensors")
+    assert said == (0, "Wrote m.safetensors: 3 layers, d = 5, H = 2\n")
+    assert VISION.items() <= json.loads(run("architecture", "m.safetensors")[1]).items()
+    flags = "--part", "model", "--architecture", json.dumps(VISION)
+    assert run("import", "m.safetensors", *flags, "-o", "again.json")[0] == 0
+    assert compare("m.safetensors", "again.json").error < 1e-12
 
 
 def test_without_a_seed_each_model_is_new(run):

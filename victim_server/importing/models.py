@@ -1,10 +1,18 @@
 """Reading all the layers of a model, with the parts around them."""
 
+import math
 from typing import Any
 
 from attention_core.errors import InputError
-from attention_core.models.architecture import CLS, FINAL_NORM, HEAD, Architecture
+from attention_core.models.architecture import FINAL_NORM, HEAD, MAX_WEIGHTS, Architecture
 from attention_core.models.layer import LayerModel
+from attention_core.models.surroundings import (
+    ROLES,
+    TABLES,
+    find_surroundings,
+    holds_sinusoids,
+    squeezed,
+)
 from victim_server.importing.altered import check_plain, refuse_altered
 from victim_server.importing.assumptions import assumed_around_the_layers
 from victim_server.importing.blocks import all_blocks
@@ -13,7 +21,6 @@ from victim_server.importing.layers import Reader, named_head
 from victim_server.importing.messages import AUDIT_INSTEAD, listed
 from victim_server.importing.settings import Settings
 from victim_server.importing.stacks import Stack
-from victim_server.importing.surroundings import ROLES, TABLES, find_surroundings, stored_sinusoids
 
 
 def read_model(
@@ -29,31 +36,29 @@ def read_model(
     """Return the model, and notes for the user. Beside a `chosen` stack, tensors may be left."""
     settings.check_depth(len(stack.places))
     reader = Reader(checkpoint, stack.places, settings, whole=True)
-    of_words = bool(stack.family.embeddings)
     embeddings = {name for name in checkpoint.names if stack.family.is_embedding(name)}
-    free = _beside_all_layers(checkpoint) - embeddings
-    roles = {HEAD: named_head(checkpoint, readout) + "weight"} if readout else {}
-    if of_words and stack.family.final_norm and not stack.final_norm:
-        raise InputError(f"{stack} cannot be a whole model: the final norm is not beside them")
-    if (norm := stack.final_norm) and (of_words or checkpoint.under(norm)):
-        check_plain(checkpoint, norm[:-1])
-        roles[FINAL_NORM] = norm + "weight"
+    free = checkpoint.names.difference(
+        embeddings, *(place.known(checkpoint) for place in all_blocks(checkpoint))
+    )
+    roles = _known_roles(checkpoint, stack, readout)
     stated, usual = _of_the_ends(stack, FINAL_NORM in roles, given)
-    if readout:
+    if HEAD in roles:
         stated["outputs"] = checkpoint.shape(roles[HEAD])[0]
     if given:
         reader.architecture(heads, given, stated)  # a wrong size is the first thing to name
-        roles = find_surroundings(checkpoint, free, given, roles)
+        roles = _declared_roles(checkpoint, free, given, roles)
     tables = {role: name for role, name in roles.items() if role in TABLES}
     reader.around = {r: name.removesuffix("weight") for r, name in roles.items() if r not in TABLES}
+
     used = reader.used | set(tables.values())
     if given and given.positions == "sinusoidal":
-        used |= stored_sinusoids(checkpoint, free - used, given.dim)
+        used |= {name for name in free - used if _is_sinusoids(checkpoint, name, given.dim)}
     for place in stack.places:
         place.check_explained(checkpoint, used, whole=True)
         used |= place.known(checkpoint)
     left = sorted(checkpoint.names - used - embeddings)
-    if left and not chosen and (HEAD in roles or not of_words):
+    # What follows the last hidden states matters only to a model that goes on from there.
+    if left and not chosen and (HEAD in roles or not stack.family.embeddings):
         refuse_altered(left)
         raise _unexplained(left, stack)
 
@@ -64,20 +69,41 @@ def read_model(
         tensors[role + "weight"] = table.reshape(-1, architecture.dim)
     notes = [f"Read {stack}"]
     notes += [f"The {ROLES[r]} is {listed([x.removesuffix('.weight')])}" for r, x in roles.items()]
-    if of_words:
-        notes.append(
-            "Its inputs are the output of the embedding stage, hidden_states[0] in `transformers`"
-            + ", and its outputs the last hidden states" * _gives_hidden_states(architecture)
-        )
-    else:
-        assumed += assumed_around_the_layers(architecture)
+    notes += _on_the_ends(stack, architecture)
     notes += [f"Left out: {listed(sorted(names))}" for names in (embeddings, left) if names]
     return LayerModel(architecture, tensors), notes + assumed
 
 
-def _beside_all_layers(checkpoint: Checkpoint) -> set[str]:
-    places = all_blocks(checkpoint)
-    return checkpoint.names.difference(*(place.known(checkpoint) for place in places))
+def _known_roles(checkpoint: Checkpoint, stack: Stack, readout: str | None) -> dict[str, str]:
+    """The weights that need no architecture: the family's final norm, and a head that is named."""
+    roles, norm = {}, stack.final_norm
+    is_required = stack.family.embeddings and stack.family.final_norm
+    if is_required and not norm:
+        raise InputError("its layers are not where a whole model has them: use --part layer")
+    if norm and (is_required or checkpoint.under(norm)):
+        check_plain(checkpoint, norm[:-1])
+        roles[FINAL_NORM] = norm + "weight"
+    return roles | ({HEAD: named_head(checkpoint, readout) + "weight"} if readout else {})
+
+
+def _declared_roles(
+    checkpoint: Checkpoint, free: set[str], given: Architecture, known: dict[str, str]
+) -> dict[str, str]:
+    if any(role + "weight" in given.shapes() for role in ROLES.keys() - known.keys()):
+        refuse_altered(sorted(free))  # or else another tensor of its shape would take its role
+    advice = (
+        "Name the head with --readout" if given.outputs and HEAD not in known else AUDIT_INSTEAD
+    )
+    roles = find_surroundings(given, {name: checkpoint.shape(name) for name in free}, known, advice)
+    for name in roles.values():
+        check_plain(checkpoint, name.removesuffix(".weight"))
+    return roles
+
+
+def _is_sinusoids(checkpoint: Checkpoint, name: str, dim: int) -> bool:
+    shape = checkpoint.shape(name)
+    suits = squeezed(shape)[1:] == (dim,) and 0 < math.prod(shape) <= MAX_WEIGHTS
+    return suits and holds_sinusoids(checkpoint.tensor(name, *shape), dim)
 
 
 def _of_the_ends(
@@ -88,7 +114,7 @@ def _of_the_ends(
         # Sinusoids and a norm without gains leave no trace in a state dict.
         usual = {"positions": None, "pooling": "none"}
         return ({"final_norm": True}, usual) if has_norm else ({}, usual | {"final_norm": False})
-    if given and (given.input_dim or given.positions or CLS + "weight" in given.shapes()):
+    if given and (given.input_dim or given.positions or given.pooling == "cls"):
         raise InputError(
             f"{stack.family.name} is imported from the output of its embedding stage, so its "
             "architecture has no input_dim, positions or cls token. The pooling `first` takes "
@@ -97,8 +123,13 @@ def _of_the_ends(
     return {"final_norm": has_norm}, {}
 
 
-def _gives_hidden_states(architecture: Architecture) -> bool:
-    return (architecture.pooling, architecture.outputs, architecture.link) == ("none", None, "none")
+def _on_the_ends(stack: Stack, architecture: Architecture) -> list[str]:
+    if not stack.family.embeddings:
+        return assumed_around_the_layers(architecture)
+    note = "Its inputs are the output of the embedding stage, hidden_states[0] in `transformers`"
+    if (architecture.pooling, architecture.outputs, architecture.link) == ("none", None, "none"):
+        note += ", and its outputs the last hidden states"
+    return [note]
 
 
 def _unexplained(names: list[str], stack: Stack) -> InputError:

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import count
 
 from attention_core.errors import InputError, excerpt
 from victim_server.importing.blocks import Place, all_blocks, check_supported
@@ -62,8 +63,10 @@ def find_stack(checkpoint: Checkpoint, layer: str | None) -> Stack:
         )
     places = numbered[matches[0]]
     stack = Stack(matches[0], [places[number] for number in sorted(places)])
-    # In an nn.Sequential, an input map may have the number 0.
-    start = min(places) if checkpoint.names & {f"{stack.prefix}0.weight"} else 0
+    # In an nn.Sequential, an input map and positions may have the first numbers.
+    inside = (name for name in checkpoint.names if name.startswith(stack.prefix))
+    taken = {name.removeprefix(stack.prefix).partition(".")[0] for name in inside}
+    start = next(n for n in count() if n in places or str(n) not in taken)
     for number, place in enumerate(stack.places, start):
         if number not in places or place.family is not stack.family:
             raise InputError(

@@ -21,7 +21,7 @@ class Shape:
     rank: int | None = None
     bias: bool = False
     ffn: int | None = None
-    network: str | None = None  # its kind, if it answers with arrays
+    network: str | None = None  # what it is, if it answers with arrays
     weights: int | None = None  # of a network
 
     @property

@@ -85,7 +85,8 @@ def read_grid(path: Path | None, flags: Mapping[str, Any]) -> tuple[Grid, Suppli
 def describe_model(model: AnyModel, rank: int | None = None) -> tuple[Shape, str]:
     """The shape of a given model, and a digest that changes whenever its weights do."""
     if not isinstance(model, Model):
-        shape = Shape(model.dim, model.heads or 0, network=model.kind, weights=model.size)
+        kind = "multi-layer Transformer" if model.layers > 1 else model.kind
+        shape = Shape(model.dim, model.heads or 0, network=kind, weights=model.size)
         return shape, model.digest().hex()
     model = model.canonical()
     if not model.heads:
