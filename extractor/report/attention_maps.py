@@ -33,10 +33,8 @@ def attention_plots(
         said = [] if n else _how_to_read(maps, X.shape[1], depth, matched=bool(match))
         said += [_errors(match)] if match and depth > 1 else []
         name, title = (f"-{n + 1}", f" of layer {n + 1}") if depth > 1 else ("", "")
-        caption, figure = (
-            " ".join(said) + heads_left_out(maps),
-            maps_figure(maps, matched=bool(match)),
-        )
+        caption = " ".join(said) + heads_left_out(maps)
+        figure = maps_figure(maps, matched=bool(match))
         plots.append(Plot(f"attention{name}", f"The attention maps{title}", caption, figure))
     return plots
 
