@@ -16,8 +16,9 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from attention_core.models.heads import Model
 from attention_core.numbers.decimals import Floats, Numbers
 from attention_core.numbers.figures import short
-from extractor.report.page import BLUE, GREY, RED, Plot, head_grid, heads_left_out
+from extractor.report.page import BLUE, GREY, RED, WIDTH, Plot, head_grid, heads_left_out
 
+_MOST_TICKS = 10
 _POWER_OF_TEN = FuncFormatter(lambda power, _: f"1e{power:.0f}" if power else "1")
 
 
@@ -31,7 +32,7 @@ def weights_plot(
         return None
     with_v = all(model.unique_values is not None for model in present.values())
     with_b = any(model.has_bias for model in present.values())
-    rows = {name: _panels(model, with_v, with_b) for name, model in present.items()}
+    rows = {name: panels_of(model, with_v, with_b) for name, model in present.items()}
     shown = {name: row.values for name, row in rows.items()}
     largest = max(float(np.abs(panels).max()) for panels in shown.values()) or 1.0
     scales = dict.fromkeys(shown, (largest, f"{largest:.2g}"))
@@ -46,13 +47,13 @@ def weights_plot(
         limit, label = scales[name]
         colours = ScalarMappable(Normalize(-limit, limit), "RdBu_r")
         for axes, panel in zip(line, panels, strict=False):
-            _heat_map(axes, panel, colours, labelled=axes is line[0])
+            heat_map(axes, panel, colours, labelled=axes is line[0])
         bar = figure.colorbar(colours, ax=list(line), aspect=12, pad=0.03)
-        bar.set_ticks([-limit, 0, limit], labels=[f"-{label}", "0", label], fontsize=8)
+        bar.set_ticks([-limit, 0, limit], labels=[f"-{label}", "0", label], fontsize=9)
     return Plot("weights", "The weights", caption + heads_left_out(shown), figure)
 
 
-def _panels(model: Model, with_v: bool, with_b: bool) -> Numbers:
+def panels_of(model: Model, with_v: bool, with_b: bool) -> Numbers:
     """Per head, the rows of W and then v and b."""
     parts = [model.W]
     if with_v and (v := model.unique_values) is not None:
@@ -70,16 +71,16 @@ def _difference(truth: Numbers, copy: Numbers) -> tuple[Floats, Decimal]:
     return np.array([float(x / (largest or 1)) for x in exact]).reshape(rough.shape), largest
 
 
-def _heat_map(axes: Axes, panel: Floats, colours: ScalarMappable, *, labelled: bool) -> None:
+def heat_map(axes: Axes, panel: Floats, colours: ScalarMappable, *, labelled: bool) -> None:
     """W fills the unit square, and each vector a strip below it, whatever the dimension."""
     dim = panel.shape[1]
     parts = [panel[:dim], *panel[dim:, None]]
-    spans = [(0.0, 1.0), (1.05, 1.17), (1.22, 1.34)][: len(parts)]
+    spans = [(0.0, 1.0), (1.05, 1.2), (1.25, 1.4)][: len(parts)]
     for part, (top, bottom) in zip(parts, spans, strict=True):
         axes.imshow(colours.to_rgba(part), extent=(0, 1, bottom, top), interpolation="nearest")
     axes.set(xticks=[], yticks=[], ylim=(spans[-1][1], 0))
     if labelled:
-        axes.set_yticks([sum(span) / 2 for span in spans], "Wvb"[: len(parts)], fontsize=8)
+        axes.set_yticks([sum(span) / 2 for span in spans], "Wvb"[: len(parts)], fontsize=9)
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
 
@@ -89,7 +90,7 @@ def poles_plot(diagnostics: Mapping[str, Any]) -> Plot | None:
     rows = [_logs(pair) for pair in pairs] if isinstance(pairs, list) else []
     if not any(np.isfinite(row).any() for row in rows):
         return None
-    figure = Figure((9, 3))
+    figure = Figure((WIDTH, 2.9))
     axes = figure.subplots()
     for h in range(max(map(len, rows))):
         scores = [row[h] * math.log(10) if h < len(row) else np.nan for row in rows]
@@ -111,7 +112,7 @@ def residuals_plot(diagnostics: Mapping[str, Any]) -> Plot | None:
     residuals = residuals[np.abs(residuals) < 1e300]
     if not len(residuals):
         return None
-    figure = Figure((9, 3))
+    figure = Figure((WIDTH, 2.9))
     axes = figure.subplots()
     reach = max(4.0, float(np.abs(residuals).max()))
     edges, x = np.linspace(-reach, reach, 49), np.linspace(-4, 4, 200)
@@ -120,7 +121,7 @@ def residuals_plot(diagnostics: Mapping[str, Any]) -> Plot | None:
         expected = len(residuals) * (edges[1] - edges[0]) * np.exp(-x * x / 2) / math.tau**0.5
         axes.plot(x, expected, color=GREY, linestyle="--", label="the answers' own error")
     axes.set(xlabel="residual, in units of the answers' own error", ylabel="answers")
-    axes.legend()
+    figure.legend(loc="outside upper right", ncols=2)
     caption = (
         f"A sample of {len(residuals):,} residuals, with an RMS of "
         f"{reach * np.sqrt(np.mean((residuals / reach) ** 2)):.2g}. At about 1, the copy explains "
@@ -138,7 +139,7 @@ def verification_plot(diagnostics: Mapping[str, Any], *, passed: bool = True) ->
         return None
     order, x = np.argsort(lengths, kind="stable"), np.arange(len(lengths))
     lengths, misses, allowed = np.array([lengths, misses, allowed])[:, order]
-    figure = Figure((9, 3))
+    figure = Figure((WIDTH, 2.9))
     axes = figure.subplots()
     outside = misses > allowed
     axes.plot(x, allowed, "_", color=GREY, markersize=7, label="allowed")
@@ -146,11 +147,13 @@ def verification_plot(diagnostics: Mapping[str, Any], *, passed: bool = True) ->
     if outside.any():
         axes.plot(x[outside], misses[outside], "x", color=RED, label="too large")
     logs, starts, counts = np.unique(lengths, return_index=True, return_counts=True)
-    axes.set_xticks(starts + (counts - 1) / 2, [f"{10**log:.0f}" for log in logs])
+    middles = starts + (counts - 1) / 2
+    apart = np.unique(middles // (len(x) / _MOST_TICKS), return_index=True)[1]
+    axes.set_xticks(middles[apart], [f"{10**log:.0f}" for log in logs[apart]])
     axes.set(xlabel="tokens in the fresh query", ylabel="difference in output")
     axes.yaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.yaxis.set_major_formatter(_POWER_OF_TEN)
-    figure.legend(loc="outside right upper")
+    figure.legend(loc="outside upper right", ncols=3)
     caption = (
         f"On {len(x) - int(outside.sum())} of {len(x)} fresh queries, the copy misses the answer "
         "by no more than rounding, noise and its own error estimate allow. A miss of exactly zero "

@@ -7,15 +7,25 @@ from pathlib import Path
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from extractor.lab.audit import result
 from extractor.lab.audit.records import Attempt, Setting
 from extractor.lab.audit.result import Audit
-from extractor.report.page import BLUE, GREY, RED, Plot, count_ticks, plot_style, write_page
+from extractor.report.page import (
+    BLUE,
+    GREY,
+    RED,
+    WIDTH,
+    Plot,
+    count_ticks,
+    error_ticks,
+    plot_style,
+    write_page,
+)
+from extractor.report.point_labels import number_points
 from extractor.run.wording import share
 
-_SIZE = (5.4, 3.5)  # inches; small, so that its text can be read on a phone
+_SIZE = (WIDTH, 3.4)
 _LEAST_ERROR = 1e-4
 
 
@@ -44,7 +54,7 @@ def _attackers(audit: Audit) -> Plot:
     _finish(figure, axes, columns=2)
     caption = (
         "The best copy so far of the model as it is served today, by what the attacker has. A copy "
-        "that is below the dotted level is as close as the service."
+        f"that is below the dotted level is as close as the service.{_raised([audit.today])}"
     )
     return Plot("attackers", "What the attacker needs", caption, figure)
 
@@ -58,12 +68,18 @@ def _draw_best(axes: Axes, attempts: Sequence[Attempt], colour: str, name: str, 
         axes.axhline(max(attempt.bar for attempt in attempts), color=colour, linestyle=":")
 
 
+def _raised(settings: Sequence[Setting]) -> str:
+    errors = (error for s in settings for attempt in s.attempts for _, error in attempt.curve)
+    return f" Errors below {share(_LEAST_ERROR)} are drawn at that level." * any(
+        error < _LEAST_ERROR for error in errors
+    )
+
+
 def _label(audit: Audit, axes: Axes) -> None:
     measure = "labels that differ" if audit.subject.classifier else "the copy's error"
     axes.set(xscale="log", yscale="log", xlabel="attacker's queries", ylabel=measure)
-    count_ticks(axes.xaxis, wide=axes.get_xlim()[1] > 100 * axes.get_xlim()[0])
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda error, _: share(error)))
-    axes.yaxis.set_minor_formatter(NullFormatter())
+    count_ticks(axes.xaxis)
+    error_ticks(axes.yaxis)
 
 
 def _curves(audit: Audit, advised: Setting) -> Plot:
@@ -73,12 +89,13 @@ def _curves(audit: Audit, advised: Setting) -> Plot:
     shown += [(advised, BLUE, "best setting")] * (advised.defence != audit.today.defence)
     for setting, colour, name in shown:
         _draw_best(axes, setting.attempts, colour, name, "-")
-    axes.axvline(max(1, audit.recommendation.quota), color=GREY, linestyle="--", label="quota")
+    if quota := audit.recommendation.quota:
+        axes.axvline(quota, color=GREY, linestyle="--", label=f"quota of {quota:,} queries")
     _label(audit, axes)
     _finish(figure, axes)
     caption = (
         "Each dot is one copy, and a line follows the best so far. A copy works once it is below "
-        f"the dotted level of its colour. Errors below {share(_LEAST_ERROR)} are raised to it."
+        f"the dotted level of its colour.{_raised([audit.today, advised])}"
     )
     return Plot("curves", "The copy's error against queries", caption, figure)
 
@@ -95,32 +112,21 @@ def _frontier(audit: Audit, settings: list[Setting], advised: Setting) -> Plot:
         name = {BLUE: "best setting", RED: "today"}.get(colour)
         marker = "o" if setting.price else "^"
         axes.plot(*points[n], marker, color=colour, label=name, zorder=4 if name else 3)
-        together = [str(k) for k in points if _overlap(points[k], points[n], 100 * audit.max_error)]
-        if together[0] == str(n):
-            axes.annotate(
-                ", ".join(together), points[n], (0, 6), textcoords="offset points", ha="center"
-            )
-    axes.axvline(100 * audit.max_error, color=GREY, linestyle="--", label="your allowance")
+    axes.axvline(100 * audit.max_error, color=GREY, linestyle="--", label="allowed cost")
     axes.axhline(audit.queries, color=RED, linestyle=":", label="attacker's queries")
     measure = "labels changed" if audit.subject.classifier else "error"
     ends = min(prices.min(), audit.queries) / 2, max(prices.max(), audit.queries) * 2
     axes.set(yscale="log", ylim=ends, xlabel=f"cost to honest users: {measure} (%)")
     axes.set_ylabel("queries for a working copy")
-    count_ticks(axes.yaxis, wide=ends[1] > 100 * ends[0])
-    _finish(figure, axes)
-    caption = (
-        "The numbers are the rows of the table below. Up and to the left is better. "
-        "A triangle marks the largest budget tried against a setting that gave no copy."
-    )
+    count_ticks(axes.yaxis)
+    _finish(figure, axes, columns=2)
+    number_points(axes, points)
+    caption = 'The numbers are the rows of "The choices". Up and to the left is better.'
+    if not all(setting.price for _, setting in attacked):
+        caption += " A triangle marks the largest budget tried against a setting that gave no copy."
     return Plot("tradeoff", "Cost against protection", caption, figure)
 
 
-def _overlap(a: tuple[float, float], b: tuple[float, float], width: float) -> bool:
-    return abs(a[0] - b[0]) <= 0.08 * width and 0.75 < a[1] / b[1] < 1 / 0.75
-
-
-def _finish(figure: Figure, axes: Axes, columns: int = 4) -> None:
+def _finish(figure: Figure, axes: Axes, columns: int = 3) -> None:
     axes.grid()
-    figure.legend(
-        loc="outside upper right", ncols=columns, fontsize=9, columnspacing=1, handlelength=1.4
-    )
+    figure.legend(loc="outside upper right", ncols=columns)

@@ -1,18 +1,18 @@
 """A sweep's plot of the copy's error against the attacker's queries."""
 
+import textwrap
 from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from attention_core.truth.closeness import FIDELITY_BAR, fidelity_bar
 from extractor.lab.sweep.findings import Finding, Tally
-from extractor.report.page import BLUE, GREY, RED, Plot, count_ticks
+from extractor.report.page import BLUE, GREY, RED, WIDTH, Plot, count_ticks, error_ticks
 from extractor.run.wording import share
 
-_MOST_PANELS, _COLUMNS = 12, 3
+_MOST_PANELS, _COLUMNS = 12, 2
 _LEAST_ERROR = 1e-17
 _WORTH_SHOWING = FIDELITY_BAR / 10  # a defence that costs less only takes room, if others are there
 
@@ -26,11 +26,13 @@ def curve_plot(findings: Sequence[Finding], name: str, asked_bar: float | None) 
         return None
     columns = min(_COLUMNS, len(shown))
     rows = -(-len(shown) // columns)
-    figure = Figure((9, 0.5 + rows * (2.6 if columns > 1 else 3.6)))
+    figure = Figure((WIDTH, 0.6 + max(2.6, 1.75 * rows)))
     panels = figure.subplots(rows, columns, squeeze=False).ravel()
     for axes, (finding, tally) in zip(panels, shown, strict=False):
         _panel(axes, tally, fidelity_bar(None, asked_bar))
-        axes.set_title(str(finding.defence), fontsize=9, wrap=True)
+        count_ticks(axes.xaxis, 7 // columns)
+        error_ticks(axes.yaxis, 5)
+        axes.set_title(_in_lines(str(finding.defence), 46 // columns), fontsize=9)
     for axes in panels[len(shown) :]:
         axes.set_visible(False)
     keys = {
@@ -41,11 +43,16 @@ def curve_plot(findings: Sequence[Finding], name: str, asked_bar: float | None) 
     figure.legend(keys.values(), keys.keys(), loc="outside upper right", ncols=3)
     figure.supxlabel("attacker's queries", fontsize=10)
     figure.supylabel("error on honest inputs", fontsize=10)
-    caption = (
-        f"{shown[0][0].shape}. The line is the median over the trials, and the band holds 80% of "
-        "them. Once the copy is below either level, it is as good as the service."
-    )
+    several = any(len(tally.judged) > 1 for _, tally in shown)
+    band = " The line is the median over the trials, and the band holds 80% of them." * several
+    caption = f"{shown[0][0].shape}.{band} Below either level, a copy is as good as the service."
     return Plot(name, "The copy's error against queries", caption, figure)
+
+
+def _in_lines(defence: str, width: int) -> str:
+    """Break a name only between its parts."""
+    whole = (part.replace(" ", "\xa0") for part in defence.split(" + "))
+    return textwrap.fill(" +\xa0".join(whole), width, break_long_words=False)
 
 
 def _longest(finding: Finding) -> Tally | None:
@@ -70,14 +77,6 @@ def _panel(axes: Axes, tally: Tally, bar: float) -> None:
             tally.service_error, color=BLUE, linestyle="--", label="the endpoint's own answers"
         )
     axes.axhline(bar, color=GREY, linestyle=":", label=share(bar))
-    margin = max(1.5, (8 / np.exp(end - start)) ** 0.5)  # narrower, and the ticks collide
+    margin = max(1.5, (8 / np.exp(end - start)) ** 0.5)  # narrower, and no two ticks fit
     axes.set(xscale="log", yscale="log", xlim=(np.exp(start) / margin, np.exp(end) * margin))
-    count_ticks(axes.xaxis, wide=end - start > np.log(30))
-    bottom, top = axes.get_ylim()
-    axes.yaxis.set_major_locator(
-        LogLocator(subs=(1,) if top > 300 * bottom else (1, 3), numticks=8)
-    )
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda error, _: share(error)))
-    axes.yaxis.set_minor_formatter(NullFormatter())
-    axes.tick_params(labelsize=8)
     axes.grid()
