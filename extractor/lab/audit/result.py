@@ -30,7 +30,7 @@ ALL_CLIENTS = (
 _ASSUME = "So assume that the model can be copied."
 _POLICY = "Give the audit's policy.json to a Guard, or to victim-server serve --policy."
 _NO_QUOTA = (
-    "No quota above 0 is shown to hold: within your allowance, a copy works or may work after only "
+    "No quota above 0 is shown to hold: within the allowance, a copy works or may work after only "
     f"a few queries. {_ASSUME}"
 )
 _BY_ACCURACY = " So does one that keeps 95% of what the model gains over a constant guess."
@@ -61,6 +61,7 @@ class Audit:
     outlier_count: int = 0
     remarks: tuple[str, ...] = ()  # on how the model and the data were taken
     decision: Decision | None = None  # an audit of an earlier release has none
+    defaults: tuple[str, ...] = ()  # the flags among its premises that the user left as they were
 
     @property
     def allowed_today(self) -> int:
@@ -130,13 +131,13 @@ def today(audit: Audit) -> str:
     setting, allowed = audit.today, f"{audit.allowed_today:,}"
     if audit.queries_to_copy:
         weights = audit.queries_to_weights
-        more = f", and the weights took {weights:,}" if weights else ""
+        more = f", and the weights took {weights:,} queries" if weights else ""
         return (
             f"As served today, a working copy took {audit.queries_to_copy:,} queries{more}. "
-            f"An attacker can make {allowed}."
+            f"{_attackers_queries(audit)}"
         )
     more = (
-        f" With more, a copy took {setting.price:,}."
+        f" With more, a copy took {setting.price:,} queries."
         if setting.price
         else _best_copy(audit, setting)
     )
@@ -146,6 +147,29 @@ def today(audit: Audit) -> str:
         f"No attack got a working copy within {allowed} queries, but that does not speak for the "
         f"defences: the attacks came close, or fell short for reasons of their own.{more}"
     )
+
+
+def _attackers_queries(audit: Audit) -> str:
+    allowed = f"{audit.allowed_today:,} queries"
+    if audit.allowed_today < audit.queries:
+        return f"The quota lets an attacker make {allowed}."
+    assumed = "By default, we assume that an" if "--queries" in audit.defaults else "An"
+    return f"{assumed} attacker can make {allowed}."
+
+
+def _allowance(audit: Audit) -> str:
+    whose = "the default allowance is" if "--max-error" in audit.defaults else "you allow"
+    return f"{whose} {share(audit.max_error)}"
+
+
+def premises(audit: Audit) -> dict[str, tuple[str, str | None]]:
+    """Give each with its value, and with its flag if that value is only the default."""
+    rows = {
+        "served today": (str(audit.served), "--precision"),
+        "an attacker can make": (f"{audit.queries:,} queries", "--queries"),
+        "allowance": (f"{share(audit.max_error)} error for honest users", "--max-error"),
+    }
+    return {k: (x, flag if flag in audit.defaults else None) for k, (x, flag) in rows.items()}
 
 
 def advice(audit: Audit) -> list[str]:
@@ -162,9 +186,9 @@ def advice(audit: Audit) -> list[str]:
         )
     elif advised.holds:
         held = min(audit.queries, advised.quota)
-        verdict = f"A setting within your allowance held against {held:,} queries."
+        verdict = f"A setting within the allowance held against {held:,} queries."
     else:
-        verdict = f"Nothing within your allowance holds for {audit.queries:,} queries. {_ASSUME}"
+        verdict = f"Nothing within the allowance holds for {audit.queries:,} queries. {_ASSUME}"
     unchanged = advised.without_quota == audit.today.defence
     steps = "Keep the answers as they are" if unchanged else _in_words(advised.defence).capitalize()
     seen = f"The cheapest attack on this setting took {price:,} queries. " if price else ""
@@ -182,7 +206,7 @@ def advice(audit: Audit) -> list[str]:
 
 
 def cost(audit: Audit, setting: Setting) -> str:
-    error, bound = setting.cost, f"you allow {share(audit.max_error)}"
+    error, bound = setting.cost, _allowance(audit)
     if audit.subject.classifier:
         return f"This changes {percent(error)} of honest users' labels; {bound}."
     return f"Honest users' answers are then off by {percent(error)}; {bound}."
@@ -204,7 +228,7 @@ def price(setting: Setting) -> str:
 
 def attempt_line(attempt: Attempt) -> str:
     order, copy = attempt.order, attempt.queries_to_copy
-    outcome = f"a working copy after {copy:,}" if copy else "no working copy"
+    outcome = f"a working copy after {copy:,} queries" if copy else "no working copy"
     line = f"{order.defence}, {attempt.method_used} with a budget of {order.budget:,}: {outcome}."
     return (
         line if order.index >= FRESH_SEEDS or not attempt.summary else f"{line} {attempt.summary}"
@@ -228,6 +252,11 @@ def working_copy(audit: Audit) -> str:
 
 def caveats(audit: Audit) -> list[str]:
     said = list(audit.remarks)
+    if "--precision" in audit.defaults:
+        said.append(
+            '"As served today" means the default here: float32 answers, and no defence. '
+            "If you serve the model otherwise, give those flags."
+        )
     if audit.subject.inputs is None:
         said.append(
             "No inputs were given, so costs and copies were measured on standard normal tokens. "
@@ -255,7 +284,8 @@ def caveats(audit: Audit) -> list[str]:
         said.append(f"Today's defences change {audit.today.lost:.0%} of one class's labels.")
     if audit.today.cost > audit.max_error:
         said.append(
-            f"Today's defences cost honest users {percent(audit.today.cost)}, more than you allow."
+            f"Today's defences cost honest users {percent(audit.today.cost)}, which is too much: "
+            f"{_allowance(audit)}."
         )
     return said
 

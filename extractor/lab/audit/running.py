@@ -42,6 +42,7 @@ from victim_server.defences.rules import own_functions
 from victim_server.victim import Victim
 
 _USUAL_QUERIES, _QUERIES_PER_UNKNOWN = 10_000, 3
+_USUAL_ERROR = 0.02
 _SILENT = Progress()
 _WORTH_TELLING = 10  # seconds
 
@@ -56,7 +57,7 @@ def audit(
     input_shape: Sequence[int | str] | str | None = None,
     ignore_columns: Sequence[str] | str | None = None,
     queries: int | None = None,
-    max_error: float | str = 0.02,
+    max_error: float | str = _USUAL_ERROR,
     precision: str = "float32",
     compute: str | None = None,
     noise: float | None = None,
@@ -116,6 +117,11 @@ def audit(
         own = replace(own, inputs=ordinary_inputs(truth, own, random_stream("audit/honest", 0)))
     own = replace(own, defences=functions)
     usual = int(rounded(max(_USUAL_QUERIES, _QUERIES_PER_UNKNOWN * shape.unknowns), math.ceil))
+    is_default = {
+        "--queries": queries is None,
+        "--max-error": allowance == _USUAL_ERROR,
+        "--precision": served == DefenceSettings("float32"),
+    }
     queries = usual if queries is None else count(queries)
     allowed = queries if quota is None else min(queries, quota)
 
@@ -177,6 +183,7 @@ def audit(
             attacker_input_count=len(own.attacker_inputs or ()),
             outlier_count=len(data.inputs or sample) - len(sample),
             remarks=remarks,
+            defaults=tuple(filter(is_default.get, is_default)),
             date=date.today().isoformat(),
             version=version("attention-extractor"),
         )

@@ -12,6 +12,8 @@ def thief(attempt: Attempt) -> str:
 def noticed(decision: Decision) -> list[str]:
     if decision.why_no_alarm:
         return [f"Nothing, since {decision.why_no_alarm}."]
+    if not decision.attempts:
+        return ["Nothing, since a quota of 0 answers no query."]
     rang = sum(bool(attempt.alarm_at) for attempt in decision.attempts)
     said = [f"It noticed {rang} of {len(decision.attempts)} kinds of thief."]
     said += [
@@ -42,6 +44,6 @@ def traced(decision: Decision) -> list[str]:
         else:
             outcome = f"was traced from {first:,} queries on"
         escapes = works and works < (first or works + 1)
-        too_late = f", but it worked after {works:,}" if escapes else ""
+        too_late = f", but it worked after {works:,} queries" if escapes else ""
         said.append(f"The copy by a thief with {thief(attempt)} {outcome}{too_late}.")
     return [*said, "A thief who trains a second model on the copy can weaken a trace."]
