@@ -48,7 +48,7 @@ def demo(
         typer.Option(metavar="TEXT", help="With --pretrained: show this one, and ask for none."),
     ] = None,
 ) -> None:
-    """Watch a model being extracted, and then defended."""
+    """Watch a model being stolen, defended and traced."""
     if pretrained and url:
         raise InputError("--pretrained serves its own victim, so it takes no --url")
     if (model or sentence) and not pretrained:
@@ -59,7 +59,7 @@ def demo(
         raise typer.Exit(
             run_pretrained_demo(out, source=model, sentences=sentence or (), seed=seed)
         )
-    from extractor.lab.demo import run_demo
+    from extractor.lab.demo.running import run_demo
 
     raise typer.Exit(
         run_demo(out, seed=seed, step=step, url=url, max_heads=max_heads, allow_remote=allow_remote)
@@ -153,7 +153,9 @@ def sweep(
 
 
 def report(
-    directory: Annotated[Path, typer.Argument(metavar="DIR", help="A stored run, sweep or audit.")],
+    directory: Annotated[
+        Path, typer.Argument(metavar="DIR", help="A run, sweep, audit, trace or demo.")
+    ],
     truth: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="For a run: the true model, to show beside the copy."),

@@ -1,4 +1,4 @@
-"""Reports, rebuilt from what a run, a sweep or an audit stored. Nothing here asks a victim."""
+"""Reports, rebuilt from what a command stored. Nothing here asks a victim."""
 
 from pathlib import Path
 
@@ -23,6 +23,15 @@ def build_report(directory: Path, *, truth: Path | None = None, out: Path | None
         from extractor.lab.audit.page import write_audit_page
 
         return write_audit_page(AuditDirectory(directory).read_result(), out or directory)
+    if (directory / "trace.json").is_file():
+        from extractor.lab.trace.page import write_trace_page
+
+        return write_trace_page(directory, out or directory)
+    if (directory / "demo.json").is_file():
+        from extractor.lab.demo.page import write_demo_page
+
+        return write_demo_page(directory, out or directory)
     raise InputError(
-        f"{directory} holds neither a run (run.json) nor a sweep (sweep.json) nor an audit"
+        f"{directory} holds neither a run (run.json) nor a sweep (sweep.json), "
+        "nor an audit, a trace or a demo"
     )

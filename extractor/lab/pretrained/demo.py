@@ -20,7 +20,7 @@ from attention_core.numbers.decimals import rms
 from attention_core.truth.comparison import compare
 from attention_core.truth.outputs import as_share, spread_of
 from extractor.api import attack
-from extractor.lab.demo import new_folder, print_table, say
+from extractor.lab.demo.console import new_folder, print_table, say
 from extractor.lab.pretrained.encoder import MINILM, Encoder
 from extractor.lab.pretrained.page import Hit, Showing, write_pretrained_page
 from extractor.lab.pretrained.passages import PASSAGES, SENTENCE

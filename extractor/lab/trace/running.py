@@ -12,10 +12,9 @@ from attention_core.data.queries import Queries
 from attention_core.errors import InputError
 from attention_core.io.records import write_record
 from attention_core.models.own.opening import is_own_model, own_model
-from attention_core.truth.closeness import TRACE_BAR
 from extractor.copies import model_in
 from extractor.endpoints.http import HttpEndpoint
-from extractor.report.page import write_page
+from extractor.lab.trace.page import FORMAT, write_trace_page
 from extractor.run.collector import Collector
 from extractor.run.progress import Progress
 from victim_server.defences.batches import Reader
@@ -23,7 +22,6 @@ from victim_server.defences.evidence import Evidence, Model
 from victim_server.defences.state import State
 from victim_server.defences.trace import Trace
 
-FORMAT = 1
 _MOST_FOR_A_URL = 5000  # queries, unless more are allowed
 _URL = re.compile(r"https?://|(localhost|[\w.-]+:\d+|\[[0-9a-f:]+\]:\d+)(/|$)", re.IGNORECASE)
 
@@ -52,7 +50,9 @@ def trace(
     else:
         name = Path(suspect).name
         found = evidence.trace(_local(suspect, architecture, evidence), max_queries)
-    return _saved(found, name, out)
+    record = save_trace(found, name, out)
+    write_trace_page(out, out)
+    return record
 
 
 def _holds_another_report(out: Path) -> bool:
@@ -87,9 +87,9 @@ def _asking(endpoint: HttpEndpoint, evidence: Evidence, progress: Progress) -> M
     return outputs
 
 
-def _saved(found: Trace, name: str, out: Path) -> dict[str, Any]:
+def save_trace(found: Trace, name: str, out: Path) -> dict[str, Any]:
+    """Write `trace.json`, and return its content."""
     record = {"suspect": name, "date": date.today().isoformat(), "traced": found.traced}
     record |= {"summary": found.summary, **asdict(found)}
     write_record(out / "trace.json", record, FORMAT)
-    write_page("trace.html", out, [], trace=found, name=name, date=record["date"], bar=TRACE_BAR)
     return {"format": FORMAT, **record}

@@ -15,14 +15,17 @@ from attention_core import Queries, evaluate, random_model, save_model
 from attention_core.data.defence_settings import DefenceSettings
 from extractor.lab.audit.choices import choices
 from extractor.lab.audit.directory import AuditDirectory
-from extractor.lab.audit.records import Attempt, Order, Setting
+from extractor.lab.audit.records import Attempt, Decision, Order, Setting
 from extractor.lab.audit.result import price, summary
 from extractor.lab.audit.running import _conclusion, _recommendation
 from extractor.lab.audit.search import PriceSearch
 from extractor.lab.audit.service import Service
+from extractor.lab.audit.watching import noticed
 from extractor.lab.sweep.records import Shape
+from tests.support.browser import browser
 from tests.support.client import extractor
 from tests.support.layers import CLASSIFIER, layer, sequences
+from tests.support.layout import faults, text_of
 from victim_server import Guard, Victim
 
 MODEL, PLAIN = random_model(3, 1, seed=2), DefenceSettings("float32")
@@ -76,15 +79,51 @@ def test_without_a_usable_quota_the_policy_is_a_mark_and_an_alarm(audited, tmp_p
     assert 0.017 < np.sqrt(np.mean((guard(INPUTS) - true) ** 2)) / true.std() <= 0.02
 
 
+def audited_as_advised(command, first, out):
+    """Audit the recommended setting with a new seed, and check that the two audits agree."""
+    advice = first["recommendation"]
+    again = extractor(
+        *command, "--seed", 3, "--json", "-o", out, *shlex.split(advice["flags"])
+    ).json
+    assert (again["conclusion"], again["recommendation"]["holds"]) == ("resisted", True)
+    assert again["recommendation"]["flags"] == advice["flags"]
+    assert again["today"]["cost"] == advice["honest_error"] <= 0.02
+    page = (out / "report.html").read_text()
+    assert "Keep the answers as they are" in page
+    assert "Nothing within" not in page and "too much" not in page
+
+
 @pytest.mark.slow
 def test_an_audit_of_what_an_audit_advised_agrees_with_it(audited, tmp_path):
     out, command, first = audited
-    advice, command = first.json["recommendation"], (*command, "--seed", 3, "--json")
-    again = extractor(*command, "--out", tmp_path / "a", *shlex.split(advice["flags"])).json
-    assert again["recommendation"]["flags"] == advice["flags"] and again["queries_to_copy"] is None
-    assert again["today"]["cost"] <= 0.02 and "Nothing within" not in " ".join(again["summary"])
-    extractor(*command, "--out", tmp_path / "b", "--policy", out / "policy.json")
+    audited_as_advised(command, first.json, tmp_path / "a")
+    extractor(*command, "--seed", 3, "--out", tmp_path / "b", "--policy", out / "policy.json")
     assert (tmp_path / "b/policy.json").read_text() == (out / "policy.json").read_text()
+
+
+@pytest.mark.slow
+def test_they_agree_without_inputs_too_and_given_flags_are_not_called_defaults(tmp_path):
+    save_model(MODEL, tmp_path / "m.json")
+    command = "audit", tmp_path / "m.json", "--workers", 1, "--queries", 200, "--max-error", "1.5%"
+    first = extractor(*command, "--json", "-o", tmp_path / "a").json
+    audited_as_advised(command, first, tmp_path / "b")
+    text = text_of(tmp_path / "b/report.html")
+    assert "you allow 1.5%" in text and "default" not in text
+
+
+def test_the_page_names_its_defaults_and_the_unit_of_each_count(audited):
+    text = text_of(audited[0] / "report.html")
+    assert "By default, we assume that an attacker can make 10,000 queries." in text
+    assert "the default allowance is 2%" in text and "you allow" not in text
+    assert "served today float32, the default of --precision" in text
+    counts = re.findall(r"\b(?:took|after|make|for|within|from) [\d,]+\b(?!\.\d|%) ?(\w*)", text)
+    assert len(counts) > 10 and set(counts) == {"queries"}
+
+
+@pytest.mark.slow
+def test_the_page_in_a_browser(audited):
+    with browser() as tab:
+        assert faults(tab, audited[0] / "report.html") == []
 
 
 @pytest.mark.slow
@@ -243,6 +282,9 @@ def test_a_quota_that_is_too_small_to_attack_is_not_said_to_hold(audited):
         summary(replace(AuditDirectory(audited[0]).read_result(), recommendation=advice))
     )
     assert quota == 0 and "No quota above 0" in words and "would hold" not in words
+    assert noticed(Decision(advice.defence, 0.0)) == [
+        "Nothing, since a quota of 0 answers no query."
+    ]
 
 
 @pytest.mark.slow

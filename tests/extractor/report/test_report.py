@@ -11,6 +11,9 @@ import pytest
 import extractor
 from attention_core import InputError, random_model, save_model
 from extractor.lab.reports import build_report
+from extractor.lab.sweep.directory import SweepDirectory
+from extractor.lab.sweep.findings import find
+from extractor.lab.sweep.plots import tradeoff_plots
 from extractor.report import run_plots
 from extractor.report.run_page import Stage, stages_of
 from tests.support.paths import FIXTURES
@@ -36,7 +39,8 @@ class Page(HTMLParser):
 
     def handle_starttag(self, tag, attrs):
         self.tags.add(tag)
-        self.sources += [value for name, value in attrs if name in ("src", "href")]
+        self.sources += [value for name, value in attrs if name == "src"]
+        assert all(value.startswith("#") for name, value in attrs if name == "href")
 
     def handle_data(self, data):
         self.text += data if self.lasttag != "style" else ""
@@ -70,6 +74,16 @@ def test_a_format_1_sweep_opens_with_its_answer_and_names_stay_text(stored):
     assert "2/2 (34-100%)" in page.text and "output error on inputs within the caps" in page.text
     assert page.plots == {"precision", "tradeoff", "digits"}
     assert HOSTILE in page.text
+
+
+def test_a_caption_explains_only_what_is_drawn():
+    findings = [f for f in find(SweepDirectory(FIXTURE).read()) if f.attack and f.cost]
+    whole, fallen = (
+        next(tradeoff_plots(shown)).caption
+        for shown in (findings, [f for f in findings if f.verdict == "extracted"])
+    )
+    assert "triangle" in whole and "dotted" in whole and "Purple" not in whole
+    assert "Red" in fallen and "triangle" not in fallen and "dotted" not in fallen
 
 
 def test_a_sweep_without_trials_claims_nothing(stored, tmp_path):

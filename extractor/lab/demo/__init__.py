@@ -1,0 +1,1 @@
+"""`extractor demo`: real attacks on real servers. What it says of an outcome, it has measured."""
