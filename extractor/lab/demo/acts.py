@@ -98,7 +98,7 @@ def rounding(stage: Stage) -> Act:
     if theft.trial.outcome == "extracted":
         sentence = (
             f"For {counted(stage.model.heads, 'head')}, 16 digits are enough: the paper's attack "
-            f"gets every weight to within {figure(theft.trial.error)}."
+            f"gets all weights, with a worst error of {figure(theft.trial.error)}."
         )
         return replace(act, sentence=sentence)
     if theft.copy is None:
@@ -119,8 +119,8 @@ def least_squares(stage: Stage) -> Act:
     sentence = _outcome(stage, theft)
     if theft.trial.outcome == "extracted":
         sentence = (
-            f"Rounding is no defence: least squares gets all {stage.shape.unknowns:,} weights to "
-            f"within {figure(theft.trial.error)}."
+            f"Rounding is no defence: least squares gets all {stage.shape.unknowns:,} weights, "
+            f"with a worst error of {figure(theft.trial.error)}."
         )
     table = _some_weights(stage.model, theft)
     act = Act(title, setup, run, sentence, theft.queries, "with our method fit", table=table)
@@ -208,8 +208,8 @@ ACTS: tuple[Callable[[Stage], Act], ...] = (
 def _outcome(stage: Stage, theft: Theft) -> str:
     if theft.trial.outcome == "extracted":
         return (
-            f"From the answers alone, the thief gets all {stage.shape.unknowns:,} weights to "
-            f"within {figure(theft.trial.error)}."
+            f"From the answers alone, the thief gets all {stage.shape.unknowns:,} weights, "
+            f"with a worst error of {figure(theft.trial.error)}."
         )
     if theft.trial.outcome == "copied":
         return "The weights stay uncertain, but the thief's copy is as good as the service."
