@@ -12,23 +12,23 @@ from nbclient import NotebookClient
 import extractor as api
 from attacks import Recovery, Round
 from attention_core import AttentionModel, Queries, random_model, save_model
-from extractor.lab.handout.writing import pages, worksheet
-from extractor.worksheet import NotYet, check
+from extractor.lab.handout.writing import notebook, pages, worksheet
+from extractor.worksheet import Course, NotYet, Service, check, practice
 from tests.support.classroom import read_csv, serving
 from tests.support.client import extractor
 from victim_server import Victim
 from victim_server.classroom.ledger import model_path
-from victim_server.classroom.levels import STANDARD
+from victim_server.classroom.levels import STANDARD, Level
 
 DOCS = Path(__file__).parents[1] / "docs"
 
 
 def executed(path, **options):
-    notebook = nbformat.read(path, as_version=4)
-    nbformat.validate(notebook)
+    read = nbformat.read(path, as_version=4)
+    nbformat.validate(read)
     place = {"metadata": {"path": path.parent}}
-    NotebookClient(notebook, resources=place, **options).execute()
-    return [cell for cell in notebook.cells if cell.cell_type == "code"]
+    NotebookClient(read, resources=place, **options).execute()
+    return [cell for cell in read.cells if cell.cell_type == "code"]
 
 
 @pytest.mark.slow
@@ -41,8 +41,9 @@ def test_the_solved_notebook_runs_against_a_class_and_is_graded_as_code(tmp_path
         monkeypatch.setenv("ATTENTION_EXTRACTOR_KEY", read_csv(folder / "keys.csv")["s1"]["key"])
         outputs = [out for cell in executed(handout / "solutions.ipynb") for out in cell.outputs]
     printed = "".join(out.get("text", "") for out in outputs)
-    assert printed.count("is right.") == 7 and "On the scoreboard you are Student" in printed
+    assert printed.count("is right.") == 8 and "On the scoreboard you are Student" in printed
     assert sum("image/png" in out.get("data", {}) for out in outputs) == 3
+    assert re.search("A is 1.2% from yours. No trace.*\nB is 1.2% from yours. The suspect", printed)
     assert re.findall(r"^(\w+) Pass\.", printed, re.M) == [x.name for x in STANDARD]
     (handout / "solutions.ipynb").rename(handout / "s1.ipynb")
     graded = extractor(
@@ -58,7 +59,9 @@ def test_the_unsolved_notebook_fails_every_check(tmp_path):
     checked = [cell.outputs[-1] for cell in cells if "\ncheck(" in cell.source]
     assert [(out.ename, "has a gap" in out.traceback[0]) for out in checked] == [
         ("NotYet", True)
-    ] * 7
+    ] * 8
+    shown = [out for cell in cells for out in cell.outputs if out.output_type == "error"]
+    assert [out.ename for out in shown if len(out.traceback) > 1] == ["NotImplementedError"] * 3
 
 
 def test_students_get_hints_but_no_solution(tmp_path):
@@ -68,11 +71,83 @@ def test_students_get_hints_but_no_solution(tmp_path):
         for c in json.loads((tmp_path / "worksheet.ipynb").read_text())["cells"]
     )
     assert "**Answer" not in text and "hankel" not in text and ":::" not in text
-    assert re.search(r"Hint 1((?!</details>).)*Hint 2", text, re.S)
+    assert re.search(r"Hint for 1b((?!</details>).)*>More<", text, re.S)
     assert extractor("handout", tmp_path).status == 0
     (tmp_path / "worksheet.ipynb").write_text("my work")
     assert "someone's work" in extractor("handout", tmp_path).err
     assert "--allow-remote" in extractor("handout", tmp_path, "--url", "class.example").err
+
+
+def test_hints_have_a_cell_of_their_own_right_after_their_exercise():
+    cells = ["".join(c["source"]) for c in json.loads(notebook(worksheet(solved=False)))["cells"]]
+    hints = [n for n, cell in enumerate(cells) if "<details>" in cell]
+    assert len(hints) == cells.count("**Your answer:**") - 1 == 8
+    for n in hints:
+        assert re.fullmatch("<details>.*</details>", cells[n], re.S) and "\ncheck(" in cells[n - 1]
+
+
+def test_no_formula_is_plain_text():
+    prose = re.sub(r"```.*?```|`.*?`|\$\$.*?\$\$|\$.*?\$", "", worksheet(solved=True), flags=re.S)
+    assert re.findall(r".*[_^·=²$].*", prose) == []
+
+
+def test_practice_is_never_taken_for_a_hand_in():
+    course = Course(url="http://localhost:8000", key="")  # without a key, it asks no server
+    right, wrong = course.attack("digits", "lean"), random_model(3, 2, seed=0)
+    for copy, said in ((wrong, "would fail"), (right, "would pass")):
+        verdict = course.hand_in("digits", copy)
+        assert str(verdict) == repr(verdict) == f"{said}. This is practice: nothing was handed in."
+    for _ in range(5):
+        course.hand_in("float32", wrong)
+    assert course.unsolved() == ["rounded", "noisy"]  # a level without tries blocks no other
+
+
+def test_a_student_s_slips_are_shown_in_one_line(tmp_path):
+    def gap(target):
+        raise NotImplementedError
+        yield
+
+    model = random_model(2, 2, seed=0)
+    with serving(tmp_path, ["s1"], levels=[Level(name="one", dim=2, tries=0, quota=0)]) as client:
+        url, key = str(client.base_url), read_csv(tmp_path / "keys.csv")["s1"]["key"]
+        slips = {
+            "not one of this class's": lambda: print(Course(url, "key_wrong")),
+            "401": lambda: Course(url, 12345).unsolved(),
+            "copy it again": lambda: print(Course(url, f"“{key}”")),
+            "needs the url": lambda: Course(key=key),
+            "404": lambda: print(Course(f"{url}/scoreboard", key)),
+            "no level 'two'": lambda: Course(url, key).attack("two", "fit"),
+            "quota": lambda: Course(url, key).attack("one", "fit"),
+            "tries": lambda: Course(url, key).hand_in("one", model),
+            "`gap` has a gap": lambda: Course().attack("digits", gap),
+            "the model needs 2": lambda: practice(2, 2).ask([[[1, 2, 3]]]),
+            "unknown precision": lambda: practice(2, 2, "float99"),
+            "no defence 'nose'": lambda: Service(nose=1),
+        }
+        for said, slip in slips.items():
+            with pytest.raises(Exception, match=said) as raised:
+                slip()
+            (line,) = raised.value._render_traceback_()
+            assert said in line
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("defence", "said"),
+    [
+        ({"noise": 0.045}, "large probes gets away and the thief with ordinary tokens gets away"),
+        ({"alarm": "refuse"}, "^the thief with ordinary tokens gets away"),
+        ({"client_quota": 20}, "refuses 980 of the honest"),
+        ({"mark": 0.02, "noise": 0.05}, "answers are off by 5.9%"),
+    ],
+)
+def test_a_defence_fails_for_what_it_costs_or_lets_through(defence, said, capsys):
+    def my_defence():
+        return defence
+
+    with pytest.raises(NotYet, match=said):
+        check(my_defence)
+    assert ("Got away" in capsys.readouterr().out) == ("client_quota" not in defence)
 
 
 def test_the_manual_s_pages_are_those_of_the_source():

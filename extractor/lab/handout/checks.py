@@ -13,7 +13,9 @@ from attention_core.models.kinds import one_number_model
 from attention_core.models.rounded import evaluate
 from attention_core.numbers.decimals import Floats
 from extractor.lab.handout.course import copy_by
+from extractor.lab.handout.errors import NotYet, gap
 from extractor.lab.handout.practice import practice
+from extractor.lab.handout.service import Service
 from victim_server.classroom.levels import STANDARD
 from victim_server.classroom.marking import function_error, meets_goal
 from victim_server.victim import Victim
@@ -21,14 +23,6 @@ from victim_server.victim import Victim
 Function = Callable[..., Any]
 
 _SEEDS = (21, 23, 24)  # models on which most descents find the weights
-
-
-class NotYet(AssertionError):
-    """The exercise is not solved."""
-
-    def _render_traceback_(self) -> list[str]:
-        """Jupyter shows this in place of the frames, which would be ours."""
-        return [f"Not yet: {self}"]
 
 
 def check(function: Function) -> None:
@@ -44,10 +38,7 @@ def check(function: Function) -> None:
     except NotYet:
         raise
     except NotImplementedError as error:
-        where = traceback.extract_tb(error.__traceback__)[-1].name
-        raise NotYet(
-            f"`{where}` has a gap: replace the line that raises NotImplementedError"
-        ) from None
+        raise gap(error) from None
     except Exception as error:
         ours = inspect.getfile(function)
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == ours]
@@ -219,7 +210,22 @@ def _my_attack(function: Function) -> None:
             raise NotYet(f"on the level `{level.name}`, {cause}. Would other tokens show more?")
 
 
+def _my_defence(function: Function) -> None:
+    if not isinstance(defences := function(), dict):
+        raise NotYet('return the keywords of `Service` as a dict, such as {"noise": 0.01}')
+    try:
+        service = Service(**defences)
+    except InputError as error:
+        raise NotYet(str(error)) from None
+    print(service)
+    if shortfall := service.shortfall():
+        raise NotYet(shortfall)
+
+
 _CHECKS: dict[str, Callable[[Function], None]] = {
     checker.__name__.removeprefix("_"): checker
-    for checker in (_sum_of_values, _one_head, _decode, _predict, _fit, _relative_error, _my_attack)
+    for checker in (
+        *(_sum_of_values, _one_head, _decode, _predict),
+        *(_fit, _relative_error, _my_attack, _my_defence),
+    )
 }

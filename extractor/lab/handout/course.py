@@ -9,6 +9,7 @@ from attention_core.models.kinds import one_number_model
 from attention_core.models.protocol import AnyModel
 from extractor.api import Source, attack
 from extractor.endpoints.http.class_client import ClassClient, HandIn
+from extractor.lab.handout.errors import in_one_line
 from victim_server.classroom.levels import STANDARD, Level
 from victim_server.classroom.marking import meets_goal
 from victim_server.victim import Victim
@@ -24,6 +25,15 @@ def copy_by(function: Attack | str, endpoint: Source, told: dict[str, Any]) -> A
     if result.last_copy is None:
         raise InputError(f"the attack gave no model: {result.cause}")
     return result.last_copy
+
+
+class _PracticeVerdict(HandIn):
+    def __repr__(self) -> str:
+        return (
+            f"would {'pass' if self.passed else 'fail'}. This is practice: nothing was handed in."
+        )
+
+    __str__ = __repr__
 
 
 class _OwnMachine:
@@ -44,7 +54,7 @@ class _OwnMachine:
     def hand_in(self, name: str, copy: AnyModel) -> HandIn:
         level, verdicts = self._levels[name], self._verdicts[name]
         verdicts.append(meets_goal(level, self._models[name], one_number_model(copy, "a level")))
-        return HandIn(verdicts[-1], self._standing(level)["tries_left"])
+        return _PracticeVerdict(verdicts[-1], self._standing(level)["tries_left"])
 
     def _standing(self, level: Level) -> dict[str, Any]:
         return level.standing(self.endpoint(level.name).describe(), self._verdicts[level.name])
@@ -68,31 +78,37 @@ class _Server:
 class Course:
     """A course holds your levels: print it to see them. ATTENTION_EXTRACTOR_KEY can hold `key`."""
 
+    @in_one_line()
     def __init__(self, url: str = "", key: str = "", *, allow_remote: bool = False) -> None:
-        key = key.strip() or (os.environ.get(KEY_VARIABLE, "") if url else "")
+        key = str(key).strip() or (os.environ.get(KEY_VARIABLE, "") if url else "")
         if key and not url:
             raise InputError("a key needs the url of its class server")
+        if not (key.isascii() and key.isprintable()):
+            raise InputError("a key has only letters, digits and an underscore: copy it again")
         self._place = _Server(url, key, allow_remote) if key else _OwnMachine()
 
+    @in_one_line()
     def unsolved(self) -> list[str]:
-        """List the names of the levels that you have not solved yet."""
-        return [name for name, level in self._levels().items() if not level["solved"]]
+        """List the names of the levels that you have not solved yet, and have tries left for."""
+        return [name for name, x in self._levels().items() if x["tries_left"] and not x["solved"]]
 
+    @in_one_line()
     def attack(self, level: str, function: Attack | str) -> AnyModel:
         """Run an attack of your own, or a built-in method by its name, and return its copy."""
         return copy_by(function, self._place.endpoint(level), self._level(level))
 
+    @in_one_line()
     def hand_in(self, level: str, copy: AnyModel) -> HandIn:
         """Use one of the level's tries on your copy, and learn whether it passes."""
         self._level(level)
         return self._place.hand_in(level, copy)
 
+    @in_one_line()
     def __str__(self) -> str:
         standing = self._place.standing()
         name = standing.get("shown_as")
-        lines = [
-            f"On the scoreboard you are {name}." if name else "Practice: nothing is handed in."
-        ]
+        practice = "Practice: without the server's url and your key, nothing is handed in."
+        lines = [f"On the scoreboard you are {name}." if name else practice]
         for level in standing["levels"]:
             shown = [f"{key} {level[key]}" for key in ("noise", "max_norm") if key in level]
             served = ", ".join([level["precision"], *shown])

@@ -8,6 +8,7 @@ from attention_core.models.attention import AttentionModel
 from attention_core.models.random import random_model
 from attention_core.numbers.decimals import Floats, Numbers
 from attention_core.truth.comparison import compare
+from extractor.lab.handout.errors import in_one_line
 from victim_server.victim import Victim
 
 
@@ -24,17 +25,20 @@ class Practice:
         """Get one mpmath number, with every digit, for each sequence of tokens."""
         return self._answer(sequences).to_mpmath()
 
+    @in_one_line()
     def weight_error(self, W: Any, v: Any) -> float:
         """Measure the largest error of a weight, under the best match of heads."""
         error = compare(self.truth, AttentionModel(W, v)).error
         return float("inf") if error is None else float(error)
 
+    @in_one_line()
     def _answer(self, sequences: Iterable[Any]) -> Numbers:
         numbers = Answers.of(self._victim.answer(sequences)).numbers
         self.queries += len(numbers)
         return numbers
 
 
+@in_one_line()
 def practice(
     dim: int, heads: int, precision: str = "digits:50", *, seed: int = 7, **defences: Any
 ) -> Practice:

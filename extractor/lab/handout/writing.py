@@ -4,7 +4,7 @@ The source is Markdown. Its Python blocks become cells, and it has three marks o
 
     # solution ... # end      in code: students get a gap, with any words after a colon
     ::: hints ... :::         one hint per paragraph
-    ::: answer ... :::        for the instructor only
+    ::: answer ... :::        for the instructor only; students get a cell to write in
 
 `python -m extractor.lab.handout.writing docs` writes the pages.
 """
@@ -23,11 +23,16 @@ from extractor.endpoints.http.address import parse_url, public
 _CODE = re.compile(r"^```python\n(.*?)\n```$", re.M | re.S)
 _SOLUTION = re.compile(r"^( *)# solution(?:: ([^\n]*))?\n(.*?)\n *# end$", re.M | re.S)
 _BLOCK = re.compile(r"^::: (hints|answer)\n(.*?)\n:::\n\n", re.M | re.S)
+# A part, a question, hints and an answer each begin a cell. Hints and answers also end theirs.
+_NEW_CELL = re.compile(
+    r"^(?=## |\*\*|<details><summary>Hint for)|(?<=</details>\n)|(?<=answer:\*\*\n)", re.M
+)
+_QUESTION = re.compile(r"^\*\*(\d[a-z])\.\*\*", re.M)
+_YOUR_ANSWER = "**Your answer:**"
 _NO_SERVER = 'url="", key=""'
 _SIGNPOST = """\
-`extractor handout` writes this page as a Jupyter notebook; see [Teach a class](guides/teaching.md).
-The [answers](worksheet-answers.md) are on a page of their own, and the [glossary](glossary.md)
-explains the terms."""
+`extractor handout` [writes this page as a notebook](guides/teaching.md). There are
+[answers](worksheet-answers.md) and a [glossary](glossary.md)."""
 
 
 def worksheet(*, solved: bool) -> str:
@@ -37,8 +42,9 @@ def worksheet(*, solved: bool) -> str:
 
     def block(match: re.Match[str]) -> str:
         if match[1] == "hints":
-            return _nested(match[2].split("\n\n"))
-        return f"**Answer.** {match[2]}\n\n" if solved else ""
+            question = _QUESTION.findall(match.string, 0, match.start())[-1]
+            return _nested(match[2].split("\n\n"), question)
+        return f"**Answer.** {match[2]}\n\n" if solved else f"{_YOUR_ANSWER}\n\n"
 
     source = files(__package__).joinpath("source.md").read_text("utf-8")
     return _BLOCK.sub(block, _SOLUTION.sub(code, source))
@@ -46,12 +52,13 @@ def worksheet(*, solved: bool) -> str:
 
 def notebook(markdown: str) -> str:
     cells: list[dict[str, Any]] = []
-    for number, text in enumerate(_CODE.split(markdown)):
-        cell: dict[str, Any] = {"cell_type": "markdown", "id": f"cell-{number}", "metadata": {}}
+    for number, block in enumerate(_CODE.split(markdown)):
+        kind: dict[str, Any] = {"cell_type": "markdown", "metadata": {}}
         if number % 2:
-            cell |= {"cell_type": "code", "execution_count": None, "outputs": []}
-        if text.strip():
-            cells.append(cell | {"source": text.strip("\n").splitlines(keepends=True)})
+            kind |= {"cell_type": "code", "execution_count": None, "outputs": []}
+        for text in filter(str.strip, [block] if number % 2 else _NEW_CELL.split(block)):
+            source = text.strip("\n").splitlines(keepends=True)
+            cells.append(kind | {"id": f"cell-{len(cells)}", "source": source})
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
     data = {"cells": cells, "metadata": {"kernelspec": kernel}, "nbformat": 4, "nbformat_minor": 5}
     return json.dumps(data, indent=1, ensure_ascii=False) + "\n"
@@ -77,7 +84,7 @@ def write_handout(out: Path, url: str | None, *, allow_remote: bool) -> list[Pat
 
 def pages() -> dict[str, str]:
     """The answers' page has only what the worksheet leaves out."""
-    title, _, rest = worksheet(solved=False).partition("\n")
+    title, _, rest = worksheet(solved=False).replace(f"{_YOUR_ANSWER}\n\n", "").partition("\n")
     answers = ["# Worksheet answers\n\nThese are the answers to the [worksheet](worksheet.md).\n"]
     for question in re.split(r"^(?=\*\*\d[a-z]\.\*\*)", worksheet(solved=True), flags=re.M)[1:]:
         words = re.search(r"^\*\*Answer\.\*\* (.*?\n)(\n|\Z)", question, re.M | re.S)
@@ -91,11 +98,10 @@ def pages() -> dict[str, str]:
     }
 
 
-def _nested(hints: list[str]) -> str:
+def _nested(hints: list[str], question: str) -> str:
     """Each hint holds the next, so they open one at a time."""
-    opened = (
-        f"<details><summary>Hint {n}</summary>\n\n{hint}\n\n" for n, hint in enumerate(hints, 1)
-    )
+    titles = [f"Hint for {question}", *["More"] * (len(hints) - 1)]
+    opened = map("<details><summary>{}</summary>\n\n{}\n\n".format, titles, hints)
     return "".join(opened) + "</details>" * len(hints) + "\n\n"
 
 

@@ -1,0 +1,34 @@
+"""Errors as a notebook shows them: one line, without frames that would be ours."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from attention_core.errors import InputError, Refusal
+from extractor.errors import Stopped
+
+
+class NotYet(AssertionError):
+    """The exercise is not solved."""
+
+    def _render_traceback_(self) -> list[str]:
+        """Jupyter shows this in place of the frames."""
+        return [f"Not yet: {self}"]
+
+
+def gap(error: NotImplementedError) -> NotYet:
+    where = traceback.extract_tb(error.__traceback__)[-1].name
+    return NotYet(f"`{where}` has a gap: replace the line that raises NotImplementedError")
+
+
+@contextmanager
+def in_one_line() -> Iterator[None]:
+    """Let Jupyter show an expected error by its message. A student's own bugs keep their frames."""
+    try:
+        yield
+    except NotImplementedError as error:
+        raise gap(error) from None
+    except (InputError, Refusal, Stopped) as error:
+        line = f"Error: {error}"
+        vars(error)["_render_traceback_"] = lambda: [line]
+        raise
