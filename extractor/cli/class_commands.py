@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from attention_core.io.console import EXIT_NOT_RECOVERED, printable
+from attention_core.io.console import EXIT_NOT_RECOVERED, note, printable
 from attention_core.truth.closeness import WEIGHT_BAR
 from extractor.cli import options
 
@@ -38,6 +38,7 @@ def submit(
     from attention_core.models.files import load_model
     from extractor import terminal
     from extractor.endpoints.http.class_client import ClassClient
+    from extractor.run.directory import RunDirectory
 
     copy = load_model(model / "model.json" if model.is_dir() else model)
     client = ClassClient(url, headers=headers, allow_remote=allow_remote, ca_bundle=ca_bundle)
@@ -46,6 +47,8 @@ def submit(
         terminal.print_json(verdict._asdict())
     else:
         print(verdict)
+    if verdict.passed and model.is_dir() and RunDirectory(model).earlier("status") == "incomplete":
+        note("The run ended incomplete, but this level needs no more queries.")
     raise typer.Exit(0 if verdict.passed else EXIT_NOT_RECOVERED)
 
 

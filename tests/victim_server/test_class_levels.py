@@ -1,6 +1,7 @@
 """Levels, and handing in."""
 
 import re
+import shlex
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -54,6 +55,27 @@ def test_each_level_has_its_own_model_defences_and_quota(tmp_path):
         ]
     assert left == [[(True, 200 - 13 - 64), (False, 5)], [(False, 200), (False, 5)]]
     assert "a exact  pass" in extractor("grade", tmp_path, "-o", tmp_path / "grades.csv").out
+
+
+@pytest.mark.slow
+def test_the_guide_s_commands_pass_each_level_and_leave_most_of_the_quota(tmp_path, monkeypatch):
+    guide = (Path(__file__).parents[2] / "docs/guides/teaching.md").read_text()
+    lines = re.findall(r"^extractor ((?:attack|submit) .*)", guide, re.M)
+    monkeypatch.chdir(tmp_path)
+    for seed, level in enumerate(STANDARD):
+        save_model(level.new_model(seed), model_path(tmp_path, "a", level.name))
+    with serving(tmp_path, ["a"], levels=STANDARD) as client:
+        own = {"localhost:8000": str(client.base_url), "$KEY": key(tmp_path, "a")["X-API-Key"]}
+        for level in STANDARD:
+            commands = lines
+            for old, new in (own | {"/noisy": f"/{level.name}"}).items():
+                commands = [line.replace(old, new) for line in commands]
+            attacked, submitted = (extractor(*shlex.split(line)) for line in commands)
+            assert submitted.out == "Pass. Tries left: 4.\n", attacked.text
+            is_function = level.goal == "function"
+            assert ("The function was stolen" in attacked.out) == is_function
+            assert ("needs no more queries" in submitted.err) == is_function
+        assert min(x["quota_remaining"] for x in standing(client, tmp_path, "a")) == 18_000
 
 
 def test_tries_are_limited_even_at_once_and_tell_one_bit(tmp_path):
