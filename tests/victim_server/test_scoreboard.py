@@ -1,6 +1,5 @@
 """The scoreboard: its ranking, its file, and its page in a real browser."""
 
-import base64
 import time
 from contextlib import closing
 from itertools import cycle
@@ -115,8 +114,9 @@ def test_every_class_fits_a_projector(levels, aliases, sizes, least_font, tmp_pa
                 ledger.add_submission(student.id, level.name, Submission("", passed=True))
         for size in sizes:
             names = dict(zip(roster[:size], cycle(aliases)))
-            page = Scoreboard(tmp_path, ledger, levels, names).page().encode()
-            tab.open(f"data:text/html;base64,{base64.b64encode(page).decode()}", 1024, 768)
+            page = tmp_path / f"{size}.html"
+            page.write_text(Scoreboard(tmp_path, ledger, levels, names).page(), "utf-8")
+            tab.open(page.as_uri(), 1024, 768)
             assert sorted(row[1] for row in tab.evaluate(ROWS)) == sorted(names.values())
             assert tab.evaluate(CUT_OFF) == [], size
             assert tab.evaluate(FONT_SIZE) >= least_font, size
