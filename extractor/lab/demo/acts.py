@@ -70,8 +70,8 @@ def a_running_victim(
     sentence, legend = f"The weights were not recovered: {result.cause}.", "for the attack"
     if copy and result.status == "recovered":
         sentence = (
-            f"From the answers alone, the thief gets {counted(copy.heads, 'head')} that predict "
-            f"{result.verification_queries} fresh answers."
+            f"From the answers alone, the thief gets a copy with {counted(copy.heads, 'head')}, "
+            f"which predicts {result.verification_queries} fresh answers."
         )
         legend = f"with the method {result.method}; {_papers_count(copy)}"
     elif copy and result.conclusion == "function":
@@ -176,7 +176,7 @@ def the_guard(stage: Stage) -> Act:
         return Act(title, setup, run, _outcome(stage, theft), theft.queries, "with our method fit")
 
     copied, innocent = (evidence.trace(model.outputs) for model in (theft.copy, _twin(stage)))
-    suspects = {"trace-copy": "the thief's copy", "trace-innocent": "an innocent model"}
+    suspects = {"trace-copy": "the thief's model", "trace-innocent": "an innocent model"}
     traces = dict(zip(suspects.values(), (copied, innocent), strict=True))
     for folder, name in suspects.items():
         save_trace(traces[name], name, stage.out / folder)
@@ -279,7 +279,7 @@ def _traced(trace: Trace) -> str:
 
 def _caught(rang_at: int | None, copy: Trace, innocent: Trace) -> str:
     alarm = f"rings after {rang_at:,} queries" if rang_at else "stays silent"
-    if copy.traced and not innocent.traced:
+    if rang_at and copy.traced and not innocent.traced:
         return (
             f"The thief still gets a copy, but the alarm {alarm}, and the copy is traced while an "
             "innocent model is not."

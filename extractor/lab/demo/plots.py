@@ -65,7 +65,8 @@ def _digits(figure: Figure, act: Act, directory: Path) -> str:
     axes.set(xlabel="digits in each answer", ylabel="right digits in the stolen weights")
     axes.set_xlim(left=0)
     _finish(axes)
-    return "The paper's attack on this model, at several precisions. At 0 it got no usable copy."
+    failed = " At 0 it got no usable copy." * any(not kept for _, kept in [here, *others])
+    return f"The paper's attack on this model, at several precisions.{failed}"
 
 
 def _scatter(figure: Figure, act: Act, directory: Path) -> str:
