@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs a command as an ordinary user, whose `docker compose` is the real client with Podman behind
 # it and the images built. It installs Podman from Debian. All else stays in namespaces of its own
-# and in about 4 GB of memory, and ends with the command.
+# and in memory, and ends with the command.
 # Usage, as root on Debian with micromamba: tests/setup/podman.sh COMMAND...
 set -euo pipefail
 cd "$(dirname "$0")/../.."
@@ -11,7 +11,7 @@ in_memory() {
 }
 
 prepare() {
-    in_memory "$work" /var/lib/containers # Podman also writes outside its store
+    in_memory "$work" /{var/lib,run}/containers # Podman also writes outside its store
     micromamba create --quiet --yes --prefix "$work/client" --channel conda-forge \
         docker-cli=29.3.1 docker-compose=5.5.1
     mkdir -p "$work/home/.docker/cli-plugins"

@@ -80,7 +80,7 @@ class Course:
 
     @in_one_line()
     def __init__(self, url: str = "", key: str = "", *, allow_remote: bool = False) -> None:
-        key = str(key).strip() or (os.environ.get(KEY_VARIABLE, "") if url else "")
+        key = str(key or "").strip() or (os.environ.get(KEY_VARIABLE, "") if url else "")
         if key and not url:
             raise InputError("a key needs the url of its class server")
         if not (key.isascii() and key.isprintable()):
