@@ -31,6 +31,23 @@ class QuasiNewton:
 
 
 @dataclass(frozen=True)
+class NaturalGradient:
+    """A schedule of steps on random batches. Each leg sketches the whole curvature anew."""
+
+    legs: int
+    enough: float  # a misfit, beyond the answers' own error, at which it stops
+    gain: float = 1.2  # a leg that divides that misfit by less is the last
+    steps: int = 200  # in a leg
+    rate: float = 0.02  # of a Gauss-Newton step
+    momentum: float = 0.9
+    damping: float = 0.03  # times the misfit, per residual
+    rows_per_unknown: float = 1.3  # in the sketch
+    tokens: int = 768  # in a batch
+    forgetting: float = 0.1  # of the running misfit, which bounds a step
+    judged_on: int = 1500  # queries
+
+
+@dataclass(frozen=True)
 class Optimisers:
     warm_up: int = 50  # steps, over which a descent's rate rises
     steps_per_leg: int = 500  # a killed descent loses at most so many
@@ -72,22 +89,28 @@ class Attempts:
     quick: Descent = Descent(250, 1e-2, fall=5)  # for a copy so far, which may guide the probes
     wide: Descent = Descent(2000, 1e-2, fall=30)
     wide_pooled: Descent = Descent(2800, 1e-2, fall=100)
-    narrow: Descent = Descent(700, 3e-3, fall=10)  # after the spare units have gone
-    settle: Descent = Descent(500, 1e-3, fall=100, level=0.1)  # after the neurons' signs are set
+    # After the wide descent, a student that is small enough for a sketch takes these three,
+    recover: Descent = Descent(300, 3e-3, fall=10)
+    with_spares: NaturalGradient = NaturalGradient(8, enough=1.5e-3)
+    exact: NaturalGradient = NaturalGradient(12, enough=1e-4)
+    narrow: Descent = Descent(700, 3e-3, fall=10)  # and a larger one these two
+    settle: Descent = Descent(500, 1e-3, fall=100, level=0.1)
     fine: Descent = Descent(1000, 1e-3, fall=300, level=0.0)  # for a layer too large to polish
     module: Descent = Descent(3000, 1e-2, fall=100, level=0.5)
     usual_unknowns: int = 5000  # a larger student takes more steps, by a root of its size
     # A module cannot be widened, so it needs more steps. They are cheap up to about this size.
     cheap_unknowns: int = 4300
     most_times_longer: int = 5
-    most: int = 3  # attempts at a layer that answers with a vector per token,
+    most: int = 4  # attempts at a layer that answers with a vector per token,
     most_if_long: int = 2  # and at any other model
     tokens_in_a_row: int = 16  # the most that a table's row counts for in a batch
     decay: float = 2e-4  # of a module's weights, which keeps them as small as trained ones are
     decay_for_labels: float = 1e-3  # of all that get the labels right, it prefers wide margins
-    far_off: float = 0.03  # a misfit that only other starting weights can mend
+    far_off: float = 0.03  # a misfit that no further descent mends,
+    stuck: float = 0.1  # and one that needs other starting weights, as new units do not help
     worth_polishing: float = 1e-3  # polishing gains little at a larger misfit
     fine_enough: float = 3e-4  # for a large layer, which is judged by its function alone
+    polished: float = 1e-6  # any more, and a faint neuron of a deep model may seem open
     polish_gain: float = 1.3  # a polish that divides the misfit by less is the last
     most_polishes: int = 6
     most_mirrors: int = 3
@@ -98,6 +121,8 @@ class Attempts:
 class Widening:
     times: int = 2  # the layer's own heads and neurons
     fewest_groups: int = 4  # of heads
+    spare_neurons: float = 0.25  # of the layer's own outlast the first narrowing,
+    spare_groups: int = 1  # and so many groups of heads
     new_outputs: float = 0.03  # of their usual size, so that new units hardly disturb a good fit
     # Small units turn towards the true ones before they grow. That helps the neurons behind
     # pooling. For heads it helps on some models and harms on others, so attempts take turns.
@@ -106,7 +131,11 @@ class Widening:
     # On the units' norms. It grows by a power of an answer's size, as the gradient grows clearer.
     penalty: float = 1.2e-5
     penalty_growth: float = 0.85
+    ramp: float = 2.0  # an early penalty would empty units that have not yet found their work
     all_penalties: float = 0.05  # at most: among many units, each gains too little to pay for more
+    same_direction: float = 0.97  # gated neurons whose outputs have this cosine are merged,
+    as_one: float = 0.35  # if one neuron then misses at most this share of their sum
+    idle: float = 0.01  # of the busiest neuron's work: one that does less is not merged
     tokens_per_unknown: int = 20  # in the regressions that choose the units to keep
 
 

@@ -149,23 +149,6 @@ def copycat(ours: dict) -> dict:
     }
 
 
-def print_table(records: list[dict]) -> None:
-    for name in dict.fromkeys(record["row"] for record in records):
-        trials = [record for record in records if record["row"] == name]
-        cells = [name, f"{len(trials)} models"]
-        for conclusion in ("weights", "function", "resisted", "none"):
-            cells.append(f"{conclusion} {sum(t.get('conclusion') == conclusion for t in trials)}")
-        cells += [
-            f"{key} {sum(t.get(key, 0) for t in trials)}" for key in ("working", "false_claim")
-        ]
-        for key in ("queries", "fidelity", "inside", "logits", "labels", "ratio", "seconds"):
-            if values := [t[key] for t in trials if t.get(key) is not None]:
-                cells.append(
-                    f"{key} {np.median(values):.5g} ({min(values):.4g} to {max(values):.4g})"
-                )
-        print(" | ".join(cells))
-
-
 def main(path: str, *names: str) -> None:
     names = names or (*ROWS, "copycat")
     journal.run(
@@ -177,7 +160,8 @@ def main(path: str, *names: str) -> None:
         journal.run(
             path, {("copycat", record["seed"]): delayed(copycat)(record) for record in ours}
         )
-    print_table(journal.records(path))
+    measures = ("queries", "fidelity", "inside", "logits", "labels", "ratio", "seconds")
+    journal.print_conclusions(journal.records(path), measures)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,6 @@ import math
 from attacks.conversation import Asking, NetworkRecovery, NoMoreQueries, Reply, Target
 from attacks.layer import evidence, staged
 from attacks.layer.search import Fit, Search
-from attacks.learning.optimisers.curvature import MOST_UNKNOWNS
 from attacks.learning.oracle import Oracle, Source
 from attacks.learning.reading import dataset_from, first_reply, read
 from attacks.learning.sources import Blends, Mixture, NearBoundaries, OwnInputs, RandomProbes
@@ -59,6 +58,8 @@ class _Descent:
         self.target = target = oracle.target
         self.recipe = target.recipe.probes
         self.blank = declared_student(target, first, "blank")
+        self._layer = self.blank.layer if isinstance(self.blank, LayerStudent) else None
+        self._is_small = target.unknowns <= self.blank.most_for_sketch
         self.reading = read(first, self.blank, target)
         self.per_query = len(first.answers) / len(first.queries)
 
@@ -100,6 +101,7 @@ class _Descent:
     def _first_probes(self) -> Asking[None]:
         recipe, guide = self.recipe, None
         enough = int(recipe.numbers_per_unknown * self.target.unknowns / self.per_query)
+        enough *= self._layer.layers if self._layer else 1
         if self.reading.loss(self.target).of_labels:
             # Most of what labels tell comes from probes that a good copy has chosen.
             enough = min(enough, self._limit // 2)
@@ -113,7 +115,8 @@ class _Descent:
 
     def _ask(self, total: float, guide: CopyStudent | None) -> Asking[bool]:
         """Bring the queries up to `total`. Return False if none could be added."""
-        source: Source = RandomProbes(self.target)
+        positions = self._layer.max_length if self._layer and self._is_small else None
+        source: Source = RandomProbes(self.target, positions)
         if own := self.target.attacker_inputs:
             blends = Blends(self.target, own, Profile.of(own))
             real = OwnInputs(own, [reply.queries for reply in self.replies], blends)
@@ -149,7 +152,7 @@ class _Descent:
     def _most_attempts(self) -> int:
         """There are fewer where each is long."""
         recipe = self.target.recipe.attempts
-        if isinstance(self.blank, LayerStudent):
+        if self._layer:
             return recipe.most_if_long if self.search.dataset.is_pooled else recipe.most
         cheap = self.target.unknowns < recipe.cheap_unknowns
         return recipe.most_if_long if cheap or self._asked < self._limit else 1
@@ -158,7 +161,6 @@ class _Descent:
         if error is not None:
             return evidence.is_pinned(error) and error <= (self.target.tolerance or error)
         # Only the function is left to gain, unless a better fit would show a layer's activations.
-        small = self.target.unknowns <= MOST_UNKNOWNS
-        hopeful = isinstance(fit.student, LayerStudent) and small and not fit.explains
+        hopeful = self._layer and self._is_small and not fit.explains
         good = fit.misfit < (self.target.tolerance or evidence.GOOD_FUNCTION)
         return good and not (hopeful or self.search.dataset.is_coarse)

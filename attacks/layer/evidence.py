@@ -6,6 +6,7 @@ spare unit, or one that the probes never moved, is free, and so its draws go far
 share one true unit's work hold each other in place, so those are looked for separately.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from attacks.causes import CauseCode
 from attacks.conversation import AttackFailure, NetworkRecovery, Target
 from attacks.layer.search import Fit
 from attacks.learning.dataset import Dataset
-from attacks.learning.optimisers.curvature import MOST_UNKNOWNS, factor
+from attacks.learning.optimisers.curvature import factor
 from attacks.learning.reading import Reading
 from attacks.learning.students.base import Student
 from attacks.learning.students.layer import LayerStudent
@@ -40,10 +41,12 @@ def activation_error(fit: Fit, dataset: Dataset, target: Target) -> float | None
     student = fit.student
     if dataset.loss.of_labels or not (fit.explains and isinstance(student, LayerStudent)):
         return None
-    if len(student.theta) > MOST_UNKNOWNS:
+    if len(student.theta) > student.most_for_sketch:
         return None
     # On two tokens, other signs of the heads may give the same outputs.
     if _are_too_few(dataset, student) or (target.length or target.max_length or 3) < 3:
+        return 1.0
+    if _unseen_positions(dataset, student):
         return 1.0
     rng, student = target.random("evidence/draws"), student.at(student.theta.astype(np.float64))
     target.progress("estimating the error", 0, 1)
@@ -51,9 +54,12 @@ def activation_error(fit: Fit, dataset: Dataset, target: Target) -> float | None
     variance = max(fit.misfit, dataset.floor) ** 2 + 1e-60
     # What the fit leaves beyond the answers' own error is no noise, and may lie along any weight.
     beyond = max(0.0, fit.misfit**2 - dataset.floor**2) * dataset.numbers / len(matrix)
-    R = factor(matrix / (variance + beyond), _PRIOR, roundoff=1e-15).cpu().numpy()
+    R = factor(matrix.div_(variance + beyond), _PRIOR).cpu().numpy()
     draws = scipy.linalg.solve_triangular(R, rng.normal(size=(len(R), _DRAWS))).T
     sequences = sequences_for_activations(target.dim) * student.sizes.features
+    if length := student.layer.max_length:  # each learned position has weights of its own
+        count = math.ceil(len(sequences) * sequences.shape[1] / length)
+        sequences = np.resize(sequences, (count, length, target.dim))
     activations = student.model().activations(sequences)
     moved = (
         student.at(student.theta + _STEP * draw).model().activations(sequences) for draw in draws
@@ -100,12 +106,20 @@ def _are_too_few(dataset: Dataset, student: Student) -> bool:
     return told < _ENOUGH_PER_UNKNOWN * len(student.theta)
 
 
+def _unseen_positions(dataset: Dataset, student: Student) -> int:
+    """Count the learned positions that no query has reached."""
+    learned = student.layer.max_length if isinstance(student, LayerStudent) else None
+    return learned - max(X.shape[1] for X, *_ in dataset.groups) if learned else 0
+
+
 def left_open(cause: str, advice: str = MORE_QUERIES) -> AttackFailure:
     return AttackFailure("estimate", cause, advice, CauseCode.UNDETERMINED)
 
 
 def too_large(advice: str = MORE_QUERIES) -> AttackFailure:
-    cause = f"a layer of over {MOST_UNKNOWNS:,} weights is judged by its function alone"
+    cause = (
+        f"a model of over {LayerStudent.most_for_sketch:,} weights is judged by its function alone"
+    )
     return left_open(cause, advice)
 
 
@@ -119,7 +133,11 @@ def misses_the_answers(misfit: float, floor: float) -> AttackFailure:
 
 def _doubt(fit: Fit, error: float | None, dataset: Dataset) -> AttackFailure:
     of_values, is_layer = not dataset.loss.of_labels, isinstance(fit.student, LayerStudent)
-    if is_layer and len(fit.student.theta) > MOST_UNKNOWNS and fit.misfit < GOOD_FUNCTION:
+    if (
+        is_layer
+        and len(fit.student.theta) > fit.student.most_for_sketch
+        and fit.misfit < GOOD_FUNCTION
+    ):
         return too_large()
     if not fit.explains:
         cause = "the fit gets too many of the labels wrong"
@@ -128,6 +146,9 @@ def _doubt(fit: Fit, error: float | None, dataset: Dataset) -> AttackFailure:
         if not is_layer:
             cause = f"a module of your own is judged by its function alone, and {cause}"
         return AttackFailure("fit", cause, _TRY_AGAIN, CauseCode.NOT_CONVERGED)
+    if error is not None and (unseen := _unseen_positions(dataset, fit.student)):
+        cause = f"no query reached the last {unseen} of the learned positions"
+        return left_open(cause, "an endpoint that takes sequences as long as its positions")
     if error is not None:
         cause = f"the answers leave a head or a neuron open, by about {error:.2g} of its size"
     elif not is_layer:

@@ -8,6 +8,7 @@ import torch
 from attacks.learning.dataset import Dataset
 from attacks.learning.students.base import Seen
 from attacks.learning.students.layer import LayerStudent
+from attention_core.models.parts import Parts
 from attention_core.models.torch_layer import RESULT
 from attention_core.numbers.decimals import Floats
 
@@ -23,7 +24,7 @@ def mirrored_direction(student: LayerStudent, dataset: Dataset, stands_out: floa
     gradient would be large along that one direction, and so it shows where the mirror is.
     """
     layer, parts, slope = student.layer, student.parts(), torch.zeros(student.dim, student.dim)
-    if not (layer.ffn and layer.residual and layer.pooling == "none"):
+    if not (layer.layers == 1 and layer.ffn and layer.residual and layer.pooling == "none"):
         return None
     for chunk in dataset.chunks(min(1.0, _TOKENS_PER_DIM * layer.dim**2 / dataset.numbers)):
         X, *wanted = (torch.tensor(part).float() for part in chunk)
@@ -60,8 +61,9 @@ def with_planes_righted(student: LayerStudent, dataset: Dataset) -> LayerStudent
     sections = np.split(np.arange(sum(layer.qkv_rows[:2])), layer.qkv_rows[:1])
     q, k = (rows.reshape(layer.kv_heads, -1, layer.head_dim) for rows in sections)
     least = student.misfit(dataset, share)
-    for group, second in product(range(layer.kv_heads), range(layer.head_dim // 2, layer.head_dim)):
-        parts = student.parts()
+    seconds = range(layer.head_dim // 2, layer.head_dim)
+    for at, group, second in product(layer.prefixes, range(layer.kv_heads), seconds):
+        parts = Parts(student.parts().arrays, at)
         for array in parts.qkv.arrays.values():
             array[np.append(q[group, :, second], k[group, :, second])] *= -1
         if (misfit := (trial := student.changed(parts)).misfit(dataset, share)) < least:

@@ -12,7 +12,6 @@ from attacks.conversation import Target
 from attacks.layer import widening
 from attacks.layer.mirrors import mirrored_direction, reflected, with_planes_righted
 from attacks.learning.dataset import Dataset
-from attacks.learning.optimisers.curvature import MOST_UNKNOWNS
 from attacks.learning.parallel import in_turn
 from attacks.learning.students.base import CopyStudent
 from attacks.learning.students.layer import LayerStudent
@@ -50,8 +49,8 @@ class Search:
         return Fit(student, misfit, bool(misfit <= np.hypot(_NEAR * dataset.floor, _ROUNDOFF)))
 
     def is_stuck(self, fit: Fit) -> bool:
-        """A layer that is far off is in a minimum that new units do not lead out of."""
-        return self._may_stick(fit.student) and self._is_far_off(fit.misfit)
+        """Such a layer is in a minimum that new units do not lead out of."""
+        return self._may_stick(fit.student) and fit.misfit > self._recipe.stuck + self.dataset.floor
 
     def quick(self, student: CopyStudent, name: str) -> CopyStudent:
         return self._descended(student, self._recipe.quick, name)
@@ -79,8 +78,9 @@ class Search:
         if self.dataset.loss.of_labels:  # labels are explained by many students
             return self._attempt(student, name, fresh=False, small_heads=False)
         if not self._is_worth_polishing(self.fit_of(student)):
-            student = self._descended(student, self._recipe.narrow, f"{name}/narrow")
-            student = self._descended(student, self._recipe.settle, f"{name}/settle")
+            if not self._converges(student):
+                student = self._descended(student, self._recipe.narrow, f"{name}/narrow")
+            student = self._settled(student, name)
         return self._polished(student, name)
 
     def _may_stick(self, student: CopyStudent) -> bool:
@@ -109,7 +109,7 @@ class Search:
         penalty = widening.unit_penalty(wide, dataset, how)
         wide = self._descended(wide, schedule, f"{name}/wide", penalty)
         # A small layer has enough spare neurons to get round a mirror.
-        for number in range(1, 1 + recipe.most_mirrors * (layer.size > MOST_UNKNOWNS)):
+        for number in range(1, 1 + recipe.most_mirrors * (not self._is_small(wide))):
             if not self._is_far_off(misfit := wide.misfit(dataset)):
                 break
             if (direction := mirrored_direction(wide, dataset, recipe.mirror_stands_out)) is None:
@@ -120,10 +120,33 @@ class Search:
             if other.misfit(dataset) > misfit:
                 break
             wide = other
+        # Faint units are often still missing, and signs still open. A few spare units find them.
+        wide = widening.narrowed(wide, widening.with_spares(layer, how), dataset, how, last=False)
+        wide = widening.with_mirror_shares(with_planes_righted(wide, dataset))
+        if self._converges(wide):
+            wide = self._descended(wide, recipe.recover, f"{name}/recover")
+            wide = self._trainer.converge(wide, dataset, recipe.with_spares, f"{name}/narrow")
+        else:
+            wide = self._descended(wide, recipe.narrow, f"{name}/narrow")
         narrow = with_planes_righted(widening.narrowed(wide, layer, dataset, how), dataset)
-        narrow = self._descended(narrow, recipe.narrow, f"{name}/narrow")
-        narrow = widening.unmirrored(with_planes_righted(narrow, dataset))
-        return self._descended(narrow, recipe.settle, f"{name}/settle")
+        narrow = self._settled(narrow, name)
+        # The slowest planes' mirror images show only in a close fit.
+        righted = with_planes_righted(narrow, dataset)
+        return narrow if righted is narrow else self._settled(righted, f"{name}/righted")
+
+    def _settled(self, student: S, name: str) -> S:
+        """Fit a student of the declared size that is roughly right."""
+        stage = f"{name}/settle"
+        if self._converges(student):
+            return self._trainer.converge(student, self.dataset, self._recipe.exact, stage)
+        return self._descended(student, self._recipe.settle, stage)
+
+    def _is_small(self, student: CopyStudent) -> bool:
+        """Whether the declared size allows a sketch. This student may be wider."""
+        return self._target.unknowns <= student.most_for_sketch
+
+    def _converges(self, student: CopyStudent) -> bool:
+        return self._may_stick(student) and self._is_small(student)
 
     def _descended(
         self, student: S, schedule: Descent, stage: str, penalty: Penalty | None = None
@@ -148,13 +171,14 @@ class Search:
             if not self._is_worth_polishing(fit):
                 break
             before, fit = fit, self.fit_of(self._polish(fit, f"{name}/polish {number}"))
-            if fit.explains or before.misfit < self._recipe.polish_gain * fit.misfit:
+            exact = fit.misfit <= np.hypot(_NEAR * self.dataset.floor, self._recipe.polished)
+            if exact or before.misfit < self._recipe.polish_gain * fit.misfit:
                 return min(before, fit, key=lambda f: f.misfit)
         return fit
 
     def _polish(self, fit: Fit, stage: str) -> CopyStudent:
         """One that is too large for second-order steps descends, at a rate to suit its misfit."""
-        if len(fit.student.theta) <= MOST_UNKNOWNS:
+        if self._is_small(fit.student):
             return self._trainer.polish(fit.student, self.dataset, stage)
         fine = self._recipe.fine
         return self._descended(fit.student, replace(fine, rate=min(fit.misfit, fine.rate)), stage)
@@ -163,7 +187,7 @@ class Search:
         recipe, beyond = self._recipe, fit.misfit - 2 * self.dataset.floor
         if self.dataset.loss.of_labels:
             return False
-        if len(fit.student.theta) <= MOST_UNKNOWNS:
+        if self._is_small(fit.student):
             return beyond < recipe.worth_polishing
         return (
             isinstance(fit.student, LayerStudent) and recipe.fine_enough < beyond < recipe.far_off

@@ -2,22 +2,27 @@
 
 A student of the right size usually ends with two of its units on one true unit, and none on
 another. With twice as many, every true unit is found. A penalty empties most of the spare ones,
-and `narrowed` drops the units whose work the others can take over.
+and `narrowed` drops the units whose work the others can take over. All layers are treated alike.
 
 A unit is a neuron, or a group of heads that share their keys and values.
 
 A neuron may also be found with the wrong sign, since act(-x) = act(x) - x for all our activations.
-So for a while each computes act(x) - m x, and `unmirrored` negates those whose m came out near 1.
+Spare neurons then make up for it, and seem needed. So `narrowed` lets each neuron compute
+act(x) + m x, and negates those whose m comes out near -1. Later layers can make up for it too,
+which hides it from that regression. So between two narrowings, the student learns each m.
 """
 
+import math
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
 
+from attacks.layer import gates, stream
 from attacks.learning.dataset import Dataset
 from attacks.learning.students.base import drawn
-from attacks.learning.students.layer import LayerStudent
+from attacks.learning.students.layer import Activations, LayerStudent
 from attacks.learning.trainer import Penalty
 from attacks.recipe import Widening
 from attention_core.models.architecture import Architecture
@@ -39,22 +44,41 @@ def widened(
     """Add units. The student's own come first, unless it is to start `fresh`."""
     layer = student.layer
     groups = max(recipe.times * layer.kv_heads, recipe.fewest_groups)
-    heads = groups * layer.heads // layer.kv_heads
-    wide = replace(layer, heads=heads, kv_heads=groups, ffn=recipe.times * layer.ffn)
-    parts = Parts(drawn(wide.shapes(), rng))
-    if fresh:
-        small = [(parts.qkv, parts.out)] * small_heads
-        small += [(parts.up, parts.down)] * (layer.pooling != "none" and layer.ffn > 0)
-        for inputs, outputs in small:
-            inputs.weight *= recipe.small_inputs
-            outputs.weight *= recipe.small_outputs
-    else:
-        for array in (parts.out.arrays | parts.down.arrays).values():
-            array *= recipe.new_outputs
-        places = _places(wide, np.arange(layer.kv_heads), np.arange(layer.ffn))
+    wide = _resized(layer, groups, recipe.times * layer.ffn)
+    arrays, places = drawn(wide.shapes(), rng), dict[str, Any]()
+    for parts in (Parts(arrays, at) for at in layer.prefixes):
+        if fresh:
+            small = [(parts.qkv, parts.out)] * small_heads
+            small += [(parts.up, parts.down)] * (layer.pooling != "none" and layer.ffn > 0)
+            for inputs, outputs in small:
+                inputs.weight *= recipe.small_inputs
+                outputs.weight *= recipe.small_outputs
+        else:
+            for array in (parts.out.arrays | parts.down.arrays).values():
+                array *= recipe.new_outputs
+            places |= _places(wide, parts.at, np.arange(layer.kv_heads), np.arange(layer.ffn))
+    if not fresh:
         for name, old in student.named(student.theta).items():
-            parts.arrays[name][places.get(name, ...)] = old
-    return student.changed(parts, wide)
+            arrays[name][places.get(name, ...)] = old
+    return student.changed(Parts(arrays), wide)
+
+
+def with_spares(layer: Architecture, recipe: Widening) -> Architecture:
+    """Return the size to which a wide student is narrowed first."""
+    neurons = math.ceil((1 + recipe.spare_neurons) * layer.ffn)
+    return _resized(layer, layer.kv_heads + recipe.spare_groups, neurons)
+
+
+def with_mirror_shares(student: LayerStudent) -> LayerStudent:
+    layer, parts = student.layer, student.parts()
+    for at in layer.prefixes if layer.ffn else ():
+        parts.arrays[at + MIRRORED + "weight"] = np.zeros(layer.ffn)
+    return student.changed(parts)
+
+
+def _resized(layer: Architecture, groups: int, neurons: int) -> Architecture:
+    heads = groups * layer.heads // layer.kv_heads
+    return replace(layer, heads=heads, kv_heads=groups, ffn=neurons)
 
 
 def unit_penalty(student: LayerStudent, dataset: Dataset, recipe: Widening) -> Penalty:
@@ -63,49 +87,45 @@ def unit_penalty(student: LayerStudent, dataset: Dataset, recipe: Widening) -> P
     named, none = student.named(owners), np.arange(0)
     units = [(np.array([g]), none) for g in range(layer.kv_heads)]
     units += [(none, np.array([j])) for j in range(layer.ffn)]
-    for number, unit in enumerate(units, 1):
-        for name, place in _places(layer, *unit).items():
+    for number, (at, unit) in enumerate(product(layer.prefixes, units), 1):
+        for name, place in _places(layer, at, *unit).items():
             named[name][place] = number
     weight = recipe.penalty * (dataset.numbers / len(dataset)) ** recipe.penalty_growth
-    return Penalty(weight=min(weight, recipe.all_penalties / len(units)), groups=owners)
+    weight = min(weight, recipe.all_penalties / len(units))
+    return Penalty(weight=weight, ramp=recipe.ramp, groups=owners)
 
 
 def narrowed(
-    student: LayerStudent, layer: Architecture, dataset: Dataset, recipe: Widening
+    student: LayerStudent,
+    layer: Architecture,
+    dataset: Dataset,
+    recipe: Widening,
+    *,
+    last: bool = True,
 ) -> LayerStudent:
     """Keep the units that matter most, with their outputs fitted to stand in for the others'."""
-    wide, parts = student.layer, student.parts()
-    unknowns = max(wide.heads * wide.dim, wide.ffn)
-    pooled, _, hidden = student.activations(dataset, recipe.tokens_per_unknown * unknowns)
-    normed = layer.norm != "none" and layer.norm_position == "pre"
-    groups = _merge_heads(wide, layer.kv_heads, parts, pooled / (normed or student.sizes.features))
-    neurons, mirrored = np.arange(0), {}
-    if layer.ffn:
-        given = hidden @ parts.down.weight.T
-        neurons, fitted = best_subset(hidden[:, :, None], given, layer.ffn, layer.bias)
-        parts.down.weight[:, neurons] = fitted[: layer.ffn].T
-        if layer.bias:
-            parts.down.bias += fitted[-1]
-        mirrored[MIRRORED] = np.zeros(layer.ffn)
-    places = _places(wide, groups, neurons)
-    kept = {name: array[places.get(name, ...)] for name, array in parts.arrays.items()}
-    return student.changed(Parts(kept | mirrored), layer)
+    student = gates.merged(student, dataset, recipe)
+    wide, arrays = student.layer, student.parts().arrays
+    places, maps = dict[str, Any](), dict[str, Floats]()
+    turns = last and stream.may_turn(layer)  # spare neurons would hold a part of the linear map
+    queries = recipe.tokens_per_unknown * max(wide.heads * wide.dim, wide.ffn)
+    for parts in (Parts(arrays, at) for at in layer.prefixes):
+        seen = student.activations(dataset, queries, parts.at)
+        groups, neurons = _merge_heads(wide, layer.kv_heads, parts, seen.pooled), np.arange(0)
+        if layer.ffn:
+            neurons, maps[parts.down.stem] = _merge_neurons(wide, layer.ffn, parts, seen, turns)
+        places |= _places(wide, parts.at, groups, neurons)
+    kept = {name: array[places.get(name, ...)] for name, array in arrays.items()}
+    if turns:
+        stream.turn_back(layer, kept, maps)
+    return student.changed(Parts(kept), layer)
 
 
-def unmirrored(student: LayerStudent) -> LayerStudent:
-    layer, parts = student.layer, student.parts()
-    if layer.ffn:
-        signs = np.where(parts.arrays.pop(MIRRORED) > 0.5, -1, 1)
-        for array in parts.up.arrays.values():
-            array[: layer.ffn].T[...] *= signs
-    return student.changed(parts)
-
-
-def _places(layer: Architecture, groups: Integers, neurons: Integers) -> dict[str, Any]:
-    """For each array that units have a share of, return the index of these units' share."""
+def _places(layer: Architecture, at: str, groups: Integers, neurons: Integers) -> dict[str, Any]:
+    """For each array that these units of one layer have a share of, return that share's index."""
     sections = np.split(np.arange(sum(layer.qkv_rows)), np.cumsum(layer.qkv_rows[:2]))
     q, k, v = (rows.reshape(layer.kv_heads, -1)[groups].ravel() for rows in sections)
-    places = Parts[Any]({})
+    places = Parts[Any]({}, at)
     places.qkv.weight = places.qkv.bias = np.concatenate([q, k, v])
     gated = layer.ffn + neurons[: len(neurons) * layer.gated]
     places.up.weight = places.up.bias = np.append(neurons, gated)
@@ -138,6 +158,32 @@ def _merge_heads(wide: Architecture, count: int, parts: Parts[Floats], pooled: F
         values[g, :rank] = (U[:, :k] * root).T
         outputs[:, g, :, :rank] = (Vt[:k].T * root).reshape(-1, d, rank).swapaxes(0, 1)
     return groups
+
+
+def _merge_neurons(
+    wide: Architecture, count: int, parts: Parts[Floats], seen: Activations, turns: bool
+) -> tuple[Integers, Floats]:
+    """Choose `count` neurons, and set their signs and refit their outputs in `parts`.
+
+    If the stream `turns`, the fit includes a linear map, which is returned too.
+    """
+    gate, value = np.hsplit(seen.inputs, [wide.ffn])
+    slopes = gate * value if wide.gated else gate  # a neuron's output, less its mirror image's
+    given = seen.hidden @ parts.down.weight.T
+    hidden = seen.hidden - parts.arrays.pop(parts.at + MIRRORED + "weight", 0) * slopes
+    neurons, fitted = best_subset(np.stack([hidden, slopes], axis=2), given, count, wide.bias)
+    hidden, slopes, D = hidden[:, neurons], slopes[:, neurons], fitted[: 2 * count : 2]
+    Z = slopes - wide.bias * slopes.mean(axis=0)
+    m = np.linalg.lstsq((Z.T @ Z) * (D @ D.T), np.sum(Z.T @ (given - hidden @ D) * D, axis=1))[0]
+    for array in parts.up.arrays.values():
+        array[neurons[m < -0.5]] *= -1
+    linear = seen.features[:, : wide.dim * turns]
+    columns = np.hstack([hidden - (m < -0.5) * slopes, linear])
+    _, fitted = best_subset(columns[:, None], given, 1, wide.bias)
+    parts.down.weight[:, neurons] = fitted[:count].T
+    if wide.bias:
+        parts.down.bias += fitted[-1]
+    return neurons, fitted[count : columns.shape[1]].T
 
 
 def best_subset(features: Floats, y: Floats, count: int, constant: bool) -> tuple[Integers, Floats]:

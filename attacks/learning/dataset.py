@@ -1,6 +1,7 @@
 """Queries with what their answers want of a student, and the loss that measures its misses."""
 
 import hashlib
+import math
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -71,6 +72,10 @@ class Dataset:
     def has_coarse_classes(self) -> bool:
         """Rounding leaves little of a probability that is near 0 or 1."""
         return self.is_coarse and (self.loss.of_labels or self.loss.link in ("softmax", "sigmoid"))
+
+    def excess(self, misfit: float) -> float:
+        """Return how much of a misfit lies beyond the answers' own error."""
+        return math.sqrt(max(0.0, misfit**2 - self.floor**2))
 
     def batch(self, rng: np.random.Generator, tokens: int, fewest: int) -> Batch:
         """Draw sequences of one length, with so many tokens in all."""

@@ -56,6 +56,7 @@ class RandomProbes:
     """
 
     target: Target
+    longest: int | None = None  # in place of the longest honest length, to show every position
 
     def __call__(self, count: int, rng: np.random.Generator) -> Queries:
         target, lengths = self.target, self._lengths(count, rng)
@@ -85,6 +86,7 @@ class RandomProbes:
         if target.honest_lengths and not target.length:
             shares = (np.arange(recipe.lengths) + 0.5) / recipe.lengths
             honest = np.quantile(target.honest_lengths, shares, method="nearest")
+            honest[-1] = self.longest or honest[-1]
             short = rng.random(count) < recipe.short_share
             lengths = np.where(short, lengths, rng.choice(honest, count))
         return lengths.clip(1, target.max_length)

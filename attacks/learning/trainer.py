@@ -1,8 +1,9 @@
 """The trainer fits a student to a dataset. It owns the device, the checkpoints and the progress.
 
-It has three ways to move the weights, and one loop that runs each of them in legs:
+It has four ways to move the weights, and one loop that runs each of them in legs:
 
     descend   SOAP on random batches, from any start
+    converge  the natural gradient on random batches, for a small student that is roughly right
     refine    L-BFGS under K-FAC, for a large student that is roughly right
     polish    L-BFGS under a sketch of the whole curvature, for a small one that is nearly right
 
@@ -26,15 +27,15 @@ from torch import Tensor
 from attacks.conversation import Target
 from attacks.learning.dataset import Dataset
 from attacks.learning.optimisers import curvature
-from attacks.learning.optimisers.lbfgs import Lbfgs
+from attacks.learning.optimisers.lbfgs import Lbfgs, Point
 from attacks.learning.optimisers.objective import Objective
 from attacks.learning.optimisers.soap import Soap
 from attacks.learning.students.base import Student
-from attacks.recipe import Descent, QuasiNewton
+from attacks.recipe import Descent, NaturalGradient, QuasiNewton
 from attention_core.models.protocol import Tensors
 from attention_core.numbers.decimals import Integers
 
-CHECKPOINT_VERSION = 2  # raise it when the same settings come to mean other steps
+CHECKPOINT_VERSION = 3  # raise it when the same settings come to mean other steps
 
 S = TypeVar("S", bound=Student)
 
@@ -51,15 +52,16 @@ class Penalty:
     decay: float = 0.0
     weight: float = 0.0
     groups: Integers | None = field(default=None, repr=False)  # of each entry; 0 is none
+    ramp: float = 0.0  # `weight` grows with this power of the share of steps that are done
 
-    def gradient_on(self, device: torch.device) -> Callable[[Tensor], Tensor]:
+    def gradient_on(self, device: torch.device) -> Callable[[Tensor, float], Tensor]:
         if self.groups is None:
-            return lambda theta: self.decay * theta
+            return lambda theta, share: self.decay * theta
         groups, count = torch.tensor(self.groups, device=device), int(self.groups.max()) + 1
 
-        def gradient(theta: Tensor) -> Tensor:
+        def gradient(theta: Tensor, share: float) -> Tensor:
             norms = theta.new_zeros(count).index_add_(0, groups, theta * theta).sqrt()
-            pull = self.weight / (norms + _ROUNDED_TIP)
+            pull = self.weight * math.pow(share, self.ramp) / (norms + _ROUNDED_TIP)
             pull[0] = 0
             return theta * (pull + self.decay).index_select(0, groups)
 
@@ -94,16 +96,13 @@ class Trainer:
         theta, scale, usual = map(objective.tensor, (student.theta, rates, 0.0))
         soap = Soap([b for b in student.blocks() if rates[b].any()], recipe, self._device)
         pull = (penalty or Penalty()).gradient_on(self._device)
-        tokens = round(schedule.tokens * (recipe.pooled_batches if dataset.is_pooled else 1))
 
         def take_step(step: int, rng: np.random.Generator) -> None:
-            leaf, batch = theta.detach(), dataset.batch(rng, tokens, recipe.fewest_sequences)
-            loss = objective.residuals(leaf.requires_grad_(), *objective.tensors(batch)).square()
-            (gradient,) = torch.autograd.grad(loss := loss.mean(), leaf)
-            if math.isfinite(gradient.sum() + (size := loss.item() ** 0.5)):
+            _, size, gradient = self._on_a_batch(objective, theta, schedule.tokens, rng)
+            if math.isfinite(gradient.sum() + size):
                 usual.add_((size - usual) * (1 - recipe.misfit_memory if step > 1 else 1))
-                gradient /= 2 * max(usual.item(), size / recipe.steepest, 1e-20)
-                direction = soap.direction(gradient + pull(theta), step)
+                gradient /= max(usual.item(), size / recipe.steepest, 1e-20)
+                direction = soap.direction(gradient + pull(theta, step / schedule.steps), step)
                 theta.addcmul_(scale, direction, value=-self._rate(schedule, step))
                 if constrain:
                     constrain(student.named(theta))
@@ -120,6 +119,48 @@ class Trainer:
         state = {"theta": theta, "usual": usual, **soap.state()}
         settings = (schedule, penalty, rates.tobytes())
         return self._run(student, dataset, stage, settings, state, leg)
+
+    def converge(self, student: S, dataset: Dataset, schedule: NaturalGradient, stage: str) -> S:
+        """Take steps with momentum, in the coordinates that make a sketch the identity.
+
+        SOAP scales each matrix on its own. In a deep model, the flattest valleys run across the
+        matrices, since a later one can nearly undo a change in an earlier one.
+        """
+        objective, share = (
+            Objective(student, dataset, self._device),
+            schedule.judged_on / len(dataset),
+        )
+        theta = objective.tensor(student.theta)
+
+        def misfit_at(weights: Tensor) -> float:
+            return student.at(weights.cpu().numpy()).misfit(dataset, min(1.0, share))
+
+        def leg(number: int) -> bool:
+            rng, start = self._target.random(f"{stage}/{number}"), misfit_at(theta)
+            if dataset.excess(start) <= schedule.enough:
+                return True
+            self._target.progress(stage, number, schedule.legs)
+            matrix = curvature.sketch(objective, theta, schedule.rows_per_unknown, rng)
+            R = curvature.factor(matrix.div_(dataset.numbers), schedule.damping * start)
+            del matrix
+            moved, velocity, usual = theta.clone(), torch.zeros_like(theta), start
+            for step in range(schedule.steps):
+                _, size, gradient = self._on_a_batch(objective, moved, schedule.tokens, rng)
+                if math.isfinite(gradient.sum() + size):
+                    usual += (
+                        min(size, self._recipe.steepest * usual) - usual
+                    ) * schedule.forgetting
+                    z = torch.linalg.solve_triangular(R.T, gradient[:, None], upper=False)
+                    z /= max(1.0, z.norm().item() / usual)  # a batch may be steeper than the sketch
+                    velocity *= schedule.momentum
+                    velocity += torch.linalg.solve_triangular(R, z, upper=True)[:, 0]
+                    moved -= schedule.rate * min(1.0, 5 * (1 - step / schedule.steps)) * velocity
+            if (end := misfit_at(moved)) < start:
+                theta.copy_(moved)
+            stalled = not dataset.excess(start) > schedule.gain * dataset.excess(end)
+            return stalled or number + 1 >= schedule.legs
+
+        return self._run(student, dataset, stage, (schedule,), {"theta": theta}, leg)
 
     def refine(
         self,
@@ -139,15 +180,12 @@ class Trainer:
         theta, mask = map(objective.tensor, (student.theta, free))
         lbfgs, point = Lbfgs(schedule.memory), None
 
-        def excess(misfit: float) -> float:
-            return math.sqrt(max(0.0, misfit**2 - dataset.floor**2))
-
         def leg(number: int) -> bool:
             nonlocal point
             if sample:
                 objective.dataset, point = sample(self._target.random(f"{stage}/{number}")), None
             point = start = point or objective.at(theta.clone())
-            if excess(start.misfit) <= schedule.enough:
+            if dataset.excess(start.misfit) <= schedule.enough:
                 return True
             damping = schedule.damping or min(start.misfit, 1.0)
             inverse = curvature.kfac(objective, theta, sections, damping)
@@ -157,7 +195,7 @@ class Trainer:
                     break
                 point = new
             theta.copy_(point.theta)
-            stalled = excess(start.misfit) < schedule.gain * excess(point.misfit)
+            stalled = dataset.excess(start.misfit) < schedule.gain * dataset.excess(point.misfit)
             return stalled or number + 1 >= schedule.legs
 
         return self._run(student, dataset, stage, (schedule,), {"theta": theta}, leg)
@@ -170,12 +208,14 @@ class Trainer:
         theta = objective.tensor(student.theta)
 
         def leg(number: int) -> bool:
-            matrix = self.information(student, dataset, stage, torch.float32) / dataset.numbers
+            matrix = self.information(student, dataset, stage, torch.float32)
+            R = curvature.factor(matrix.div_(dataset.numbers), recipe.polish_damping * misfit)
             # In these units the loss starts at 1 / 2.
-            R = (curvature.factor(matrix, recipe.polish_damping * misfit) / misfit).to(dtype)
+            R = R.div_(misfit).to(dtype)
             move, steps = torch.zeros_like(theta, requires_grad=True), recipe.polish_steps
+            least_change = 1e-4 * max(1e-2, dataset.floor / misfit) ** 2
             lbfgs = torch.optim.LBFGS(
-                [move], 1, steps, None, 0, 1e-4, line_search_fn="strong_wolfe"
+                [move], 1, steps, None, 0, least_change, line_search_fn="strong_wolfe"
             )
 
             def moved() -> Tensor:
@@ -198,12 +238,22 @@ class Trainer:
     def information(
         self, student: Student, dataset: Dataset, stream: str, dtype: torch.dtype
     ) -> Tensor:
-        """Sketch the Gauss-Newton matrix, from gradients that are computed in `dtype`."""
+        """Sketch the upper triangle of the Gauss-Newton matrix."""
         objective, rng = (
             Objective(student, dataset, self._device, dtype),
             self._target.random(stream),
         )
-        return curvature.sketch(objective, self._recipe.rows_per_unknown, rng)
+        theta = objective.tensor(student.theta)
+        return curvature.sketch(objective, theta, self._recipe.rows_per_unknown, rng)
+
+    def _on_a_batch(
+        self, objective: Objective, theta: Tensor, tokens: int, rng: np.random.Generator
+    ) -> Point:
+        dataset, leaf, recipe = objective.dataset, theta.detach().requires_grad_(), self._recipe
+        tokens = round(tokens * (recipe.pooled_batches if dataset.is_pooled else 1))
+        batch = objective.tensors(dataset.batch(rng, tokens, recipe.fewest_sequences))
+        squares = objective.residuals(leaf, *batch).square().mean()
+        return Point(theta, squares.item() ** 0.5, torch.autograd.grad(squares / 2, leaf)[0])
 
     def _rate(self, schedule: Descent, step: int) -> float:
         fallen = max(0.0, (step / schedule.steps - schedule.level) / (1 - schedule.level))

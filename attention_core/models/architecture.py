@@ -172,6 +172,11 @@ class Architecture:
     def size(self) -> int:
         return sum(map(math.prod, self.shapes().values()))
 
+    def check_length(self, length: int) -> None:
+        if self.max_length and length > self.max_length:
+            message = f"the model has positions for {self.max_length} tokens, and not for {length}"
+            raise InputError(message)
+
     def answer_shape(self, length: int) -> tuple[int, ...]:
         width = self.outputs or self.dim
         return (length, width) if self.pooling == "none" else (width,)

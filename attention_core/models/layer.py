@@ -60,11 +60,11 @@ class LayerModel(Network):
         return LayerModule(self.architecture, weights).eval()
 
     def batch_outputs(self, sequences: NDArray[Any]) -> NDArray[Any]:
-        return run_layers(self.architecture, self.tensors, self._checked(sequences))
+        return run_layers(self.architecture, self.tensors, sequences)
 
     def activations(self, sequences: Floats) -> Activations:
         seen: list[Activations] = []
-        run_layers(self.architecture, self.tensors, self._checked(sequences), seen)
+        run_layers(self.architecture, self.tensors, sequences, seen)
         return Activations.of_layers(seen)
 
     insides = activations  # its released name
@@ -80,9 +80,3 @@ class LayerModel(Network):
     @property
     def hidden_dim(self) -> int:
         return self.architecture.dim
-
-    def _checked(self, sequences: NDArray[Any]) -> NDArray[Any]:
-        length, most = sequences.shape[1], self.architecture.max_length
-        if most and length > most:
-            raise InputError(f"the model has positions for {most} tokens, and not for {length}")
-        return sequences

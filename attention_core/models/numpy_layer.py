@@ -55,6 +55,7 @@ def sinusoids(length: int, dim: int) -> Array:
 
 
 def _embedded(layer: Architecture, weights: Tensors, x: Array) -> Array:
+    layer.check_length(x.shape[1])
     x = _linear(weights, INPUT, x) if layer.input_dim else x
     if layer.pooling == "cls":
         x = np.concatenate([np.tile(weights[CLS + "weight"], (len(x), 1, 1)), x], axis=1)

@@ -31,8 +31,8 @@ from attention_core.models.numpy_layer import sinusoids
 Weights = Mapping[str, Tensor]
 
 # One share per neuron, which only an attack's student has: see `attacks.layer.widening`.
-MIRRORED = "mirrored"
-RESULT = "result"  # after a matrix's stem, it names that matrix's output in `seen`
+MIRRORED = "mirrored."
+RESULT = "result"  # after a weight's stem, it names that weight's output in `seen`
 ATTENTION = "attention"  # after a layer's prefix, it names the attention weights in `seen`
 
 _FEW_PRODUCTS = 64  # per token and head. With more, matrix products are the faster.
@@ -79,21 +79,21 @@ class LayerModule(WeightsModule):
 def layer_outputs(
     layer: Architecture, weights: Weights, sequences: Tensor, seen: dict[str, Tensor] | None = None
 ) -> Tensor:
-    """`seen` gets the attention weights, and each matrix's input under its stem."""
+    """`seen` gets the attention weights, and each matrix's or norm's input under its stem."""
     seen = {} if seen is None else seen
     x = _embedded(layer, weights, sequences.permute(2, 1, 0).contiguous(), seen)
     pre, prefixes = layer.norm_position == "pre", layer.prefixes
     for at in prefixes:
         for norm, block in [(NORM1, _attention), (NORM2, feed_forward)][: 1 + bool(layer.ffn)]:
-            inputs = normalised(layer, weights, at + norm, x) if pre else x
+            inputs = normalised(layer, weights, at + norm, x, seen) if pre else x
             y = block(layer, weights, inputs, seen, at)
             x = x + y if layer.residual else y
-            x = x if pre else normalised(layer, weights, at + norm, x)
+            x = x if pre else normalised(layer, weights, at + norm, x, seen)
             if at == prefixes[-1] and layer.pooling not in ("none", "mean"):
                 # No later step looks at the other positions.
                 x = x[:, -1:] if layer.pooling == "last" else x[:, :1]
     if layer.final_norm:
-        x = normalised(layer, weights, FINAL_NORM, x)
+        x = normalised(layer, weights, FINAL_NORM, x, seen)
     if layer.pooling != "none":
         x = x.mean(dim=1)
     if layer.outputs:
@@ -102,12 +102,16 @@ def layer_outputs(
 
 
 def _embedded(layer: Architecture, weights: Weights, x: Tensor, seen: dict[str, Tensor]) -> Tensor:
+    layer.check_length(x.shape[1])
     x = linear(weights, INPUT, x, seen) if layer.input_dim else x
     if layer.pooling == "cls":
         x = torch.cat([weights[CLS + "weight"].T[:, :, None].expand(-1, 1, x.shape[2]), x], dim=1)
     if layer.positions == "sinusoidal":
-        return x + x.new_tensor(sinusoids(x.shape[1], layer.dim).T[:, :, None])
-    return x + weights[POSITIONS + "weight"][: x.shape[1]].T[:, :, None] if layer.positions else x
+        x = x + x.new_tensor(sinusoids(x.shape[1], layer.dim).T[:, :, None])
+    elif layer.positions:
+        x = x + weights[POSITIONS + "weight"][: x.shape[1]].T[:, :, None]
+    seen[CLS + RESULT] = seen[POSITIONS + RESULT] = x
+    return x
 
 
 def linked(scores: Tensor, link: str, axis: int = -1) -> Tensor:
@@ -125,14 +129,18 @@ def linear(weights: Weights, stem: str, x: Tensor, seen: dict[str, Tensor]) -> T
     return seen[stem + RESULT]
 
 
-def normalised(layer: Architecture, weights: Weights, stem: str, x: Tensor) -> Tensor:
+def normalised(
+    layer: Architecture, weights: Weights, stem: str, x: Tensor, seen: dict[str, Tensor]
+) -> Tensor:
     if layer.norm == "none":
         return x
     if layer.norm == "layer":
         x = x - x.mean(dim=0)
     x = x * torch.rsqrt((x * x).mean(dim=0) + layer.norm_eps)
     gain, shift = weights[stem + "weight"][:, None, None], weights.get(stem + "bias")
-    return gain * x if shift is None else torch.addcmul(shift[:, None, None], gain, x)
+    y = gain * x if shift is None else torch.addcmul(shift[:, None, None], gain, x)
+    seen[stem], seen[stem + RESULT] = x, y
+    return y
 
 
 def attention_scores(layer: Architecture, q: Tensor, k: Tensor) -> Tensor:
@@ -183,6 +191,7 @@ def feed_forward(
     inputs = linear(weights, at + UP, x, seen)
     gate, value = inputs.split(layer.ffn) if layer.gated else (inputs, None)
     hidden = ACTIVATIONS[layer.activation](gate)
-    if at + MIRRORED in weights:
-        hidden = torch.addcmul(hidden, -weights[at + MIRRORED][:, None, None], gate)
+    if (shares := weights.get(at + MIRRORED + "weight")) is not None:
+        hidden = torch.addcmul(hidden, shares[:, None, None], gate)
+        seen[at + MIRRORED], seen[at + MIRRORED + RESULT] = gate, hidden
     return linear(weights, at + DOWN, hidden if value is None else hidden * value, seen)

@@ -111,5 +111,5 @@ def test_weights_without_a_rate_stay():
 def test_the_penalty_has_the_gradient_of_its_formula():
     theta = torch.tensor([3.0, 4, -2, 1], requires_grad=True)
     (0.25 * theta.square().sum() + 2 * (theta[:2].norm() + theta[2].abs())).backward()
-    pull = Penalty(0.5, 2, np.array([1, 1, 2, 0])).gradient_on(theta.device)
-    assert torch.allclose(pull(theta.detach()), theta.grad, atol=1e-3)
+    pull = Penalty(0.5, 8, np.array([1, 1, 2, 0]), ramp=2).gradient_on(theta.device)
+    assert torch.allclose(pull(theta.detach(), 0.5), theta.grad, atol=1e-3)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from attacks.recipe import Attempts, Descent, Recipe
+from attacks.recipe import Attempts, Descent, NaturalGradient, Recipe
 from attention_core import Queries
 from attention_core.models.architecture import Architecture
 from attention_core.models.random import random_layer
@@ -79,6 +79,8 @@ def _shortened(attempts):
         name: replace(x, steps=max(100, x.steps // 6), rate=2 * x.rate)
         for name, x in schedules.items()
     }
+    natural = {name: x for name, x in vars(attempts).items() if isinstance(x, NaturalGradient)}
+    shorter |= {name: replace(x, steps=x.steps // 4) for name, x in natural.items()}
     return replace(attempts, **shorter)
 
 

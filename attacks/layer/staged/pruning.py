@@ -23,7 +23,7 @@ from attention_core.numbers.decimals import Floats, unit_rows
 
 def pruned(student: LayerStudent, width: int, dataset: Dataset, recipe: Whole) -> LayerStudent:
     parts, d = student.parts(), student.dim
-    h, hidden = student.activations(dataset, recipe.pruning_per_neuron * student.layer.ffn)[1:]
+    _, h, _, hidden = student.activations(dataset, recipe.pruning_per_neuron * student.layer.ffn)
     centring = np.eye(d) - 1 / d  # the second norm hides the mean
     gain, shift = parts.norm1.weight, parts.norm1.bias
     total = (h + hidden @ parts.down.weight.T + parts.down.bias) @ centring

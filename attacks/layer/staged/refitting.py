@@ -40,7 +40,7 @@ def refitted(
     def sample(rng: np.random.Generator) -> Dataset:
         """What does not depend on the chosen neurons is computed once for each sample."""
         X, Y = map(torch.tensor, dataset.sample(rng, _tokens(student, recipe)))
-        h = normalised(layer, parts.arrays, parts.norm1.stem, X.permute(2, 1, 0))
+        h = normalised(layer, parts.arrays, parts.norm1.stem, X.permute(2, 1, 0), {})
         rest = h + feed_forward(layer, others, h, {}) if len(chosen) < layer.ffn else h
         inputs = torch.cat([x.permute(2, 1, 0) for x in (h, rest)], dim=2)
         wanted = (Y - parts.norm2.bias) / parts.norm2.weight

@@ -8,6 +8,7 @@ the covariance of its inputs times that of its outputs' gradients. Trained proje
 condition numbers in the thousands, and this removes them.
 """
 
+import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -15,51 +16,81 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attacks.learning.dataset import Batch
 from attacks.learning.optimisers.lbfgs import Preconditioner
 from attacks.learning.optimisers.objective import Objective
 from attacks.learning.students.base import Seen
 from attention_core.models.torch_layer import RESULT
 
-MOST_UNKNOWNS = 6000  # for a sketch, which then takes 300 MB and half a minute
-
 # For each matrix's stem, the numbers of rows in its sections. Each counts as a matrix of its own.
 Sections = Mapping[str, Sequence[int]]
 
-_AT_ONCE = 512
+_AT_ONCE, _FEWEST_ROWS = 512, 1000
+_ROUNDOFF, _MOST_RIDGES = 25, 6
 
 
-def sketch(objective: Objective, rows_per_unknown: float, rng: np.random.Generator) -> Tensor:
-    """Estimate the whole matrix at the student's weights, in float64."""
-    theta = objective.tensor(objective.student.theta)
+def sketch(
+    objective: Objective, theta: Tensor, rows_per_unknown: float, rng: np.random.Generator
+) -> Tensor:
+    """Estimate the matrix at `theta`, in that float type. Only its upper triangle is filled."""
+    matrix = theta.new_zeros(len(theta), len(theta))
+    for batch, share in _samples(objective, rows_per_unknown, rng):
+        signs = objective.tensor(rng.choice([-1.0, 1.0], batch[1].shape))
+        J = _gradients(objective, theta, signs, *objective.tensors(batch)).nan_to_num_(0, 0, 0)
+        for start in range(0, len(theta), _AT_ONCE):
+            strip = slice(start, start + _AT_ONCE)
+            matrix[strip, start:].addmm_(J[:, strip].T, J[:, start:], alpha=1 / share)
+    return matrix
+
+
+def _samples(
+    objective: Objective, rows_per_unknown: float, rng: np.random.Generator
+) -> Iterator[tuple[Batch, float]]:
+    """Yield batches of queries, each with the share that was drawn of the queries of its length."""
+    student, dataset = objective.student, objective.dataset
+    share = max(rows_per_unknown * len(student.theta), _FEWEST_ROWS) / len(dataset)
+    for group in dataset.groups:
+        queries, length, *_ = group[0].shape
+        shown = student.weights_per_position * length  # the few long queries alone show some
+        count = max(1, round(share * queries), round(2 * rows_per_unknown * shown))
+        chosen = np.resize(rng.permutation(queries), count)
+        for rows in np.array_split(chosen, math.ceil(count / _AT_ONCE)):
+            yield tuple(part[rows] for part in group), count / queries
+
+
+def _gradients(objective: Objective, theta: Tensor, signs: Tensor, *batch: Tensor) -> Tensor:
+    """For each query, differentiate the sum of its residuals times `signs`."""
+    leaf, seen = theta.detach().requires_grad_(), dict[str, Tensor]()
+    total = (objective.residuals(leaf, *batch, seen=seen) * signs).sum()
+    if (found := objective.student.gradients(total, seen)) is not None:
+        return found
 
     def mixed(theta: Tensor, signs: Tensor, *query: Tensor) -> Tensor:
         return (objective.residuals(theta, *(part[None] for part in query)) * signs).sum()
 
-    rows, share = [], rows_per_unknown * len(theta) / len(objective.dataset)
-    for chunk in objective.chunks(share):
-        batched = (objective.tensor(rng.choice([-1.0, 1.0], chunk[1].shape)), *chunk)
-        try:
-            with warnings.catch_warnings(action="ignore"):  # of operations that it runs one by one
-                axes = (None, *[0] * len(batched))
-                gradients = torch.vmap(torch.func.grad(mixed), axes, chunk_size=_AT_ONCE)
-                rows.append(gradients(theta, *batched))
-        except RuntimeError:  # a user's module may do what vmap cannot
-            leaf, queries = theta.clone().requires_grad_(), zip(*batched, strict=True)
-            rows += [torch.autograd.grad(mixed(leaf, *query), leaf)[0][None] for query in queries]
-    J = torch.cat(rows).double().nan_to_num_(0, 0, 0)
-    matrix = J.new_empty(len(theta), len(theta))
-    for start in range(0, len(theta), _AT_ONCE):  # it is symmetric, which halves the work
-        strip = J[:, start : start + _AT_ONCE].T @ J[:, start:] / share
-        matrix[start:, start : start + _AT_ONCE] = strip.T
-        matrix[start : start + _AT_ONCE, start:] = strip
-    return matrix
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of operations that it runs one by one
+            axes = (None, 0, *[0] * len(batch))
+            rows: Tensor = torch.vmap(torch.func.grad(mixed), axes)(theta, signs, *batch)
+            return rows
+    except RuntimeError:  # a user's module may do what vmap cannot
+        queries = zip(signs, *batch, strict=True)
+        return torch.stack([torch.autograd.grad(mixed(leaf, *q), leaf)[0] for q in queries])
 
 
-def factor(matrix: Tensor, ridge: float, roundoff: float = 1e-13) -> Tensor:
-    """Return the upper triangular R with RᵀR = matrix + ridge. `roundoff` is times its trace."""
+def factor(matrix: Tensor, ridge: float) -> Tensor:
+    """Return the upper triangular R with RᵀR = matrix + ridge. It overwrites a sketch."""
     diagonal = matrix.diagonal()
-    damped = matrix.diagonal_scatter(diagonal + ridge + roundoff * diagonal.sum() + 1e-300)
-    R: Tensor = torch.linalg.cholesky(damped, upper=True)
+    # Roundoff leaves a sketch a little indefinite along the weights' symmetries.
+    roundoff = _ROUNDOFF * torch.finfo(matrix.dtype).eps * (diagonal + diagonal.mean())
+    diagonal += ridge + torch.finfo(matrix.dtype).tiny
+    for _ in range(_MOST_RIDGES):
+        diagonal += roundoff
+        L, failed = torch.linalg.cholesky_ex(matrix.T)
+        if not failed:
+            break
+        roundoff *= 10
+    R: Tensor = L.T
     return R
 
 

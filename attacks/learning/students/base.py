@@ -9,7 +9,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import torch
@@ -29,6 +29,9 @@ _FIRST_SIZE = 0.5  # of a matrix's outputs, over its inputs
 
 
 class Student(ABC):
+    most_for_sketch: ClassVar[int] = 6000  # weights; a sketch then takes 300 MB and half a minute
+    weights_per_position = 0  # as of learned positions
+
     def __init__(self, weights: Named, scales: Mapping[str, Any] = {}) -> None:
         self._shapes = {name: array.shape for name, array in weights.items()}
         self._sizes = [array.size for array in weights.values()]
@@ -39,6 +42,10 @@ class Student(ABC):
     @abstractmethod
     def forward(self, weights: dict[str, Tensor], X: Tensor, seen: Seen | None = None) -> Tensor:
         """Compute the outputs for sequences of one length, (count, length, dim)."""
+
+    def gradients(self, total: Tensor, seen: Seen) -> Tensor | None:
+        """Differentiate a sum over sequences in `theta`, with a row for each. Few students can."""
+        return None
 
     def at(self, theta: NDArray[Any]) -> Self:
         """Return a copy of the student, with a copy of these weights."""
