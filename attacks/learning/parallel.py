@@ -6,9 +6,10 @@ While one runs here, spare cores work ahead on the later ones.
 
 import time
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import BrokenExecutor, Future
+from concurrent.futures import BrokenExecutor, Executor, Future
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import cache
 from typing import TypeVar
 
 from attacks.conversation import Checkpoints, Target
@@ -34,13 +35,19 @@ def in_turn(jobs: Sequence[Job[T]], target: Target) -> Generator[T, None, None]:
     spare = usable_cores() - 1 if target.device == "cpu" else 0
     ahead: dict[int, Future[tuple[T, dict[str, Tensors]]]] = {}
 
+    @cache
+    def pool() -> Executor:
+        started = started_pool(min(spare, len(jobs) - 1))
+        pools.callback(started.shutdown, kill_workers=True)
+        return started
+
     def progress(stage: str, done: int, total: int) -> None:
         target.progress(stage, done, total)
         later = [n for n in range(number + 1, len(jobs)) if n not in ahead][:spare]
         if later and not ahead and time.monotonic() - started > _SECONDS_TO_START:
-            pool = started_pool(len(later))
-            pools.callback(pool.shutdown, kill_workers=True)
-            ahead.update({n: pool.submit(_in_worker, jobs[n], _detached(target)) for n in later})
+            with suppress(BrokenExecutor):
+                for n in later:
+                    ahead[n] = pool().submit(_in_worker, jobs[n], _detached(target))
 
     with ExitStack() as pools:
         for number, job in enumerate(jobs):

@@ -3,6 +3,7 @@
 import numpy as np
 from matplotlib.figure import Figure
 
+from attention_core.models.layer import LayerModel
 from attention_core.models.protocol import AnyModel
 from attention_core.numbers.decimals import Floats
 from attention_core.numbers.figures import short
@@ -21,7 +22,8 @@ def attention_plots(
 ) -> list[Plot]:
     """Draw a picture for each layer of the models that show their attention."""
     models = {name: model for name, model in (("true", truth), ("copied", copy)) if model}
-    X = sequences_for_activations(next(iter(models.values())).dim, longest_for(*models.values()))
+    longest = longest_for(*(model for model in models.values() if isinstance(model, LayerModel)))
+    X = sequences_for_activations(next(iter(models.values())).dim, longest)
     X = X[:1] * (1 if units is None else units)
     shown = {name: x.by_layer() for name, model in models.items() if (x := model.activations(X))}
     depth, plots = max(map(len, shown.values()), default=0), []

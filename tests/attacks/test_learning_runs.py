@@ -112,7 +112,7 @@ def test_attempts_give_the_same_copy_on_any_number_of_cores(tmp_path, monkeypatc
         results.append(steal(tmp_path / cores, seen := CountingWorkers(), truth, ENCODER))
         assert seen.most - len(before) == int(cores) - 1 and workers() <= before
         assert any(stage == "attempt 2/wide" for stage, _ in seen.fits) == (cores == "1")
-    assert results[0].diagnostics["attempts"] == 3
+    assert results[0].diagnostics["attempts"] == 4
     assert results[0].last_copy.digest() == results[1].last_copy.digest()
     recover(tmp_path / "2", progress=(offline := Stopping()), _recipe=RECIPE)
     assert not offline.fits
