@@ -88,6 +88,7 @@ class Attempts:
 
     quick: Descent = Descent(250, 1e-2, fall=5)  # for a copy so far, which may guide the probes
     wide: Descent = Descent(2000, 1e-2, fall=30)
+    wide_large: Descent = Descent(2000, 3.5e-3, fall=15)  # for one that is too large for a sketch
     wide_pooled: Descent = Descent(2800, 1e-2, fall=100)
     # After the wide descent, a student that is small enough for a sketch takes these three,
     recover: Descent = Descent(300, 3e-3, fall=10)
@@ -97,6 +98,7 @@ class Attempts:
     settle: Descent = Descent(500, 1e-3, fall=100, level=0.1)
     fine: Descent = Descent(1000, 1e-3, fall=300, level=0.0)  # for a layer too large to polish
     module: Descent = Descent(3000, 1e-2, fall=100, level=0.5)
+    rate_of_norms: float = 3.0  # times the matrices', in a layer that is too large for a sketch
     usual_unknowns: int = 5000  # a larger student takes more steps, by a root of its size
     # A module cannot be widened, so it needs more steps. They are cheap up to about this size.
     cheap_unknowns: int = 4300

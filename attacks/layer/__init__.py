@@ -3,8 +3,8 @@
 1. A first round shows how to read the answers (`learning.reading`).
 2. Random probes follow, in rounds that double. A quick fit after each gives a copy so far. If a
    classifier's answers are coarse, that copy also picks probes near the class boundaries.
-3. A full attempt widens the student, descends, and narrows it again (`search`). Second-order steps
-   then take it to the answers' own error.
+3. A full attempt widens every layer of the student, descends, and narrows it again (`search`).
+   Second-order steps then take it to the answers' own error.
 4. While it misses the answers, it is tried again. While it explains them, and they leave its
    activations open (`evidence`), more are asked.
 

@@ -78,8 +78,6 @@ class Search:
         if self.dataset.loss.of_labels:  # labels are explained by many students
             return self._attempt(student, name, fresh=False, small_heads=False)
         if not self._is_worth_polishing(self.fit_of(student)):
-            if not self._converges(student):
-                student = self._descended(student, self._recipe.narrow, f"{name}/narrow")
             student = self._settled(student, name)
         return self._polished(student, name)
 
@@ -105,7 +103,8 @@ class Search:
 
     def _narrowed(self, wide: LayerStudent, layer: Architecture, name: str) -> LayerStudent:
         dataset, recipe, how = self.dataset, self._recipe, self._target.recipe.widening
-        schedule = recipe.wide_pooled if dataset.is_pooled else recipe.wide
+        schedule = recipe.wide if self._is_small(wide) else recipe.wide_large
+        schedule = recipe.wide_pooled if dataset.is_pooled else schedule
         penalty = widening.unit_penalty(wide, dataset, how)
         wide = self._descended(wide, schedule, f"{name}/wide", penalty)
         # A small layer has enough spare neurons to get round a mirror.
@@ -139,6 +138,7 @@ class Search:
         stage = f"{name}/settle"
         if self._converges(student):
             return self._trainer.converge(student, self.dataset, self._recipe.exact, stage)
+        student = self._descended(student, self._recipe.narrow, f"{name}/descent")
         return self._descended(student, self._recipe.settle, stage)
 
     def _is_small(self, student: CopyStudent) -> bool:
@@ -163,7 +163,11 @@ class Search:
         if self.dataset.loss.of_labels:
             decay = recipe.decay_for_labels
         penalty = replace(penalty or Penalty(), decay=decay)
-        return self._trainer.descend(student, self.dataset, longer, stage, penalty)
+        rates = np.ones(len(student.theta))
+        if is_layer and not self._is_small(student):
+            for name, part in student.named(rates).items():
+                part *= recipe.rate_of_norms if "norm" in name else 1
+        return self._trainer.descend(student, self.dataset, longer, stage, penalty, rates)
 
     def _polished(self, student: CopyStudent, name: str) -> Fit:
         fit = self.fit_of(student)
