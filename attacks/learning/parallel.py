@@ -6,11 +6,11 @@ While one runs here, spare cores work ahead on the later ones.
 
 import time
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import BrokenExecutor, Executor, Future
+from concurrent.futures import BrokenExecutor, Future
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from attacks.conversation import Checkpoints, Target
 from attention_core.io.processes import started_pool, usable_cores
@@ -36,10 +36,10 @@ def in_turn(jobs: Sequence[Job[T]], target: Target) -> Generator[T, None, None]:
     ahead: dict[int, Future[tuple[T, dict[str, Tensors]]]] = {}
 
     @cache
-    def pool() -> Executor:
-        started = started_pool(min(spare, len(jobs) - 1))
-        pools.callback(started.shutdown, kill_workers=True)
-        return started
+    def pool() -> Any:
+        workers = started_pool(min(spare, len(jobs) - 1))
+        pools.callback(workers.shutdown, kill_workers=True)
+        return workers
 
     def progress(stage: str, done: int, total: int) -> None:
         target.progress(stage, done, total)
