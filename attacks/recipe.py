@@ -39,11 +39,13 @@ class NaturalGradient:
     gain: float = 1.2  # a leg that divides that misfit by less is the last
     steps: int = 200  # in a leg
     rate: float = 0.02  # of a Gauss-Newton step
+    slowing: float = 0.2  # the last share of a leg, over which the rate falls to 0
     momentum: float = 0.9
     damping: float = 0.03  # times the misfit, per residual
     rows_per_unknown: float = 1.3  # in the sketch
     tokens: int = 768  # in a batch
     forgetting: float = 0.1  # of the running misfit, which bounds a step
+    steepest: float = 3.0  # a batch counts as at most so many times that misfit
     judged_on: int = 1500  # queries
 
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from attacks.conversation import Target
-from attacks.layer import widening
+from attacks.layer import narrowing, widening
 from attacks.layer.mirrors import mirrored_direction, reflected, with_planes_righted
 from attacks.learning.dataset import Dataset
 from attacks.learning.parallel import in_turn
@@ -120,14 +120,14 @@ class Search:
                 break
             wide = other
         # Faint units are often still missing, and signs still open. A few spare units find them.
-        wide = widening.narrowed(wide, widening.with_spares(layer, how), dataset, how, last=False)
-        wide = widening.with_mirror_shares(with_planes_righted(wide, dataset))
+        wide = narrowing.narrowed(wide, widening.with_spares(layer, how), dataset, how, last=False)
+        wide = narrowing.with_mirror_shares(with_planes_righted(wide, dataset))
         if self._converges(wide):
             wide = self._descended(wide, recipe.recover, f"{name}/recover")
             wide = self._trainer.converge(wide, dataset, recipe.with_spares, f"{name}/narrow")
         else:
             wide = self._descended(wide, recipe.narrow, f"{name}/narrow")
-        narrow = with_planes_righted(widening.narrowed(wide, layer, dataset, how), dataset)
+        narrow = with_planes_righted(narrowing.narrowed(wide, layer, dataset, how), dataset)
         narrow = self._settled(narrow, name)
         # The slowest planes' mirror images show only in a close fit.
         righted = with_planes_righted(narrow, dataset)

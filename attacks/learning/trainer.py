@@ -28,6 +28,7 @@ from attacks.conversation import Target
 from attacks.learning.dataset import Dataset
 from attacks.learning.optimisers import curvature
 from attacks.learning.optimisers.lbfgs import Lbfgs, Point
+from attacks.learning.optimisers.natural import NaturalSteps
 from attacks.learning.optimisers.objective import Objective
 from attacks.learning.optimisers.soap import Soap
 from attacks.learning.students.base import Student
@@ -121,19 +122,13 @@ class Trainer:
         return self._run(student, dataset, stage, settings, state, leg)
 
     def converge(self, student: S, dataset: Dataset, schedule: NaturalGradient, stage: str) -> S:
-        """Take steps with momentum, in the coordinates that make a sketch the identity.
-
-        SOAP scales each matrix on its own. In a deep model, the flattest valleys run across the
-        matrices, since a later one can nearly undo a change in an earlier one.
-        """
-        objective, share = (
-            Objective(student, dataset, self._device),
-            schedule.judged_on / len(dataset),
-        )
+        """Follow the natural gradient. A leg that ends no better is undone, and is the last."""
+        objective = Objective(student, dataset, self._device)
+        share = min(1.0, schedule.judged_on / len(dataset))
         theta = objective.tensor(student.theta)
 
         def misfit_at(weights: Tensor) -> float:
-            return student.at(weights.cpu().numpy()).misfit(dataset, min(1.0, share))
+            return student.at(weights.cpu().numpy()).misfit(dataset, share)
 
         def leg(number: int) -> bool:
             rng, start = self._target.random(f"{stage}/{number}"), misfit_at(theta)
@@ -142,19 +137,12 @@ class Trainer:
             self._target.progress(stage, number, schedule.legs)
             matrix = curvature.sketch(objective, theta, schedule.rows_per_unknown, rng)
             R = curvature.factor(matrix.div_(dataset.numbers), schedule.damping * start)
-            del matrix
-            moved, velocity, usual = theta.clone(), torch.zeros_like(theta), start
+            del matrix  # it may be gigabytes
+            moved, steps = theta.clone(), NaturalSteps(R, start, schedule)
             for step in range(schedule.steps):
-                _, size, gradient = self._on_a_batch(objective, moved, schedule.tokens, rng)
-                if math.isfinite(gradient.sum() + size):
-                    usual += (
-                        min(size, self._recipe.steepest * usual) - usual
-                    ) * schedule.forgetting
-                    z = torch.linalg.solve_triangular(R.T, gradient[:, None], upper=False)
-                    z /= max(1.0, z.norm().item() / usual)  # a batch may be steeper than the sketch
-                    velocity *= schedule.momentum
-                    velocity += torch.linalg.solve_triangular(R, z, upper=True)[:, 0]
-                    moved -= schedule.rate * min(1.0, 5 * (1 - step / schedule.steps)) * velocity
+                batch = self._on_a_batch(objective, moved, schedule.tokens, rng)
+                if math.isfinite(batch.gradient.sum() + batch.misfit):
+                    moved -= steps.move(batch, step)
             if (end := misfit_at(moved)) < start:
                 theta.copy_(moved)
             stalled = not dataset.excess(start) > schedule.gain * dataset.excess(end)
@@ -239,11 +227,8 @@ class Trainer:
         self, student: Student, dataset: Dataset, stream: str, dtype: torch.dtype
     ) -> Tensor:
         """Sketch the upper triangle of the Gauss-Newton matrix."""
-        objective, rng = (
-            Objective(student, dataset, self._device, dtype),
-            self._target.random(stream),
-        )
-        theta = objective.tensor(student.theta)
+        objective = Objective(student, dataset, self._device, dtype)
+        theta, rng = objective.tensor(student.theta), self._target.random(stream)
         return curvature.sketch(objective, theta, self._recipe.rows_per_unknown, rng)
 
     def _on_a_batch(

@@ -9,7 +9,7 @@ import torch
 
 import extractor
 from attacks.conversation import Target
-from attacks.layer import gates, widening
+from attacks.layer import gates, narrowing
 from attacks.learning.students.base import drawn
 from attacks.learning.students.layer import LayerStudent, Sizes
 from attacks.learning.trainer import Trainer
@@ -60,7 +60,7 @@ def inner_error(truth, student):
 def test_one_backward_pass_gives_each_sequence_its_own_gradient(changes):
     shape, rng = layer(ENCODER | changes).architecture, np.random.default_rng(0)
     sizes = Sizes(rng.uniform(1, 2, shape.token_dim), 3.0)
-    student = widening.with_mirror_shares(LayerStudent(shape, drawn(shape.shapes(), rng), sizes))
+    student = narrowing.with_mirror_shares(LayerStudent(shape, drawn(shape.shapes(), rng), sizes))
     theta, seen = torch.tensor(student.theta, requires_grad=True), {}
     batch = torch.tensor(X[:3, :, : shape.token_dim]).float()
     sums = student.forward(student.weights(theta), batch, seen).sin().sum(dim=1)
@@ -78,7 +78,7 @@ def test_narrowing_negates_a_neuron_whose_mirror_image_has_spare_ones_to_help():
     wide.down.bias -= 8 * down[:, 0]
     wide, dataset = student_of(truth, wide.arrays, ffn=6), dataset_of(truth, X)
     assert wide.misfit(dataset) < 1e-5
-    assert widening.narrowed(wide, truth.architecture, dataset, Widening()).misfit(dataset) < 1e-2
+    assert narrowing.narrowed(wide, truth.architecture, dataset, Widening()).misfit(dataset) < 1e-2
 
 
 def test_narrowing_turns_back_a_stream_that_one_layer_reflects_and_the_next_restores():
@@ -100,7 +100,7 @@ def test_narrowing_turns_back_a_stream_that_one_layer_reflects_and_the_next_rest
     wide, dataset = student_of(truth, arrays, ffn=7), dataset_of(truth, X)
     assert wide.misfit(dataset) < 1e-5
     plain, turned = (
-        widening.narrowed(wide, truth.architecture, dataset, Widening(), last=last)
+        narrowing.narrowed(wide, truth.architecture, dataset, Widening(), last=last)
         for last in (False, True)
     )
     assert turned.misfit(dataset) < 1e-2 and plain.misfit(dataset) > 0.1

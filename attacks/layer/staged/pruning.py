@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from scipy.optimize import least_squares
 
-from attacks.layer import widening
+from attacks.layer import narrowing
 from attacks.learning.dataset import Dataset
 from attacks.learning.students.layer import LayerStudent
 from attacks.recipe import Whole
@@ -33,7 +33,7 @@ def pruned(student: LayerStudent, width: int, dataset: Dataset, recipe: Whole) -
     z, hidden, total = z / size, hidden / size, total / size
     onto_z = np.linalg.pinv(z.T @ z, 1e-9, hermitian=True) @ z.T
     bends, bent = (x - z @ (onto_z @ x) for x in (hidden, total))
-    kept, fitted = widening.best_subset(bends[:, :, None], bent, width, constant=False)
+    kept, fitted = narrowing.best_subset(bends[:, :, None], bent, width, constant=False)
     down, rest = fitted.T, onto_z @ (total - hidden[:, kept] @ fitted)
     up, bias = up[kept] * gain, bias[kept] + up[kept] @ shift  # both from z
 
