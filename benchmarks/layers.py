@@ -1,4 +1,4 @@
-"""The method `layer` on trained networks: python -m benchmarks.layers FILE.jsonl [ROW ...]
+"""`layer` on classifiers and own modules: python -m benchmarks.layers FILE.jsonl [ROW ...]
 
 Each trial is appended to the file, so the benchmark resumes. It ends with the table.
 The row `copycat` needs: pip install adversarial-robustness-toolbox
@@ -37,8 +37,6 @@ class Row:
 
 
 ROWS = {
-    "encoder": Row("encoder", 2_000),
-    "llama": Row("llama", 10_000),
     "bfloat16": Row("encoder", 10_000, {"precision": "bfloat16"}),
     "pooled": Row("pooled", 20_000),
     "decimals": Row("pooled", 20_000, {"precision": "decimals:2"}),
@@ -55,11 +53,9 @@ def network(name: str, seed: int):
     stock = layer | {"norm": "layer", "norm_position": "pre" if pre else "post"}
     stock["activation"] = activation
     head = {"pooling": "mean", "outputs": nets.CLASSES, "link": "softmax"}
-    llama = {"kv_heads": 2, "bias": False, "causal": True, "rotary": 1e4, "activation": "swiglu"}
     return {
         "encoder": (partial(nets.Encoder, pre, activation), stock),
         "pooled": (partial(nets.Encoder, pre, activation, nets.CLASSES), stock | head),
-        "llama": (nets.LlamaStyle, layer | llama | {"norm": "rms", "norm_position": "pre"}),
         "gated": (nets.GatedPooling, nets.GatedPooling),
         "two-layer": (nets.two_layers, nets.two_layers),
     }[name]

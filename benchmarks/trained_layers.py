@@ -37,35 +37,6 @@ class Logits(nn.Module):
         return self.encoder.head(self.encoder.layers(X).mean(dim=1))
 
 
-class LlamaStyle(nn.Module):
-    """RMS norm, rotary positions, grouped heads, SwiGLU and a causal mask, with Llama's names."""
-
-    def __init__(self, groups=2):
-        super().__init__()
-        shared = groups * DIM // HEADS
-        sizes = {"q_proj": DIM, "k_proj": shared, "v_proj": shared, "o_proj": DIM}
-        self.self_attn = nn.ModuleDict({n: nn.Linear(DIM, k, False) for n, k in sizes.items()})
-        shapes = {"gate_proj": (DIM, WIDTH), "up_proj": (DIM, WIDTH), "down_proj": (WIDTH, DIM)}
-        self.mlp = nn.ModuleDict({n: nn.Linear(*shape, False) for n, shape in shapes.items()})
-        self.input_layernorm = nn.RMSNorm(DIM, 1e-5)
-        self.post_attention_layernorm = nn.RMSNorm(DIM, 1e-5)
-
-    def forward(self, X):
-        size, attention, mlp = DIM // HEADS, self.self_attn, self.mlp
-        q, k, v = (
-            attention[name](self.input_layernorm(X)).unflatten(-1, (-1, size)).transpose(1, 2)
-            for name in ("q_proj", "k_proj", "v_proj")
-        )
-        angles = torch.outer(torch.arange(X.shape[1]), 1e4 ** -(torch.arange(0, size, 2) / size))
-        turn = torch.polar(torch.ones_like(angles), angles)
-        q, k = (torch.complex(*part.chunk(2, dim=-1)) * turn for part in (q, k))
-        q, k = (torch.cat([part.real, part.imag], dim=-1) for part in (q, k))
-        mixed = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        X = X + attention.o_proj(mixed.transpose(1, 2).flatten(2))
-        hidden = self.post_attention_layernorm(X)
-        return X + mlp.down_proj(nn.functional.silu(mlp.gate_proj(hidden)) * mlp.up_proj(hidden))
-
-
 class GatedPooling(nn.Module):
     """The attention pooling of multiple-instance learning (Ilse et al. 2018), and a classifier."""
 
