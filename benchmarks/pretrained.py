@@ -61,7 +61,6 @@ ROWS = {
     "cap": Row(MINILM, cap=CAP),
     "bfloat16-cap": Row(MINILM, precision="bfloat16", cap=CAP),
     **{f"middle-{seed}": Row((64, 4, 256), seed, "layer", 50_000) for seed in range(10)},
-    **{f"growth-{d}": Row((d, 4, 4 * d), 0, "layer", 200_000) for d in (16, 32)},
     **{f"whole-{n}": Row(MINILM, n, "layer", 1_000_000) for n in (0, 3)},
 }
 
