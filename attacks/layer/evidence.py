@@ -117,9 +117,7 @@ def left_open(cause: str, advice: str = MORE_QUERIES) -> AttackFailure:
 
 
 def too_large(advice: str = MORE_QUERIES) -> AttackFailure:
-    cause = (
-        f"a model of over {LayerStudent.most_for_sketch:,} weights is judged by its function alone"
-    )
+    cause = "a model with so many weights is judged by its function alone"
     return left_open(cause, advice)
 
 

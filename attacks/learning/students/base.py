@@ -9,7 +9,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ _FIRST_SIZE = 0.5  # of a matrix's outputs, over its inputs
 
 
 class Student(ABC):
-    most_for_sketch: ClassVar[int] = 6000  # weights; a sketch then takes 300 MB and half a minute
+    most_for_sketch = 6000  # weights; a sketch then takes 300 MB and half a minute
     weights_per_position = 0  # as of learned positions
 
     def __init__(self, weights: Named, scales: Mapping[str, Any] = {}) -> None:

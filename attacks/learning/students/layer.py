@@ -19,6 +19,8 @@ from attention_core.models.torch_layer import ATTENTION, RESULT, layer_outputs
 from attention_core.numbers.decimals import Floats, rms
 
 _PROBES_OVER_HONEST = 1.8  # in size, on average
+# Weights, for a sketch of 1.6 GB. One wide layer does well by descent alone, and far sooner.
+_MOST_IF_DEEP = 14_000
 
 
 @dataclass(frozen=True)
@@ -37,12 +39,12 @@ class Activations(NamedTuple):
 
 
 class LayerStudent(CopyStudent):
-    most_for_sketch = 14_000  # its gradients are cheap, so the matrix's 1.6 GB set the limit
-
     def __init__(self, layer: Architecture, weights: Named, sizes: Sizes) -> None:
         super().__init__(weights, _scales(layer, sizes))
         self.layer, self.sizes, self.dim = layer, sizes, layer.token_dim
         self.weights_per_position = layer.dim if layer.max_length else 0
+        if layer.layers > 1:
+            self.most_for_sketch = _MOST_IF_DEEP
         self._unlinked = replace(layer, link="none")
 
     @classmethod
