@@ -29,6 +29,9 @@ GOOD_FUNCTION = 3e-3  # a misfit at which a copy is well within the usual bar
 MORE_QUERIES = "a larger --max-queries, for a closer copy"
 _TRY_AGAIN = "for a closer copy, another --seed or more queries; or checking the architecture"
 _MARGIN = 3.0  # the true error is almost surely below so many times the estimate
+# From rounded answers, a deep fit stops short in its flattest valleys, which no draw shows. In
+# `benchmarks.depth`, its true error was then up to six times the estimate.
+_IF_DEEP_AND_ROUNDED = 3.0
 _ENOUGH_PER_UNKNOWN = 2  # with fewer numbers, a wrong architecture explains the answers too
 _SAME_UNIT, _ROUNDOFF = 10, 1e-4  # two units within so many times the error may be one
 _DRAWS = 4
@@ -65,6 +68,8 @@ def activation_error(fit: Fit, dataset: Dataset, target: Target) -> float | None
         student.at(student.theta + _STEP * draw).model().activations(sequences) for draw in draws
     )
     error = float(np.mean([activation_errors(activations, x).largest for x in moved])) / _STEP
+    if student.layer.layers > 1 and dataset.floor > _ROUNDOFF / 10:
+        error *= _IF_DEEP_AND_ROUNDED
     return min(1.0, error) if least_gap(activations) > _SAME_UNIT * error + _ROUNDOFF else 1.0
 
 
