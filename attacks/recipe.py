@@ -37,8 +37,8 @@ class NaturalGradient:
     legs: int
     enough: float  # a misfit, beyond the answers' own error, at which it stops
     gain: float = 1.2  # a leg that divides that misfit by less is the last
-    steps: int = 200  # in a leg
-    rate: float = 0.02  # of a Gauss-Newton step
+    steps: int = 400  # in a leg, which then take about as long as its sketch
+    rate: float = 0.03  # of a Gauss-Newton step
     slowing: float = 0.2  # the last share of a leg, over which the rate falls to 0
     momentum: float = 0.9
     damping: float = 0.03  # times the misfit, per residual

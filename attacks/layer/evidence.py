@@ -1,7 +1,8 @@
 """Whether the answers pin a layer's heads and neurons down.
 
 Around a fit that explains the answers, the weights that explain them equally well form a Gaussian,
-whose precision is the Gauss-Newton matrix. Draws from it show how far activations may differ. A
+whose precision is the Gauss-Newton matrix. Its centre is one Gauss-Newton step away, which is far
+if the fit stopped short in a flat valley. Draws from it show how far activations may differ. A
 spare unit, or one that the probes never moved, is free, and so its draws go far. Two units that
 share one true unit's work hold each other in place, so those are looked for separately.
 """
@@ -18,6 +19,7 @@ from attacks.conversation import AttackFailure, NetworkRecovery, Target
 from attacks.layer.search import Fit
 from attacks.learning.dataset import Dataset
 from attacks.learning.optimisers.curvature import factor
+from attacks.learning.optimisers.objective import Objective
 from attacks.learning.reading import Reading
 from attacks.learning.students.base import Student
 from attacks.learning.students.layer import LayerStudent
@@ -29,14 +31,11 @@ GOOD_FUNCTION = 3e-3  # a misfit at which a copy is well within the usual bar
 MORE_QUERIES = "a larger --max-queries, for a closer copy"
 _TRY_AGAIN = "for a closer copy, another --seed or more queries; or checking the architecture"
 _MARGIN = 3.0  # the true error is almost surely below so many times the estimate
-# From rounded answers, a deep fit stops short in its flattest valleys, which no draw shows. In
-# `benchmarks.depth`, its true error was then up to six times the estimate.
-_IF_DEEP_AND_ROUNDED = 3.0
 _ENOUGH_PER_UNKNOWN = 2  # with fewer numbers, a wrong architecture explains the answers too
 _SAME_UNIT, _ROUNDOFF = 10, 1e-4  # two units within so many times the error may be one
 _DRAWS = 4
 _PRIOR = 1.0  # the precision of a weight that no answer tells anything of
-_STEP = 1e-3  # of a draw: the activations are linear over it, even along a symmetry
+_STEP = 1e-6  # of a draw: the activations are linear over it, even along a symmetry
 
 
 def activation_error(fit: Fit, dataset: Dataset, target: Target) -> float | None:
@@ -53,12 +52,16 @@ def activation_error(fit: Fit, dataset: Dataset, target: Target) -> float | None
         return 1.0
     rng, student = target.random("evidence/draws"), student.at(student.theta.astype(np.float64))
     target.progress("estimating the error", 0, 1)
+    objective = Objective(student, dataset, torch.device(target.device), torch.float64)
     matrix = Trainer(target).information(student, dataset, "evidence", torch.float64)
     variance = max(fit.misfit, dataset.floor) ** 2 + 1e-60
     # What the fit leaves beyond the answers' own error is no noise, and may lie along any weight.
     beyond = max(0.0, fit.misfit**2 - dataset.floor**2) * dataset.numbers / len(matrix)
     R = factor(matrix.div_(variance + beyond), _PRIOR).cpu().numpy()
-    draws = scipy.linalg.solve_triangular(R, rng.normal(size=(len(R), _DRAWS))).T
+    gradient = objective.at(objective.tensor(student.theta)).gradient.cpu().numpy()
+    slope = gradient * dataset.numbers / (variance + beyond)
+    centre = -scipy.linalg.solve_triangular(R, slope, trans="T")
+    draws = scipy.linalg.solve_triangular(R, (centre + rng.normal(size=(_DRAWS, len(R)))).T).T
     sequences = sequences_for_activations(target.dim) * student.sizes.features
     if length := student.layer.max_length:  # each learned position has weights of its own
         count = math.ceil(len(sequences) * sequences.shape[1] / length)
@@ -68,8 +71,6 @@ def activation_error(fit: Fit, dataset: Dataset, target: Target) -> float | None
         student.at(student.theta + _STEP * draw).model().activations(sequences) for draw in draws
     )
     error = float(np.mean([activation_errors(activations, x).largest for x in moved])) / _STEP
-    if student.layer.layers > 1 and dataset.floor > _ROUNDOFF / 10:
-        error *= _IF_DEEP_AND_ROUNDED
     return min(1.0, error) if least_gap(activations) > _SAME_UNIT * error + _ROUNDOFF else 1.0
 
 
