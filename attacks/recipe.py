@@ -16,6 +16,7 @@ class Descent:
     fall: float  # the factor by which the rate falls,
     level: float = 0.4  # after this share of the steps
     tokens: int = 768  # in a batch
+    robust: bool = False  # whether it takes the Huber loss, and not least squares
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,11 @@ class NaturalGradient:
     enough: float  # a misfit, beyond the answers' own error, at which it stops
     gain: float = 1.2  # a leg that divides that misfit by less is the last
     steps: int = 400  # in a leg, which then take about as long as its sketch
-    rate: float = 0.03  # of a Gauss-Newton step
+    rates: tuple[float, ...] = (0.06, 0.02)  # of a Gauss-Newton step; the next if a leg diverges
     slowing: float = 0.2  # the last share of a leg, over which the rate falls to 0
     momentum: float = 0.9
-    damping: float = 0.03  # times the misfit, per residual
-    rows_per_unknown: float = 1.3  # in the sketch
+    damping: float = 0.01  # times the misfit, per residual
+    rows_per_unknown: float = 0.9  # in the sketch
     tokens: int = 768  # in a batch
     forgetting: float = 0.1  # of the running misfit, which bounds a step
     steepest: float = 3.0  # a batch counts as at most so many times that misfit

@@ -155,7 +155,8 @@ class Search:
         times = max(1.0, self._target.unknowns / recipe.usual_unknowns) ** (
             0.25 if is_layer else 0.5
         )
-        longer = replace(schedule, steps=round(times * schedule.steps))
+        robust = not self.dataset.loss.of_labels  # most of those are missed by exactly 0
+        longer = replace(schedule, steps=round(times * schedule.steps), robust=robust)
         if self._target.space.length == 1:  # a row is one token here, and may be many to its module
             tokens = min(self._target.dim, recipe.tokens_in_a_row)
             longer = replace(longer, tokens=schedule.tokens // tokens)

@@ -36,7 +36,7 @@ from attacks.recipe import Descent, NaturalGradient, QuasiNewton
 from attention_core.models.protocol import Tensors
 from attention_core.numbers.decimals import Integers
 
-CHECKPOINT_VERSION = 3  # raise it when the same settings come to mean other steps
+CHECKPOINT_VERSION = 4  # raise it when the same settings come to mean other steps
 
 S = TypeVar("S", bound=Student)
 
@@ -93,7 +93,7 @@ class Trainer:
         """
         recipe, rates = self._recipe, np.ones(len(student.theta)) if rates is None else rates
         frozen = [name for name, part in student.named(rates).items() if not part.any()]
-        objective = Objective(student, dataset, self._device, frozen=frozen)
+        objective = Objective(student, dataset, self._device, frozen=frozen, robust=schedule.robust)
         theta, scale, usual = map(objective.tensor, (student.theta, rates, 0.0))
         soap = Soap([b for b in student.blocks() if rates[b].any()], recipe, self._device)
         pull = (penalty or Penalty()).gradient_on(self._device)
@@ -123,7 +123,7 @@ class Trainer:
 
     def converge(self, student: S, dataset: Dataset, schedule: NaturalGradient, stage: str) -> S:
         """Follow the natural gradient. A leg that ends no better is undone, and is the last."""
-        objective = Objective(student, dataset, self._device)
+        objective = Objective(student, dataset, self._device, robust=True)
         share = min(1.0, schedule.judged_on / len(dataset))
         theta = objective.tensor(student.theta)
 
@@ -138,12 +138,15 @@ class Trainer:
             matrix = curvature.sketch(objective, theta, schedule.rows_per_unknown, rng)
             R = curvature.factor(matrix.div_(dataset.numbers), schedule.damping * start)
             del matrix  # it may be gigabytes
-            moved, steps = theta.clone(), NaturalSteps(R, start, schedule)
-            for step in range(schedule.steps):
-                batch = self._on_a_batch(objective, moved, schedule.tokens, rng)
-                if math.isfinite(batch.gradient.sum() + batch.misfit):
-                    moved -= steps.move(batch, step)
-            if (end := misfit_at(moved)) < start:
+            for rate in schedule.rates:
+                moved, steps = theta.clone(), NaturalSteps(R, start, rate, schedule)
+                for step in range(schedule.steps):
+                    batch = self._on_a_batch(objective, moved, schedule.tokens, rng)
+                    if math.isfinite(batch.gradient.sum() + batch.misfit):
+                        moved -= steps.move(batch, step)
+                if (end := misfit_at(moved)) < schedule.gain * start:
+                    break
+            if end < start:
                 theta.copy_(moved)
             stalled = not dataset.excess(start) > schedule.gain * dataset.excess(end)
             return stalled or number + 1 >= schedule.legs

@@ -14,8 +14,8 @@ from attacks.recipe import NaturalGradient
 class NaturalSteps:
     """RᵀR is the damped Gauss-Newton matrix, and `misfit` that of the weights at the start."""
 
-    def __init__(self, R: Tensor, misfit: float, schedule: NaturalGradient) -> None:
-        self._R, self._usual, self._schedule = R, misfit, schedule
+    def __init__(self, R: Tensor, misfit: float, rate: float, schedule: NaturalGradient) -> None:
+        self._R, self._usual, self._rate, self._schedule = R, misfit, rate, schedule
         self._velocity = torch.zeros_like(R[0])
 
     def move(self, batch: Point, step: int) -> Tensor:
@@ -27,4 +27,4 @@ class NaturalSteps:
         self._velocity *= schedule.momentum
         self._velocity += torch.linalg.solve_triangular(self._R, z, upper=True)[:, 0]
         left = (1 - step / schedule.steps) / schedule.slowing
-        return schedule.rate * min(1.0, left) * self._velocity
+        return self._rate * min(1.0, left) * self._velocity

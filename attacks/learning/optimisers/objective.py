@@ -10,6 +10,9 @@ from attacks.learning.optimisers.lbfgs import Point
 from attacks.learning.students.base import Seen, Student
 
 
+_KNEE = 2.0  # times a usual number's miss: a vector of misses that is shorter counts by its square
+
+
 class Objective:
     """The weights that `frozen` names get no gradient, which saves time."""
 
@@ -21,9 +24,11 @@ class Objective:
         dtype: torch.dtype = torch.float32,
         frozen: Collection[str] = (),
         chunk_numbers: int = CHUNK_NUMBERS,
+        robust: bool = False,
     ) -> None:
         self.student, self.dataset, self.device = student.to(device), dataset, device
         self.dtype, self._frozen, self._chunk_numbers = dtype, frozen, chunk_numbers
+        self._robust = robust
 
     def tensor(self, array: object) -> Tensor:
         return torch.tensor(array, dtype=self.dtype, device=self.device)
@@ -39,7 +44,8 @@ class Objective:
     ) -> Tensor:
         weights = self.student.weights(theta)
         weights |= {name: weights[name].detach() for name in self._frozen}
-        return self.dataset.loss.residuals(self.student.forward(weights, X, seen), *wanted)
+        misses = self.dataset.loss.residuals(self.student.forward(weights, X, seen), *wanted)
+        return misses * _huber_weights(misses.detach()).sqrt() if self._robust else misses
 
     def at(self, theta: Tensor) -> Point:
         """Evaluate it on the whole dataset."""
@@ -49,3 +55,16 @@ class Objective:
             total += squares.item()
         assert leaf.grad is not None
         return Point(theta.detach(), (2 * total) ** 0.5, leaf.grad)
+
+
+def _huber_weights(misses: Tensor) -> Tensor:
+    """Weigh each vector of misses as the pseudo-Huber loss does. The weights' mean is 1.
+
+    Where a head is about to switch tokens, the outputs are very steep in the weights. Under least
+    squares, those few vectors make most of a batch's gradient, and their noise hides the rest.
+    A loss that ignored them altogether would also miss a neuron that is rarely on.
+    """
+    norms = misses.norm(dim=-1, keepdim=True)
+    usual = norms.mean() / misses.shape[-1] ** 0.5 + 1e-30
+    weights = (_KNEE**2 + (norms / usual) ** 2).rsqrt()
+    return weights / weights.mean()
