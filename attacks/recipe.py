@@ -39,11 +39,11 @@ class NaturalGradient:
     enough: float  # a misfit, beyond the answers' own error, at which it stops
     gain: float = 1.2  # a leg that divides that misfit by less is the last
     steps: int = 400  # in a leg, which then take about as long as its sketch
-    rates: tuple[float, ...] = (0.06, 0.02)  # of a Gauss-Newton step; the next if a leg diverges
+    rates: tuple[float, ...] = (0.05, 0.015)  # of a Gauss-Newton step; the next if a leg diverges
     slowing: float = 0.2  # the last share of a leg, over which the rate falls to 0
     momentum: float = 0.9
     damping: float = 0.01  # times the misfit, per residual
-    rows_per_unknown: float = 0.9  # in the sketch
+    rows_per_unknown: float = 1.3  # in the sketch
     tokens: int = 768  # in a batch
     forgetting: float = 0.1  # of the running misfit, which bounds a step
     steepest: float = 3.0  # a batch counts as at most so many times that misfit
@@ -63,7 +63,7 @@ class Optimisers:
     clip: float = 1.5  # without it, the first steps in a new basis can diverge
     steps_per_basis: int = 20
     polish_steps: int = 20
-    rows_per_unknown: float = 2.5  # in a sketch of the Gauss-Newton matrix
+    rows_per_unknown: float = 2.0  # in a sketch of the Gauss-Newton matrix
     # Times the misfit, per residual. Weights that the answers hardly fix lie in curved valleys,
     # and less damping lets a polish run out of those.
     polish_damping: float = 0.03

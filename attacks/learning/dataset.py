@@ -50,6 +50,10 @@ class Dataset:
         return np.array([len(X) for X, *_ in self.groups])
 
     @property
+    def tokens(self) -> int:
+        return sum(X[..., 0].size for X, *_ in self.groups)
+
+    @property
     def numbers(self) -> int:
         """The count of numbers in all answers."""
         return sum(y.size for _, y, *_ in self.groups)

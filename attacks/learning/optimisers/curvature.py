@@ -46,13 +46,15 @@ def sketch(
 def _samples(
     objective: Objective, rows_per_unknown: float, rng: np.random.Generator
 ) -> Iterator[tuple[Batch, float]]:
-    """Yield batches of queries, each with the share that was drawn of the queries of its length."""
-    student, dataset = objective.student, objective.dataset
-    share = max(rows_per_unknown * len(student.theta), _FEWEST_ROWS) / len(dataset)
+    """Yield batches of queries, each with the share that was drawn of the queries of its length.
+
+    Long queries are drawn more often. They weigh more, and they alone show the late positions.
+    """
+    dataset, wanted = objective.dataset, rows_per_unknown * len(objective.student.theta)
+    per_token = max(wanted, _FEWEST_ROWS) / dataset.tokens
     for group in dataset.groups:
         queries, length, *_ = group[0].shape
-        shown = student.weights_per_position * length  # the few long queries alone show some
-        count = max(1, round(share * queries), round(2 * rows_per_unknown * shown))
+        count = max(1, round(per_token * queries * length))
         chosen = np.resize(rng.permutation(queries), count)
         for rows in np.array_split(chosen, math.ceil(count / _AT_ONCE)):
             yield tuple(part[rows] for part in group), count / queries
@@ -100,7 +102,7 @@ def kfac(objective: Objective, theta: Tensor, sections: Sections, damping: float
     for name, vectors in _signals(objective, theta, sections):
         sums[name] = sums.get(name, 0) + (vectors @ vectors.T).double()
     inverses = {name: _inverse(matrix, damping) for name, matrix in sums.items()}
-    tokens = sum(X[..., 0].size for X, *_ in objective.dataset.groups)
+    tokens = objective.dataset.tokens
 
     def precondition(gradient: Tensor) -> Tensor:
         step = torch.zeros_like(gradient)

@@ -30,7 +30,6 @@ _FIRST_SIZE = 0.5  # of a matrix's outputs, over its inputs
 
 class Student(ABC):
     most_for_sketch = 6000  # weights; a sketch then takes 300 MB and half a minute
-    weights_per_position = 0  # as of learned positions
 
     def __init__(self, weights: Named, scales: Mapping[str, Any] = {}) -> None:
         self._shapes = {name: array.shape for name, array in weights.items()}

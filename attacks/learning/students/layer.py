@@ -42,7 +42,6 @@ class LayerStudent(CopyStudent):
     def __init__(self, layer: Architecture, weights: Named, sizes: Sizes) -> None:
         super().__init__(weights, _scales(layer, sizes))
         self.layer, self.sizes, self.dim = layer, sizes, layer.token_dim
-        self.weights_per_position = layer.dim if layer.max_length else 0
         if layer.layers > 1:
             self.most_for_sketch = _MOST_IF_DEEP
         self._unlinked = replace(layer, link="none")
