@@ -59,7 +59,6 @@ class _Descent:
         self.recipe = target.recipe.probes
         self.blank = declared_student(target, first, "blank")
         self._layer = self.blank.layer if isinstance(self.blank, LayerStudent) else None
-        self._is_small = target.unknowns <= self.blank.most_for_sketch
         self.reading = read(first, self.blank, target)
         self.per_query = len(first.answers) / len(first.queries)
 
@@ -115,8 +114,12 @@ class _Descent:
 
     def _ask(self, total: float, guide: CopyStudent | None) -> Asking[bool]:
         """Bring the queries up to `total`. Return False if none could be added."""
-        positions = self._layer.max_length if self._layer and self._is_small else None
-        source: Source = RandomProbes(self.target, positions)
+        source: Source = RandomProbes(self.target)
+        if self._layer and self._layer.max_length and self.blank.is_small:
+            # A pooled answer may hang on a late position, and is all that a long query tells.
+            source = RandomProbes(
+                self.target, self._layer.max_length, self._layer.pooling == "none"
+            )
         if own := self.target.attacker_inputs:
             blends = Blends(self.target, own, Profile.of(own))
             real = OwnInputs(own, [reply.queries for reply in self.replies], blends)
@@ -161,6 +164,6 @@ class _Descent:
         if error is not None:
             return evidence.is_pinned(error) and error <= (self.target.tolerance or error)
         # Only the function is left to gain, unless a better fit would show a layer's activations.
-        hopeful = self._layer and self._is_small and not fit.explains
+        hopeful = self._layer and self.blank.is_small and not fit.explains
         good = fit.misfit < (self.target.tolerance or evidence.GOOD_FUNCTION)
         return good and not (hopeful or self.search.dataset.is_coarse)

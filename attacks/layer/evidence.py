@@ -43,7 +43,7 @@ def activation_error(fit: Fit, dataset: Dataset, target: Target) -> float | None
     student = fit.student
     if dataset.loss.of_labels or not (fit.explains and isinstance(student, LayerStudent)):
         return None
-    if len(student.theta) > student.most_for_sketch:
+    if not student.is_small:
         return None
     # On two tokens, other signs of the heads may give the same outputs.
     if _are_too_few(dataset, student) or (target.length or target.max_length or 3) < 3:
@@ -137,11 +137,7 @@ def misses_the_answers(misfit: float, floor: float) -> AttackFailure:
 
 def _doubt(fit: Fit, error: float | None, dataset: Dataset) -> AttackFailure:
     of_values, is_layer = not dataset.loss.of_labels, isinstance(fit.student, LayerStudent)
-    if (
-        is_layer
-        and len(fit.student.theta) > fit.student.most_for_sketch
-        and fit.misfit < GOOD_FUNCTION
-    ):
+    if is_layer and not fit.student.is_small and fit.misfit < GOOD_FUNCTION:
         return too_large()
     if not fit.explains:
         cause = "the fit gets too many of the labels wrong"

@@ -103,12 +103,12 @@ class Search:
 
     def _narrowed(self, wide: LayerStudent, layer: Architecture, name: str) -> LayerStudent:
         dataset, recipe, how = self.dataset, self._recipe, self._target.recipe.widening
-        schedule = recipe.wide if self._is_small(wide) else recipe.wide_large
+        schedule = recipe.wide if wide.is_small else recipe.wide_large
         schedule = recipe.wide_pooled if dataset.is_pooled else schedule
         penalty = widening.unit_penalty(wide, dataset, how)
         wide = self._descended(wide, schedule, f"{name}/wide", penalty)
         # A small layer has enough spare neurons to get round a mirror.
-        for number in range(1, 1 + recipe.most_mirrors * (not self._is_small(wide))):
+        for number in range(1, 1 + recipe.most_mirrors * (not wide.is_small)):
             if not self._is_far_off(misfit := wide.misfit(dataset)):
                 break
             if (direction := mirrored_direction(wide, dataset, recipe.mirror_stands_out)) is None:
@@ -141,12 +141,8 @@ class Search:
         student = self._descended(student, self._recipe.narrow, f"{name}/descent")
         return self._descended(student, self._recipe.settle, stage)
 
-    def _is_small(self, student: CopyStudent) -> bool:
-        """Whether the declared size allows a sketch. This student may be wider."""
-        return self._target.unknowns <= student.most_for_sketch
-
     def _converges(self, student: CopyStudent) -> bool:
-        return self._may_stick(student) and self._is_small(student)
+        return self._may_stick(student) and student.is_small
 
     def _descended(
         self, student: S, schedule: Descent, stage: str, penalty: Penalty | None = None
@@ -165,7 +161,7 @@ class Search:
             decay = recipe.decay_for_labels
         penalty = replace(penalty or Penalty(), decay=decay)
         rates = np.ones(len(student.theta))
-        if is_layer and not self._is_small(student):
+        if is_layer and not student.is_small:
             for name, part in student.named(rates).items():
                 part *= recipe.rate_of_norms if "norm" in name else 1
         return self._trainer.descend(student, self.dataset, longer, stage, penalty, rates)
@@ -183,7 +179,7 @@ class Search:
 
     def _polish(self, fit: Fit, stage: str) -> CopyStudent:
         """One that is too large for second-order steps descends, at a rate to suit its misfit."""
-        if self._is_small(fit.student):
+        if fit.student.is_small:
             return self._trainer.polish(fit.student, self.dataset, stage)
         fine = self._recipe.fine
         return self._descended(fit.student, replace(fine, rate=min(fit.misfit, fine.rate)), stage)
@@ -192,7 +188,7 @@ class Search:
         recipe, beyond = self._recipe, fit.misfit - 2 * self.dataset.floor
         if self.dataset.loss.of_labels:
             return False
-        if self._is_small(fit.student):
+        if fit.student.is_small:
             return beyond < recipe.worth_polishing
         return (
             isinstance(fit.student, LayerStudent) and recipe.fine_enough < beyond < recipe.far_off

@@ -57,6 +57,7 @@ class RandomProbes:
 
     target: Target
     longest: int | None = None  # in place of the longest honest length, to show every position
+    mostly_short: bool = True  # or else all are as long as honest ones
 
     def __call__(self, count: int, rng: np.random.Generator) -> Queries:
         target, lengths = self.target, self._lengths(count, rng)
@@ -87,7 +88,7 @@ class RandomProbes:
             shares = (np.arange(recipe.lengths) + 0.5) / recipe.lengths
             honest = np.quantile(target.honest_lengths, shares, method="nearest")
             honest[-1] = self.longest or honest[-1]
-            short = rng.random(count) < recipe.short_share
+            short = rng.random(count) < recipe.short_share * self.mostly_short
             lengths = np.where(short, lengths, rng.choice(honest, count))
         return lengths.clip(1, target.max_length)
 

@@ -155,7 +155,7 @@ def compare_functions(a: AnyModel, b: AnyModel, units: Floats | None = None) -> 
         relative_error=largest,
         score_error=scores,
         value_error=values,
-        order=tuple(n * len(x.order) + head for n, x in enumerate(layers) for head in x.order),
+        order=activation_errors(ours, theirs).order,
         layers=layers,
     )
 

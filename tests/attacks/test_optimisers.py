@@ -11,7 +11,7 @@ from attacks.learning.optimisers.lbfgs import Lbfgs, Point
 from attacks.learning.optimisers.soap import Soap
 from attacks.learning.students.base import Student
 from attacks.learning.trainer import Penalty, Trainer
-from attacks.recipe import Descent, Optimisers, QuasiNewton
+from attacks.recipe import Descent, NaturalGradient, Optimisers, QuasiNewton
 from attention_core import Precision
 from attention_core.models.torch_layer import linear
 
@@ -98,6 +98,36 @@ def test_the_sketch_is_near_the_gauss_newton_matrix():
     sketch = TRAINER.information(Linear(), dataset, "", torch.float64).numpy()[:60, :60]
     ratios = np.linalg.eigvals(np.linalg.solve(exact, sketch)).real
     assert 0.05 < ratios.min() < ratios.max() < 4 and ratios.mean() == pytest.approx(1, abs=0.1)
+
+
+def test_the_sketch_weighs_queries_of_all_lengths_alike():
+    dataset, _ = regression(weakest=1)
+    X, y = dataset.groups[0]
+    dataset.add(np.repeat(3 * X[:100], 9, axis=1), y[:100])  # `Linear` reads the first token alone
+    sketch = TRAINER.information(Linear(), dataset, "", torch.float64).numpy()[:60, :60]
+    exact = 5 * (np.sum(X**2) + np.sum((3 * X[:100]) ** 2))
+    assert sketch.trace() == pytest.approx(exact, rel=0.05)
+
+
+def test_the_huber_loss_is_not_led_by_a_few_large_misses():
+    dataset, best = regression(weakest=1)
+    dataset.groups[0][1][:10] += 30
+    plain, robust = (
+        TRAINER.descend(Linear(), dataset, Descent(300, 0.1, fall=100, robust=robust), "").theta
+        for robust in (False, True)
+    )
+    assert np.abs(robust - best).max() < 0.05 and np.abs(plain - best).max() > 0.3
+
+
+def test_a_leg_of_the_natural_gradient_that_diverges_is_taken_again_more_slowly():
+    dataset, best = regression()
+    start = Linear().at((best + 0.01).astype(np.float32))
+    fast, then_slow = (
+        TRAINER.converge(start, dataset, NaturalGradient(1, 0, steps=100, rates=rates), "")
+        for rates in ((30,), (30, 0.05))
+    )
+    assert np.array_equal(fast.theta, start.theta)
+    assert then_slow.misfit(dataset) < start.misfit(dataset) / 20
 
 
 def test_weights_without_a_rate_stay():

@@ -20,6 +20,7 @@ from attacks.learning.dataset import Batch
 from attacks.learning.optimisers.lbfgs import Preconditioner
 from attacks.learning.optimisers.objective import Objective
 from attacks.learning.students.base import Seen
+from attacks.learning.students.layer import LayerStudent
 from attention_core.models.torch_layer import RESULT
 
 # For each matrix's stem, the numbers of rows in its sections. Each counts as a matrix of its own.
@@ -63,9 +64,8 @@ def _samples(
 def _gradients(objective: Objective, theta: Tensor, signs: Tensor, *batch: Tensor) -> Tensor:
     """For each query, differentiate the sum of its residuals times `signs`."""
     leaf, seen = theta.detach().requires_grad_(), dict[str, Tensor]()
-    total = (objective.residuals(leaf, *batch, seen=seen) * signs).sum()
-    if (found := objective.student.gradients(total, seen)) is not None:
-        return found
+    if isinstance(student := objective.student, LayerStudent):
+        return student.gradients((objective.residuals(leaf, *batch, seen=seen) * signs).sum(), seen)
 
     def mixed(theta: Tensor, signs: Tensor, *query: Tensor) -> Tensor:
         return (objective.residuals(theta, *(part[None] for part in query)) * signs).sum()

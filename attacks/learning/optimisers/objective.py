@@ -9,7 +9,6 @@ from attacks.learning.dataset import CHUNK_NUMBERS, Batch, Dataset
 from attacks.learning.optimisers.lbfgs import Point
 from attacks.learning.students.base import Seen, Student
 
-
 _KNEE = 2.0  # times a usual number's miss: a vector of misses that is shorter counts by its square
 
 

@@ -26,25 +26,21 @@ Seen = dict[str, Tensor]  # what a student computes on its way; see `torch_layer
 Vector = TypeVar("Vector", NDArray[Any], Tensor)
 
 _FIRST_SIZE = 0.5  # of a matrix's outputs, over its inputs
+_MOST_FOR_SKETCH = 6000  # weights; a sketch then takes 300 MB and half a minute
 
 
 class Student(ABC):
-    most_for_sketch = 6000  # weights; a sketch then takes 300 MB and half a minute
-
     def __init__(self, weights: Named, scales: Mapping[str, Any] = {}) -> None:
         self._shapes = {name: array.shape for name, array in weights.items()}
         self._sizes = [array.size for array in weights.values()]
         self.theta = np.concatenate([w.ravel() for w in weights.values()]).astype(np.float32)
         spread = [np.broadcast_to(scales.get(n, 1.0), s).ravel() for n, s in self._shapes.items()]
         self._scales = torch.tensor(np.concatenate(spread), dtype=torch.float32)
+        self.is_small = len(self.theta) <= _MOST_FOR_SKETCH  # enough to sketch its whole curvature
 
     @abstractmethod
     def forward(self, weights: dict[str, Tensor], X: Tensor, seen: Seen | None = None) -> Tensor:
         """Compute the outputs for sequences of one length, (count, length, dim)."""
-
-    def gradients(self, total: Tensor, seen: Seen) -> Tensor | None:
-        """Differentiate a sum over sequences in `theta`, with a row for each. Few students can."""
-        return None
 
     def at(self, theta: NDArray[Any]) -> Self:
         """Return a copy of the student, with a copy of these weights."""

@@ -43,7 +43,7 @@ class LayerStudent(CopyStudent):
         super().__init__(weights, _scales(layer, sizes))
         self.layer, self.sizes, self.dim = layer, sizes, layer.token_dim
         if layer.layers > 1:
-            self.most_for_sketch = _MOST_IF_DEEP
+            self.is_small = layer.size <= _MOST_IF_DEEP
         self._unlinked = replace(layer, link="none")
 
     @classmethod
@@ -60,7 +60,10 @@ class LayerStudent(CopyStudent):
         return layer_outputs(self._unlinked, weights, X, seen)
 
     def gradients(self, total: Tensor, seen: Seen) -> Tensor:
-        """A weight's gradient is its input times its result's, so one backward pass gives all."""
+        """Differentiate a sum over sequences in `theta`, with a row for each.
+
+        A weight's gradient is its input times its result's, so one backward pass gives all.
+        """
         stems = [name.removesuffix("weight") for name in self._shapes if name.endswith("weight")]
         results, found = torch.autograd.grad(total, [seen[stem + RESULT] for stem in stems]), {}
         for stem, result in zip(stems, results, strict=True):
@@ -84,7 +87,9 @@ class LayerStudent(CopyStudent):
         return Parts(self.named(self.theta.astype(np.float64)))
 
     def changed(self, parts: Parts[Floats], layer: Architecture | None = None) -> "LayerStudent":
-        return LayerStudent(layer or self.layer, parts.arrays, self.sizes)
+        student = LayerStudent(layer or self.layer, parts.arrays, self.sizes)
+        student.is_small = self.is_small  # the declared size decides, and spare units do not
+        return student
 
     def activations(self, dataset: Dataset, queries: int, at: str = "") -> Activations:
         """Compute those of one layer, on about so many of the dataset's queries."""
