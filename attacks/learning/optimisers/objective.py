@@ -65,5 +65,5 @@ def _huber_weights(misses: Tensor) -> Tensor:
     """
     norms = misses.norm(dim=-1, keepdim=True)
     usual = norms.mean() / misses.shape[-1] ** 0.5 + 1e-30
-    weights = (_KNEE**2 + (norms / usual) ** 2).rsqrt()
+    weights: Tensor = (_KNEE**2 + (norms / usual) ** 2).rsqrt()
     return weights / weights.mean()
