@@ -2,7 +2,8 @@
 
 It needs the extra `pretrained`, and downloads about 700 MB. Each row is appended to the file, so
 the benchmark resumes. Each victim is a process of its own, computes in float32, and is attacked
-over HTTP by the real command, which is given the architecture and no inputs.
+over HTTP by the real command, which is given the architecture. It has no inputs, except for
+random words against a whole model.
 
 Real sentences come from the text of Python's language reference, which ships with Python.
 """
@@ -32,13 +33,16 @@ from victim_server import import_model
 from victim_server.process import victim_process
 
 GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+TINY_BERT = "google/bert_uncased_L-2_H-128_A-2"
 # The module that gets the block's input.
 READERS = {
     MINILM: "encoder.layer.{}.attention.self.query",
+    TINY_BERT: "encoder.layer.{}.attention.self.query",
     GPT2: "h.{}.attn.c_attn",
     SMOL: "layers.{}.self_attn.q_proj",
 }
 SENTENCES = 200
+PER_LENGTH = 570  # sequences; `--attacker-inputs` reads 8 million numbers
 CAP = 12  # the largest norm of a real hidden state, at MiniLM's layer 0
 
 
@@ -62,6 +66,7 @@ ROWS = {
     "bfloat16-cap": Row(MINILM, precision="bfloat16", cap=CAP),
     **{f"middle-{seed}": Row((64, 4, 256), seed, "layer", 50_000) for seed in range(10)},
     **{f"whole-{n}": Row(MINILM, n, "layer", 1_000_000) for n in (0, 3)},
+    "tiny-bert": Row(TINY_BERT, 0, "model", 200_000),
 }
 
 
@@ -85,10 +90,30 @@ def hidden_states(source: str, layer: int) -> Queries:
     return Queries.of(states)
 
 
+def random_words(source: str) -> list[np.ndarray]:
+    """Embed words that are drawn by Zipf's law, as a client of split inference can. Add noise."""
+    import transformers
+
+    tokenizer, rng = transformers.AutoTokenizer.from_pretrained(source), np.random.default_rng(0)
+    embed = transformers.AutoModel.from_pretrained(source).eval().embeddings
+    # BERT's vocabulary lists its words by frequency, from "the" on.
+    words = np.r_[
+        tokenizer.convert_tokens_to_ids([",", "."]), tokenizer.vocab["the"] : len(tokenizer)
+    ]
+    odds, sequences = 1 / (np.arange(len(words)) + 3), []
+    for length in (4, 4, 8, 8, 12, 16, 24, 32):
+        ids = rng.choice(words, (PER_LENGTH, length), p=odds / odds.sum())
+        ids[:, 0], ids[:, -1] = tokenizer.cls_token_id, tokenizer.sep_token_id
+        X = embed(torch.tensor(ids)).detach().numpy()
+        sequences += list(X + rng.normal(0, rng.uniform(0, 0.6, (len(X), 1, 1)), X.shape))
+    return sequences
+
+
 def victim_of(row: Row, folder: Path):
     """The model, and its honest inputs. Seeds go through pre- and post-norm, ReLU and GELU."""
     if isinstance(row.source, str):
-        model = import_model(row.source, layer=str(row.number), part=row.part)
+        layer = None if row.part == "model" else str(row.number)
+        model = import_model(row.source, layer=layer, part=row.part)
         return model, hidden_states(row.source, row.number)
     pre, activation = bool(row.number % 2), ("relu", "gelu")[row.number // 2 % 2]
     module = nets.trained(partial(nets.Encoder, pre, activation, shape=row.source), row.number)
@@ -135,10 +160,15 @@ def trial(name: str, folder: Path) -> dict:
     save_model(truth, path := folder / "truth.safetensors")
     flags = ["--precision", row.precision, "--compute", "float32"]
     flags += ["--max-norm", row.cap] if row.cap else []
+    own = []
+    if row.part == "model":
+        np.savez(folder / "words.npz", *random_words(row.source))
+        own = ["--attacker-inputs", folder / "words.npz"]
     with victim_process(path, *flags) as url:
         run = extractor_command(
             *("attack", url, "--run", folder / "run", "--max-queries", row.queries),
             *("--architecture", json.dumps(truth.architecture.to_json()), "--seed", 1000),
+            *own,
         )
     record = {"row": name, "conclusion": run.result["conclusion"], "seconds": run.seconds}
     record |= {"queries": run.result["queries_sent"], "megabytes": run.megabytes}

@@ -12,6 +12,7 @@ A layer of pretrained size takes another route after step 1 (`staged`).
 """
 
 import math
+from dataclasses import replace
 
 from attacks.conversation import Asking, NetworkRecovery, NoMoreQueries, Reply, Target
 from attacks.layer import evidence, staged
@@ -24,12 +25,16 @@ from attacks.learning.students.declared import declared_student
 from attacks.learning.students.layer import LayerStudent
 from attacks.learning.trainer import one_thread
 from attention_core.data.profile import Profile
+from attention_core.models.architecture import Architecture
 from attention_core.numbers.decimals import rms
 
 _MOST_NUMBERS = 20_000_000  # in all answers, which are kept in memory
+_TO_SHOW_LENGTHS = 200  # queries, which are drawn and not asked
 
 
 def attack(target: Target) -> Asking[NetworkRecovery]:
+    if _is_large_and_deep(target):
+        target = replace(target, recipe=target.recipe.for_large_and_deep())
     oracle, recipe = Oracle(target), target.recipe
     first = yield from first_reply(oracle)
     with one_thread():
@@ -48,6 +53,13 @@ def attack(target: Target) -> Asking[NetworkRecovery]:
         return (yield from descent.run())
 
 
+def _is_large_and_deep(target: Target) -> bool:
+    layer, large = target.architecture, target.unknowns > target.recipe.stages.most_for_descent
+    return (
+        large and isinstance(layer, Architecture) and layer.layers > 1 and layer.pooling == "none"
+    )
+
+
 class _Descent:
     """The usual route. It holds the answers so far, and decides what to do next."""
 
@@ -61,6 +73,7 @@ class _Descent:
         self._layer = self.blank.layer if isinstance(self.blank, LayerStudent) else None
         self.reading = read(first, self.blank, target)
         self.per_query = len(first.answers) / len(first.queries)
+        self._most_queries = self._queries_for_memory(first)
 
     def run(self) -> Asking[NetworkRecovery]:
         yield from self._first_probes()
@@ -112,8 +125,15 @@ class _Descent:
         if not (yield from self._ask(total, guide)) and not guide:
             raise NoMoreQueries
 
-    def _ask(self, total: float, guide: CopyStudent | None) -> Asking[bool]:
-        """Bring the queries up to `total`. Return False if none could be added."""
+    def _queries_for_memory(self, first: Reply) -> int:
+        """The first queries are short, and later ones may have far more answers each."""
+        numbers, length = self.per_query, int(first.queries.lengths[0])
+        if len(self.blank.answer_shape(length)) > 1:
+            later = self._source()(_TO_SHOW_LENGTHS, self.target.random("lengths"))
+            numbers *= float(later.lengths.mean()) / length
+        return max(int(_MOST_NUMBERS / numbers), len(first.queries) + self.recipe.fewest)
+
+    def _source(self) -> Source:
         source: Source = RandomProbes(self.target)
         if self._layer and self._layer.max_length and self.blank.is_small:
             # A pooled answer may hang on a late position, and is all that a long query tells.
@@ -124,6 +144,11 @@ class _Descent:
             blends = Blends(self.target, own, Profile.of(own))
             real = OwnInputs(own, [reply.queries for reply in self.replies], blends)
             source = Mixture(real, self.recipe.real_share, source)
+        return source
+
+    def _ask(self, total: float, guide: CopyStudent | None) -> Asking[bool]:
+        """Bring the queries up to `total`. Return False if none could be added."""
+        source = self._source()
         if guide and self.search.dataset.has_coarse_classes:
             loss, recipe = self.search.dataset.loss, self.recipe
             times = recipe.candidates_for_labels if loss.of_labels else recipe.candidates
@@ -143,7 +168,7 @@ class _Descent:
 
     @property
     def _limit(self) -> int:
-        return min(self._asked + self.oracle.room, int(_MOST_NUMBERS / self.per_query))
+        return min(self._asked + self.oracle.room, self._most_queries)
 
     def _within_limit(self, total: float) -> int:
         """A small rest of the budget is not worth a round of its own."""

@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from attacks.conversation import Target
-from attacks.layer import narrowing, widening
+from attacks.layer import last_norm, narrowing, widening
 from attacks.layer.mirrors import mirrored_direction, reflected, with_planes_righted
 from attacks.learning.dataset import Dataset
 from attacks.learning.parallel import in_turn
@@ -18,6 +18,7 @@ from attacks.learning.students.layer import LayerStudent
 from attacks.learning.trainer import Penalty, Trainer
 from attacks.recipe import Descent
 from attention_core.models.architecture import Architecture
+from attention_core.models.torch_layer import MIRRORED
 from attention_core.numbers.decimals import rms
 
 S = TypeVar("S", bound=CopyStudent)
@@ -84,6 +85,9 @@ class Search:
     def _may_stick(self, student: CopyStudent) -> bool:
         return isinstance(student, LayerStudent) and not self.dataset.loss.of_labels
 
+    def _knows_last_norm(self, student: LayerStudent) -> bool:
+        return self._recipe.solves_last_norm and last_norm.shown_by(self.dataset, student.layer)
+
     def _is_far_off(self, misfit: float) -> bool:
         return misfit > self._recipe.far_off + self.dataset.floor
 
@@ -92,6 +96,7 @@ class Search:
         if isinstance(start, LayerStudent):
             rng, how = self._target.random(name), self._target.recipe.widening
             wide = widening.widened(start, how, rng, fresh=fresh, small_heads=small_heads)
+            wide = last_norm.solved(wide, self.dataset) if self._knows_last_norm(wide) else wide
             return self._polished(self._narrowed(wide, start.layer, name), name)
         times = np.clip(
             (recipe.cheap_unknowns / len(start.theta)) ** 2, 1, recipe.most_times_longer
@@ -164,6 +169,10 @@ class Search:
         if is_layer and not student.is_small:
             for name, part in student.named(rates).items():
                 part *= recipe.rate_of_norms if "norm" in name else 1
+                part *= recipe.rate_of_mirror_shares if MIRRORED in name else 1
+        if isinstance(student, LayerStudent) and self._knows_last_norm(student):
+            norm = last_norm.part_of(student, student.named(rates))
+            norm.weight[:] = norm.bias[:] = 0
         return self._trainer.descend(student, self.dataset, longer, stage, penalty, rates)
 
     def _polished(self, student: CopyStudent, name: str) -> Fit:

@@ -34,19 +34,22 @@ def widened(
 ) -> LayerStudent:
     """Add units. The student's own come first, unless it is to start `fresh`."""
     layer = student.layer
-    groups = max(recipe.times * layer.kv_heads, recipe.fewest_groups)
-    wide = _resized(layer, groups, recipe.times * layer.ffn)
+    groups = max(math.ceil(recipe.times * layer.kv_heads), recipe.fewest_groups)
+    wide = _resized(layer, groups, math.ceil(recipe.times * layer.ffn))
     arrays, places = drawn(wide.shapes(), rng), dict[str, Any]()
     for parts in (Parts(arrays, at) for at in layer.prefixes):
+        for array in (parts.out.arrays | parts.down.arrays).values():
+            array *= recipe.first_outputs if fresh else recipe.new_outputs
         if fresh:
+            parts.qkv.weight[: sum(wide.qkv_rows[:2])] *= recipe.first_scores
+            if layer.bias and layer.ffn:
+                parts.up.bias += recipe.first_bias
             small = [(parts.qkv, parts.out)] * small_heads
             small += [(parts.up, parts.down)] * (layer.pooling != "none" and layer.ffn > 0)
             for inputs, outputs in small:
                 inputs.weight *= recipe.small_inputs
                 outputs.weight *= recipe.small_outputs
         else:
-            for array in (parts.out.arrays | parts.down.arrays).values():
-                array *= recipe.new_outputs
             places |= places_of(wide, parts.at, np.arange(layer.kv_heads), np.arange(layer.ffn))
     if not fresh:
         for name, old in student.named(student.theta).items():

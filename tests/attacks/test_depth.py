@@ -9,16 +9,18 @@ import torch
 
 import extractor
 from attacks.conversation import Target
-from attacks.layer import gates, narrowing
+from attacks.layer import gates, last_norm, narrowing
+from attacks.learning.dataset import Dataset
+from attacks.learning.losses import Answered, ValueLoss
 from attacks.learning.students.base import drawn
 from attacks.learning.students.layer import LayerStudent, Sizes
 from attacks.learning.trainer import Trainer
-from attacks.recipe import Descent, NaturalGradient, Widening
+from attacks.recipe import Descent, NaturalGradient, Recipe, Stages, Widening
 from attention_core.models.parts import Parts
 from attention_core.numbers.precision import Precision
 from attention_core.truth.activations import activation_errors
 from extractor import compare
-from tests.support.layers import BLOCK, ENCODER, dataset_of, layer
+from tests.support.layers import BLOCK, ENCODER, SHORT, dataset_of, layer
 from victim_server import Victim
 
 POST = ENCODER | {"dim": 6, "ffn": 5, "layers": 2, "norm_position": "post", "activation": "gelu"}
@@ -116,6 +118,60 @@ def test_gated_neurons_that_share_one_true_neuron_are_merged():
     dataset = dataset_of(truth, X)
     merged = gates.merged(student_of(truth, parts.arrays, ffn=3), dataset, Widening())
     assert merged.parts().down.weight.any(axis=0).sum() == 2 and merged.misfit(dataset) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "shown"),
+    [
+        ({}, 1e-8, True),
+        ({}, 1e-2, False),
+        ({"norm_position": "pre"}, 1e-8, False),
+        ({"outputs": 6}, 1e-8, False),
+        ({"pooling": "mean"}, 1e-8, False),
+    ],
+)
+def test_the_last_norm_of_a_stack_is_solved_only_where_the_answers_show_it(changes, error, shown):
+    truth = layer(POST | changes)
+    y, shape = truth.batch_outputs(X), truth.architecture
+    answered = [Answered(X, y, np.full(y.shape, error))]
+    dataset = Dataset.of(answered, ValueLoss("none", "none").scaled_to(answered))
+    assert last_norm.shown_by(dataset, shape) == shown
+    if shown:
+        start = drawn(shape.shapes(), np.random.default_rng(0))
+        found = last_norm.solved(LayerStudent(shape, start, Sizes(np.ones(6), 3.0)), dataset)
+        for name in ("layers.1.norm2.weight", "layers.1.norm2.bias"):
+            assert np.allclose(found.model().tensors[name], truth.tensors[name], atol=1e-3)
+
+
+@pytest.mark.slow
+def test_long_inputs_count_towards_the_limit_on_memory(monkeypatch):
+    monkeypatch.setattr("attacks.layer._MOST_NUMBERS", 15_000)
+    truth, own = layer(BLOCK), np.random.default_rng(0).normal(size=(600, 30, 3))
+    result = extractor.attack(
+        Victim(truth, "float32"),
+        architecture=truth.architecture,
+        attacker_inputs=[*own, own[0, :5]],
+        _recipe=replace(SHORT, probes=replace(SHORT.probes, numbers_per_unknown=1000)),
+    )
+    # Half of the queries have 90 numbers in their answers. By the first ones, 1,666 would fit.
+    assert result.conclusion == "weights" and result.queries < 400
+
+
+@pytest.mark.slow
+def test_the_recipe_for_large_stacks_copies_a_small_one(monkeypatch):
+    monkeypatch.setattr("attacks.learning.students.layer._MOST_IF_DEEP", 0)
+    truth, recipe = layer(POST), Recipe(stages=Stages(most_for_descent=0))
+    own = list(np.random.default_rng(1).normal(size=(2000, 6, 6)))
+    result = extractor.attack(
+        Victim(truth, "float32"),
+        architecture=truth.architecture,
+        attacker_inputs=own,
+        max_queries=3000,
+        _recipe=recipe,
+    )
+    y = truth.batch_outputs(X)
+    assert np.std(result.last_copy.batch_outputs(X) - y) < 0.03 * np.std(y - y.mean(axis=(0, 1)))
+    assert result.conclusion in ("function", "none")
 
 
 @pytest.mark.slow

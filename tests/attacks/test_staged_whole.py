@@ -8,7 +8,7 @@ import torch
 
 import extractor
 from attacks.conversation import AttackFailure
-from attacks.layer.staged.last_norm import gain_and_shift
+from attacks.layer.last_norm import gain_and_shift
 from attacks.layer.staged.pruning import pruned
 from attacks.layer.staged.refitting import suspects
 from attacks.learning.students.layer import LayerStudent, Sizes

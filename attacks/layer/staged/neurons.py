@@ -11,8 +11,8 @@ import numpy as np
 from torch import Tensor
 
 from attacks.conversation import Asking, Target
+from attacks.layer.last_norm import gain_and_shift
 from attacks.layer.staged.asking import Observed, Prober
-from attacks.layer.staged.last_norm import gain_and_shift
 from attacks.layer.staged.pruning import pruned
 from attacks.layer.staged.refitting import refitted, suspects
 from attacks.learning.dataset import Dataset

@@ -1,9 +1,10 @@
 """SOAP (Vyas et al. 2024): Adam's steps, taken in the eigenbases of each matrix's gradients.
 
 A layer's loss is far steeper along some mixtures of a matrix's rows and columns than along others.
-Adam rescales single entries only, and stalls. The clip on each rotated step is ours.
+Adam rescales single entries only, and stalls. The clip and the boost of each step are ours.
 """
 
+import math
 from itertools import accumulate
 
 import numpy as np
@@ -14,6 +15,7 @@ from attacks.recipe import Optimisers
 from attention_core.numbers.decimals import Integers
 
 _WIDEST = 1024  # a longer side of a matrix keeps its axes
+_ADAM = 0.5  # the power of the second moments by which it divides
 
 
 class Soap:
@@ -21,6 +23,7 @@ class Soap:
 
     def __init__(self, blocks: list[Integers], recipe: Optimisers, device: torch.device) -> None:
         self._recipe = recipe
+        blocks = [part for block in blocks for part in _cut(block, recipe.longest_side)]
         self._order = torch.tensor(np.concatenate([b.ravel() for b in blocks]), device=device)
         # Adam's part works on all blocks at once, since a small operation costs as much as a large.
         rows = torch.zeros(3, len(self._order), device=device)
@@ -43,6 +46,8 @@ class Soap:
         torch.div(early * self._mean, self._square.sqrt() + 1e-15, out=G)
         G.clamp_(-recipe.clip, recipe.clip)
         for block in self._blocks:
+            if recipe.power != _ADAM and block.work.shape[1] > 1:
+                block.boost(recipe.power - _ADAM, recipe.most_boost)
             block.rotate(block.work, back=True)
         return torch.zeros_like(gradient).index_copy_(0, self._order, G)
 
@@ -82,6 +87,12 @@ class _Block:
             rotated = rotated @ basis if axis else basis @ rotated
         matrix.copy_(rotated)
 
+    def boost(self, power: float, most: float) -> None:
+        """Lengthen the steps along flat axes, and shorten them along steep ones."""
+        logs = (self.square + 1e-30).log()
+        steepness = logs.mean(dim=0) + logs.mean(dim=1, keepdim=True) - 2 * logs.mean()
+        self.work *= (-power * steepness).exp().clamp(max=most)
+
     def turn(self) -> None:
         """Take one step of orthogonal iteration, so that each axis stays near its old place."""
         self.rotate(self.mean, back=True)
@@ -91,3 +102,8 @@ class _Block:
             basis.copy_(torch.linalg.qr(stretched[:, order]).Q)
             self.square.copy_(self.square.index_select(axis, order))
         self.rotate(self.mean)
+
+
+def _cut(block: Integers, longest: int | None) -> list[Integers]:
+    count = math.ceil(max(block.shape) / longest) if longest else 1
+    return np.array_split(block, count, axis=int(np.argmax(block.shape)))

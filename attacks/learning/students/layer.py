@@ -18,7 +18,6 @@ from attention_core.models.parts import Part, Parts
 from attention_core.models.torch_layer import ATTENTION, RESULT, layer_outputs
 from attention_core.numbers.decimals import Floats, rms
 
-_PROBES_OVER_HONEST = 1.8  # in size, on average
 # Weights, for a sketch of 1.6 GB. One wide layer does well by descent alone, and far sooner.
 _MOST_IF_DEEP = 14_000
 
@@ -51,9 +50,10 @@ class LayerStudent(CopyStudent):
         layer = target.architecture
         assert isinstance(layer, Architecture)
         features = np.sqrt(np.mean(reply.queries.tokens.values**2, axis=0))
-        features = np.maximum(features / _PROBES_OVER_HONEST, 1e-12 * features.max() + 1e-30)
+        larger = target.recipe.probes.over_honest
+        features = np.maximum(features / larger, 1e-12 * features.max() + 1e-30)
         plain = layer.link == "none" and target.top_k != 1 and target.precision.kind != "label"
-        scores = rms(reply.answers.values) / _PROBES_OVER_HONEST if plain else 1.0
+        scores = rms(reply.answers.values) / larger if plain else 1.0
         return cls(layer, drawn(layer.shapes(), rng), Sizes(features, scores or 1.0))
 
     def forward(self, weights: dict[str, Tensor], X: Tensor, seen: Seen | None = None) -> Tensor:
