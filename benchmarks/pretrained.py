@@ -12,21 +12,17 @@ import json
 import re
 import sys
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
 from scipy.optimize import linear_sum_assignment
 
 from attention_core import Queries, load_model, save_model
-from attention_core.data.ordinary_inputs import standard_inputs
 from attention_core.models.architecture import OUT, QKV
 from attention_core.truth.scoring import score, true_fidelity
-from benchmarks import trained_layers as nets
 from benchmarks.processes import extractor_command
 from extractor.lab.pretrained.encoder import MINILM, Encoder
 from victim_server import import_model
@@ -48,8 +44,8 @@ CAP = 12  # the largest norm of a real hidden state, at MiniLM's layer 0
 
 @dataclass(frozen=True)
 class Row:
-    source: str | tuple[int, int, int]  # a pretrained model, or the (d, H, width) of one to train
-    number: int = 0  # of the layer, or the seed
+    source: str
+    number: int = 0  # of the layer
     part: str = "attention"
     queries: int = 3000
     precision: str = "float32"
@@ -64,7 +60,6 @@ ROWS = {
     "bfloat16": Row(MINILM, precision="bfloat16"),
     "cap": Row(MINILM, cap=CAP),
     "bfloat16-cap": Row(MINILM, precision="bfloat16", cap=CAP),
-    **{f"middle-{seed}": Row((64, 4, 256), seed, "layer", 50_000) for seed in range(10)},
     **{f"whole-{n}": Row(MINILM, n, "layer", 1_000_000) for n in (0, 3)},
     "tiny-bert": Row(TINY_BERT, 0, "model", 200_000),
 }
@@ -109,21 +104,6 @@ def random_words(source: str) -> list[np.ndarray]:
     return sequences
 
 
-def victim_of(row: Row, folder: Path):
-    """The model, and its honest inputs. Seeds go through pre- and post-norm, ReLU and GELU."""
-    if isinstance(row.source, str):
-        layer = None if row.part == "model" else str(row.number)
-        model = import_model(row.source, layer=layer, part=row.part)
-        return model, hidden_states(row.source, row.number)
-    pre, activation = bool(row.number % 2), ("relu", "gelu")[row.number // 2 % 2]
-    module = nets.trained(partial(nets.Encoder, pre, activation, shape=row.source), row.number)
-    save_file(module.state_dict(), path := folder / "module.safetensors")
-    layer = dict(zip(("dim", "heads", "ffn"), row.source, strict=True), activation=activation)
-    layer |= {"residual": True, "norm": "layer", "norm_position": "pre" if pre else "post"}
-    model = import_model(path, part="layer", architecture=layer)
-    return model, standard_inputs(model.dim, np.random.default_rng(0))
-
-
 def head_maps(model):
     """Each head's score map, with the queries' bias as a last row, and its value map."""
     layer, tensors = model.architecture, model.tensors
@@ -156,14 +136,17 @@ def cosines(copy) -> dict:
 
 def trial(name: str, folder: Path) -> dict:
     row = ROWS[name]
-    truth, inputs = victim_of(row, folder)
+    layer = None if row.part == "model" else str(row.number)
+    truth = import_model(row.source, layer=layer, part=row.part)
+    inputs = hidden_states(row.source, row.number)
     save_model(truth, path := folder / "truth.safetensors")
     flags = ["--precision", row.precision, "--compute", "float32"]
     flags += ["--max-norm", row.cap] if row.cap else []
     own = []
     if row.part == "model":
         np.savez(folder / "words.npz", *random_words(row.source))
-        own = ["--attacker-inputs", folder / "words.npz"]
+        np.savez(folder / "real.npz", *inputs.arrays())  # these only judge
+        own = ["--attacker-inputs", folder / "words.npz", "--inputs", folder / "real.npz"]
     with victim_process(path, *flags) as url:
         run = extractor_command(
             *("attack", url, "--run", folder / "run", "--max-queries", row.queries),

@@ -12,14 +12,13 @@ STEPS = 400
 class Encoder(nn.Module):
     """Stock encoder layers; with `classes`, mean pooling, a head and a softmax follow."""
 
-    def __init__(self, pre_norm=False, activation="relu", classes=0, depth=1, shape=None):
+    def __init__(self, pre_norm=False, activation="relu", classes=0, depth=1):
         super().__init__()
-        dim, heads, width = shape or (DIM, HEADS, WIDTH)
         options = {"batch_first": True, "norm_first": pre_norm, "activation": activation}
         self.layers = nn.Sequential(
-            *(nn.TransformerEncoderLayer(dim, heads, width, 0.0, **options) for _ in range(depth))
+            *(nn.TransformerEncoderLayer(DIM, HEADS, WIDTH, 0.0, **options) for _ in range(depth))
         )
-        self.head = nn.Linear(dim, classes) if classes else None
+        self.head = nn.Linear(DIM, classes) if classes else None
 
     def forward(self, X):
         hidden = self.layers(X)
