@@ -271,9 +271,9 @@ class Recipe:
         """
         attempts = replace(
             self.attempts,
-            wide_large=Descent(2900, 6e-3, fall=5, level=0.7, tokens=1280),
-            narrow=Descent(600, 3e-3, fall=3, tokens=1536),
-            settle=Descent(600, 1e-3, fall=20, level=0.1, tokens=1536),
+            wide_large=Descent(2800, 4e-3, fall=3, level=0.6, tokens=1280),
+            narrow=Descent(600, 2e-3, fall=3, tokens=1536),
+            settle=Descent(600, 7e-4, fall=20, level=0.1, tokens=1536),
             rate_of_norms=2.0,
             rate_of_mirror_shares=10.0,
             solves_last_norm=True,
@@ -289,12 +289,14 @@ class Recipe:
             first_outputs=0.1,
             first_scores=0.5,  # or else the first layer's heads take on the next one's work
             first_bias=-0.5,
+            # Without a penalty from the start, smooth neurons shrink until they are parabolas.
+            ramp=0.7,
             all_penalties=0.03,
             tokens_per_unknown=3,
         )
         return replace(
             self,
-            optimisers=replace(self.optimisers, longest_side=260, power=0.9),
+            optimisers=replace(self.optimisers, longest_side=260, power=0.75),
             probes=replace(self.probes, real_share=1.0, over_honest=1.0, early_shares=()),
             attempts=attempts,
             widening=widening,
