@@ -283,7 +283,6 @@ class Recipe:
         widening = replace(
             self.widening,
             times=1.5,
-            fewest_groups=4,
             spare_neurons=0.125,
             spare_groups=0,
             first_outputs=0.1,
