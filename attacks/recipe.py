@@ -131,7 +131,8 @@ class Attempts:
 
 @dataclass(frozen=True)
 class Widening:
-    times: float = 2  # the layer's own heads and neurons
+    times_heads: float = 2  # the layer's own
+    times_neurons: float = 2
     fewest_groups: int = 4  # of heads
     spare_neurons: float = 0.25  # of the layer's own outlast the first narrowing,
     spare_groups: int = 1  # and so many groups of heads
@@ -148,6 +149,7 @@ class Widening:
     penalty_growth: float = 0.85
     ramp: float = 2.0  # an early penalty would empty units that have not yet found their work
     all_penalties: float = 0.05  # at most: among many units, each gains too little to pay for more
+    decay: float = 0.0  # of all weights, while that penalty acts
     same_direction: float = 0.97  # gated neurons whose outputs have this cosine are merged,
     as_one: float = 0.35  # if one neuron then misses at most this share of their sum
     idle: float = 0.01  # of the busiest neuron's work: one that does less is not merged
@@ -282,7 +284,8 @@ class Recipe:
         )
         widening = replace(
             self.widening,
-            times=1.5,
+            times_heads=1.5,
+            times_neurons=1.5,
             spare_neurons=0.125,
             spare_groups=0,
             first_outputs=0.1,
@@ -299,4 +302,24 @@ class Recipe:
             probes=replace(self.probes, real_share=1.0, over_honest=1.0, early_shares=()),
             attempts=attempts,
             widening=widening,
+        )
+
+    def for_pooled_and_deep(self) -> "Recipe":
+        """A few numbers per sequence give noisy gradients, and many wrong weights nearly fit them.
+
+        It was tuned on two layers of (16, 4, 32) behind three probabilities. Every head is found
+        early there, and the last layer's neurons late or never.
+        """
+        attempts = replace(
+            self.attempts,
+            wide_pooled=Descent(3000, 1.5e-2, fall=30, tokens=1536),
+            recover=Descent(600, 5e-3, fall=20, tokens=1536),
+        )
+        return replace(
+            self,
+            optimisers=replace(self.optimisers, momentum=0.85, memory=0.96, steps_per_basis=10),
+            attempts=attempts,
+            widening=replace(
+                self.widening, times_heads=1.25, times_neurons=3, first_bias=-0.3, decay=1e-4
+            ),
         )

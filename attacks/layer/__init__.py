@@ -24,6 +24,7 @@ from attacks.learning.students.base import CopyStudent
 from attacks.learning.students.declared import declared_student
 from attacks.learning.students.layer import LayerStudent
 from attacks.learning.trainer import one_thread
+from attacks.recipe import Recipe
 from attention_core.data.profile import Profile
 from attention_core.models.architecture import Architecture
 from attention_core.numbers.decimals import rms
@@ -33,8 +34,7 @@ _TO_SHOW_LENGTHS = 200  # queries, which are drawn and not asked
 
 
 def attack(target: Target) -> Asking[NetworkRecovery]:
-    if _is_large_and_deep(target):
-        target = replace(target, recipe=target.recipe.for_large_and_deep())
+    target = replace(target, recipe=_recipe_for(target))
     oracle, recipe = Oracle(target), target.recipe
     first = yield from first_reply(oracle)
     with one_thread():
@@ -53,11 +53,14 @@ def attack(target: Target) -> Asking[NetworkRecovery]:
         return (yield from descent.run())
 
 
-def _is_large_and_deep(target: Target) -> bool:
-    layer, large = target.architecture, target.unknowns > target.recipe.stages.most_for_descent
-    return (
-        large and isinstance(layer, Architecture) and layer.layers > 1 and layer.pooling == "none"
-    )
+def _recipe_for(target: Target) -> Recipe:
+    layer, recipe = target.architecture, target.recipe
+    if not isinstance(layer, Architecture) or layer.layers == 1:
+        return recipe
+    large = target.unknowns > recipe.stages.most_for_descent
+    if layer.pooling == "none":
+        return recipe.for_large_and_deep() if large else recipe
+    return recipe if large else recipe.for_pooled_and_deep()
 
 
 class _Descent:
@@ -180,8 +183,8 @@ class _Descent:
     def _most_attempts(self) -> int:
         """There are fewer where each is long."""
         recipe = self.target.recipe.attempts
-        if self._layer:
-            return recipe.most_if_long if self.search.dataset.is_pooled else recipe.most
+        if self._layer and not self.search.dataset.is_pooled:
+            return recipe.most
         cheap = self.target.unknowns < recipe.cheap_unknowns
         return recipe.most_if_long if cheap or self._asked < self._limit else 1
 

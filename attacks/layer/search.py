@@ -161,10 +161,9 @@ class Search:
         if self._target.space.length == 1:  # a row is one token here, and may be many to its module
             tokens = min(self._target.dim, recipe.tokens_in_a_row)
             longer = replace(longer, tokens=schedule.tokens // tokens)
-        decay = 0.0 if is_layer else recipe.decay
+        penalty = penalty or Penalty(decay=0.0 if is_layer else recipe.decay)
         if self.dataset.loss.of_labels:
-            decay = recipe.decay_for_labels
-        penalty = replace(penalty or Penalty(), decay=decay)
+            penalty = replace(penalty, decay=recipe.decay_for_labels)
         rates = np.ones(len(student.theta))
         if is_layer and not student.is_small:
             for name, part in student.named(rates).items():

@@ -34,8 +34,8 @@ def widened(
 ) -> LayerStudent:
     """Add units. The student's own come first, unless it is to start `fresh`."""
     layer = student.layer
-    groups = max(math.ceil(recipe.times * layer.kv_heads), recipe.fewest_groups)
-    wide = _resized(layer, groups, math.ceil(recipe.times * layer.ffn))
+    groups = max(math.ceil(recipe.times_heads * layer.kv_heads), recipe.fewest_groups)
+    wide = _resized(layer, groups, math.ceil(recipe.times_neurons * layer.ffn))
     arrays, places = drawn(wide.shapes(), rng), dict[str, Any]()
     for parts in (Parts(arrays, at) for at in layer.prefixes):
         for array in (parts.out.arrays | parts.down.arrays).values():
@@ -79,7 +79,7 @@ def unit_penalty(student: LayerStudent, dataset: Dataset, recipe: Widening) -> P
             named[name][place] = number
     weight = recipe.penalty * (dataset.numbers / len(dataset)) ** recipe.penalty_growth
     weight = min(weight, recipe.all_penalties / len(units))
-    return Penalty(weight=weight, ramp=recipe.ramp, groups=owners)
+    return Penalty(recipe.decay, weight, owners, recipe.ramp)
 
 
 def places_of(layer: Architecture, at: str, groups: Integers, neurons: Integers) -> dict[str, Any]:

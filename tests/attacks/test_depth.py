@@ -9,18 +9,18 @@ import torch
 
 import extractor
 from attacks.conversation import Target
-from attacks.layer import gates, last_norm, narrowing
+from attacks.layer import gates, last_norm, narrowing, widening
 from attacks.learning.dataset import Dataset
 from attacks.learning.losses import Answered, ValueLoss
 from attacks.learning.students.base import drawn
 from attacks.learning.students.layer import LayerStudent, Sizes
 from attacks.learning.trainer import Trainer
-from attacks.recipe import Descent, NaturalGradient, Recipe, Stages, Widening
+from attacks.recipe import Attempts, Descent, NaturalGradient, Optimisers, Recipe, Stages, Widening
 from attention_core.models.parts import Parts
 from attention_core.numbers.precision import Precision
 from attention_core.truth.activations import activation_errors
 from extractor import compare
-from tests.support.layers import BLOCK, ENCODER, SHORT, dataset_of, layer
+from tests.support.layers import BLOCK, CLASSIFIER, ENCODER, SHORT, dataset_of, layer
 from victim_server import Victim
 
 POST = ENCODER | {"dim": 6, "ffn": 5, "layers": 2, "norm_position": "post", "activation": "gelu"}
@@ -172,6 +172,33 @@ def test_the_recipe_for_large_stacks_copies_a_small_one(monkeypatch):
     y = truth.batch_outputs(X)
     assert np.std(result.last_copy.batch_outputs(X) - y) < 0.03 * np.std(y - y.mean(axis=(0, 1)))
     assert result.conclusion in ("function", "none")
+
+
+@pytest.mark.slow
+def test_two_layers_behind_three_probabilities_are_copied_and_truly_judged():
+    truth = layer(ENCODER | CLASSIFIER | WHOLE | {"dim": 4, "heads": 2, "outputs": 3})
+    sooner = Recipe(Optimisers(pooled_batches=0.5), attempts=Attempts(most_if_long=1))
+    result = extractor.attack(
+        Victim(truth, "float32"), architecture=truth.architecture, max_queries=3000, _recipe=sooner
+    )
+    unseen = np.random.default_rng(1).normal(size=(500, 4, 3))
+    y = truth.batch_outputs(unseen)
+    error = np.std(result.last_copy.batch_outputs(unseen) - y) / np.std(y - y.mean(axis=0))
+    inside = compare(truth, result.last_copy).error
+    assert error < 0.1
+    assert {"none": True, "function": error < 0.02, "weights": inside < 1e-2}[result.conclusion]
+
+
+@pytest.mark.parametrize("heads", [1, 3, 4, 6, 12])
+@pytest.mark.parametrize(
+    "recipe", [Recipe(), Recipe().for_large_and_deep(), Recipe().for_pooled_and_deep()]
+)
+def test_every_recipe_starts_with_the_spare_units_that_it_keeps(recipe, heads):
+    truth, how = layer(POST | {"dim": 12, "heads": heads}), recipe.widening
+    rng = np.random.default_rng(0)
+    wide = widening.widened(student_of(truth), how, rng, fresh=True, small_heads=False).layer
+    kept = widening.with_spares(truth.architecture, how)
+    assert wide.heads >= kept.heads and wide.heads > heads and wide.ffn >= kept.ffn
 
 
 @pytest.mark.slow
