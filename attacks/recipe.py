@@ -307,7 +307,7 @@ class Recipe:
     def for_pooled_and_deep(self) -> "Recipe":
         """A few numbers per sequence give noisy gradients, and many wrong weights nearly fit them.
 
-        It was tuned on two layers of (16, 4, 32) behind three probabilities. Every head is found
+        It was tuned on two layers of (16, 4, 32) behind three probabilities. The heads are found
         early there, and the last layer's neurons late or never.
         """
         attempts = replace(
