@@ -17,6 +17,7 @@ class Descent:
     level: float = 0.4  # after this share of the steps
     tokens: int = 768  # in a batch
     robust: bool = False  # whether it takes the Huber loss, and not least squares
+    rough: bool = False  # whether matrix products may round to bfloat16, where that is faster
 
 
 @dataclass(frozen=True)
@@ -186,41 +187,57 @@ class Block:
 
 
 @dataclass(frozen=True)
+class NeuronSearch:
+    """One descent on a whole layer's neurons, which starts with some new ones."""
+
+    descent: Descent
+    penalty: float  # on the norms of their outputs,
+    ramp: float = 0.0  # which grows by this power
+    first_offset: float = -0.6  # of a new neuron's input, over its size
+    rate_of_sizes: float = 2.0  # times that of the directions
+    least_size: float = 0.2
+
+
+@dataclass(frozen=True)
+class Neurons:
+    """The staged route's fit of all that follows the attention."""
+
+    searches: tuple[NeuronSearch, ...] = (
+        NeuronSearch(Descent(700, 7e-3, 6, 0.65, 1024, rough=True), 4e-5, 0.6, -0.4, 0.5, 0.4),
+        NeuronSearch(Descent(600, 2.5e-3, 10, tokens=1024, rough=True), 1e-5),
+        NeuronSearch(Descent(500, 2e-3, 15, tokens=1024, robust=True, rough=True), 2e-6),
+        NeuronSearch(Descent(600, 1e-3, 30, 0.3, 1024, robust=True, rough=True), 1e-6),
+    )
+    first_share: float = 0.45  # of the queries are random, and the rest lean towards a neuron,
+    lean: float = 10.0  # by at most so many standard deviations of its input
+    spare: float = 1 / 6  # of the layer's neurons are added for each search
+    first_size: float = 0.7  # of a new neuron's input,
+    first_outputs: float = 0.01  # and of its outputs: small ones turn before they grow
+    rate_of_outputs: float = 0.5  # times that of the directions
+    rate_of_linear: float = 0.3
+    rate_of_offsets: float = 3.0
+    apart: float = 0.7  # a new neuron starts this far from one that may stand for two
+    worst: float = 0.01  # of the answers point to lacking neurons
+    alike: int = 8  # the power of two misses' cosine with which they count for each other
+    tokens_to_narrow: int = 12  # per neuron, in the regression that chooses those to keep
+
+
+@dataclass(frozen=True)
 class Whole:
-    """The staged route for a whole layer. It was tuned on layer 0 of all-MiniLM-L6-v2."""
+    """The staged route for a whole layer. It was tuned on layers 0 and 3 of all-MiniLM-L6-v2."""
 
     least_dim: int = 128
     huge: float = 1000.0  # t over δ: the curvature that is left is then as small as the roundoff
-    tokens_per_neuron: int = 200  # the queries for the neurons
-    first_share: float = 0.4  # of those are random,
-    rare_share: float = 0.3  # so many lean towards the neurons found, and the rest to lacking ones
-    lean: float = 10.0  # at most, in standard deviations of a neuron's input
-    wider: float = 4 / 3  # times the layer's neurons, at first,
-    wider_again: float = 17 / 16  # and in each search for lacking ones
-    first_inputs: float = 1.4  # of a new neuron, times the usual size
-    first_outputs: float = 0.04  # small neurons turn towards the true ones before they grow
-    first_bias: float = -1.0  # trained neurons are mostly off, so fewer get the wrong sign
-    searches: int = 3
-    suspects: float = 1 / 12  # of the neurons are refitted on their own
-    apart: float = 0.7  # a new neuron starts this far from a suspect, which may stand for two
-    worst: float = 0.01  # of the answers point to lacking neurons
-    alike: int = 8  # the power of two misses' cosine with which they count for each other
-    twins: tuple[float, float] = (0.6, 0.96)  # the least cosines of what they read and write
-    pruning_per_neuron: int = 20  # tokens, in the regression that chooses the neurons to keep
-    rate_of_norm: float = 3.0  # times the usual rate
-    finding: Descent = Descent(1100, 5e-3, fall=3, level=0.8, tokens=1024)
-    sharpening: Descent = Descent(800, 3e-3, fall=15, tokens=1024)
-    refit: QuasiNewton = QuasiNewton(1, steps=15, memory=30, damping=1e-2, gain=0.0)
-    sample_per_neuron: int = 16  # tokens, drawn anew for each leg of a refit
-    legs_on_few: int = 7  # of a refit of the suspects,
-    legs_on_all: int = 4  # and of all neurons
-    refits: int = 2  # of both kinds, at the end
+    optimisers: Optimisers = Optimisers(warm_up=30, momentum=0.9, memory=0.98)
+    tokens_per_neuron: int = 160  # the queries for the neurons
+    neurons: Neurons = Neurons()
     sequences_per_dim: int = 100  # the queries for the scores
     length: int = 4
     sizes: tuple[float, float] = (0.45, 1.15)  # of their tokens
-    scores: Descent = Descent(1000, 6e-3, fall=4, level=0.6, tokens=1024)
-    attention: Descent = Descent(1600, 1.5e-3, fall=50, tokens=1024)
+    scores: Descent = Descent(450, 6e-3, fall=4, level=0.6, tokens=1024, rough=True)
+    joint: Descent = Descent(1200, 1.5e-3, fall=50, level=0.2, tokens=1024, rough=True)
     rate_of_values: float = 0.4  # times that of the scores, since they are nearly right
+    rate_of_neurons: float = 0.2
 
 
 @dataclass(frozen=True)

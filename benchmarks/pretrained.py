@@ -60,7 +60,7 @@ ROWS = {
     "bfloat16": Row(MINILM, precision="bfloat16"),
     "cap": Row(MINILM, cap=CAP),
     "bfloat16-cap": Row(MINILM, precision="bfloat16", cap=CAP),
-    **{f"whole-{n}": Row(MINILM, n, "layer", 1_000_000) for n in (0, 3)},
+    **{f"whole-{n}": Row(MINILM, n, "layer", 1_000_000) for n in (0, 3, 1, 5)},
     "tiny-bert": Row(TINY_BERT, 0, "model", 200_000),
 }
 

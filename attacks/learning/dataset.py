@@ -88,15 +88,6 @@ class Dataset:
         chosen = rng.integers(len(group[0]), size=max(fewest, tokens // group[0].shape[1]))
         return tuple(part[chosen] for part in group)
 
-    def sample(self, rng: np.random.Generator, count: int) -> Batch:
-        """Draw so many sequences from all groups, which must have one length."""
-        counts = rng.multinomial(count, self._counts / len(self))
-        chosen = [rng.integers(size, size=n) for size, n in zip(self._counts, counts, strict=True)]
-        return tuple(
-            np.concatenate([part[rows] for part, rows in zip(parts, chosen, strict=True)])
-            for parts in zip(*self.groups, strict=True)
-        )
-
     def chunks(self, share: float = 1.0, numbers: int = CHUNK_NUMBERS) -> Iterator[Batch]:
         """Go through that share of all the queries. Above 1, some come several times."""
         for group in self.groups:

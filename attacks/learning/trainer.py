@@ -15,7 +15,7 @@ version or other shapes is left aside, and the work is done again.
 import hashlib
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -32,7 +32,7 @@ from attacks.learning.optimisers.natural import NaturalSteps
 from attacks.learning.optimisers.objective import Objective
 from attacks.learning.optimisers.soap import Soap
 from attacks.learning.students.base import Student
-from attacks.recipe import Descent, NaturalGradient, QuasiNewton
+from attacks.recipe import Descent, NaturalGradient, Optimisers, QuasiNewton
 from attention_core.models.protocol import Tensors
 from attention_core.numbers.decimals import Integers
 
@@ -72,8 +72,8 @@ class Penalty:
 class Trainer:
     """Each method returns the student at its new weights. A `stage` names the work for the user."""
 
-    def __init__(self, target: Target) -> None:
-        self._target, self._recipe = target, target.recipe.optimisers
+    def __init__(self, target: Target, recipe: Optimisers | None = None) -> None:
+        self._target, self._recipe = target, recipe or target.recipe.optimisers
         self._device = torch.device(target.device)
 
     def descend(
@@ -119,7 +119,8 @@ class Trainer:
 
         state = {"theta": theta, "usual": usual, **soap.state()}
         settings = (schedule, penalty, rates.tobytes())
-        return self._run(student, dataset, stage, settings, state, leg)
+        with _rough_products() if schedule.rough else nullcontext():
+            return self._run(student, dataset, stage, settings, state, leg)
 
     def converge(self, student: S, dataset: Dataset, schedule: NaturalGradient, stage: str) -> S:
         """Follow the natural gradient. A leg that ends no better is undone, and is the last."""
@@ -161,20 +162,14 @@ class Trainer:
         stage: str,
         sections: curvature.Sections,
         free: NDArray[Any] | float = 1.0,
-        sample: Callable[[np.random.Generator], Dataset] | None = None,
     ) -> S:
-        """Take L-BFGS steps on the matrices of `sections`, in the weights for which `free` is 1.
-
-        A dataset may be too large for that. Each leg then works on a new `sample` of it.
-        """
+        """Take L-BFGS steps on the matrices of `sections`, in the weights for which `free` is 1."""
         objective = Objective(student, dataset, self._device, chunk_numbers=_LARGE_CHUNK)
         theta, mask = map(objective.tensor, (student.theta, free))
         lbfgs, point = Lbfgs(schedule.memory), None
 
         def leg(number: int) -> bool:
             nonlocal point
-            if sample:
-                objective.dataset, point = sample(self._target.random(f"{stage}/{number}")), None
             point = start = point or objective.at(theta.clone())
             if dataset.excess(start.misfit) <= schedule.enough:
                 return True
@@ -291,3 +286,13 @@ def one_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextmanager
+def _rough_products() -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)

@@ -1,22 +1,30 @@
 """The staged route for a whole post-norm layer, and its stages on the neurons."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional
 
 import extractor
 from attacks.conversation import AttackFailure
 from attacks.layer.last_norm import gain_and_shift
-from attacks.layer.staged.pruning import pruned
-from attacks.layer.staged.refitting import suspects
-from attacks.learning.students.layer import LayerStudent, Sizes
-from attacks.recipe import Recipe, Whole
+from attacks.layer.staged.hidden_layer import (
+    DIRECTIONS,
+    LINEAR,
+    LOG_SIZES,
+    OFFSETS,
+    OUTPUTS,
+    HiddenLayer,
+)
+from attacks.layer.staged.neurons import _where_lacking
+from attacks.learning.dataset import Dataset
+from attacks.learning.losses import SquaredError
+from attacks.recipe import Neurons, Recipe, Whole
 from attention_core import load_model
-from attention_core.models.architecture import DOWN, OUT, UP
+from attention_core.models.layer import LayerModel
+from attention_core.models.parts import Parts
 from attention_core.truth.scoring import true_fidelity
-from tests.support.layers import Stopping, dataset_of, layer, sequences
+from tests.support.layers import Stopping, layer, sequences
 from victim_server import Victim
 
 KEYS = {"dim": 32, "heads": 2, "ffn": 16, "norm": "layer", "residual": True, "activation": "gelu"}
@@ -41,44 +49,75 @@ def test_an_output_that_never_changes_is_named():
 
 
 @pytest.fixture
-def teacher():
-    """Its first neuron is very large, and seldom fires."""
-    truth = layer(KEYS)
-    weights = {name: np.array(w) for name, w in truth.tensors.items()}
-    weights[OUT + "weight"] *= 0
-    weights[UP + "weight"][0] *= 3
-    weights[UP + "bias"][0] = -4
-    weights[DOWN + "weight"][:, 0] *= 10
-    return LayerStudent(truth.architecture, weights, Sizes(np.ones(32), 1.0))
+def neurons():
+    """The first norm's gain, and the matrices of 16 neurons. They read (z, 1)."""
+    rng = np.random.default_rng(0)
+    up = rng.normal(0, 0.15, (16, 33)) - 0.5 * np.eye(33)[-1]
+    return rng.uniform(0.5, 1.5, 32), up, rng.normal(0, 0.2, (32, 16))
 
 
-def answers_of(teacher):
-    return dataset_of(teacher.model(), np.random.default_rng(0).normal(size=(3000, 1, 32)))
+def inputs(count=3000):
+    z = torch.tensor(np.random.default_rng(1).normal(size=(count, 32)))
+    return functional.layer_norm(z, (32,)).numpy()
 
 
-def test_twins_become_one_neuron_and_a_wrong_sign_is_righted(teacher):
-    weights, rows = teacher.named(teacher.theta.copy()), [*range(16), 0, 5, 5]
-    up, bias = weights[UP + "weight"][rows], weights[UP + "bias"][rows]
-    down = weights[DOWN + "weight"][:, rows]
-    down[:, [0, 16]] *= [3, -2]
-    # With the wrong sign, neuron 5 needs a linear map: act(x) = act(-x) + (act(x + 20) - 20).
-    up[5], bias[5], bias[17], down[:, 18] = -up[5], -bias[5], bias[17] + 20, 0
-    weights[DOWN + "bias"] -= 20 * down[:, 17]
-    weights |= {UP + "weight": up, UP + "bias": bias, DOWN + "weight": down}
-    wide = LayerStudent(replace(teacher.layer, ffn=19), weights, teacher.sizes)
-    assert wide.misfit(dataset := answers_of(teacher)) < 1e-4
-    assert pruned(wide, 16, dataset, Whole()).misfit(dataset) < 1e-3
+def outputs(activation, z, gain, up, down, shift=0.0):
+    hidden = getattr(functional, activation)(torch.tensor(z @ up[:, :-1].T + up[:, -1])).numpy()
+    return functional.layer_norm(torch.tensor(z * gain + hidden @ down.T + shift), (32,)).numpy()
 
 
-def test_a_wrong_neuron_is_the_first_suspect(teacher):
-    student = teacher.at(teacher.theta)
-    student.named(student.theta)[UP + "weight"][7] *= 1.2
-    assert suspects(student, answers_of(teacher), 1, Whole()).tolist() == [7]
+def student_of(activation, linear, up, down):
+    """It computes down act(up (z, 1)) + linear (z, 1)."""
+    sizes = np.linalg.norm(up[:, :-1], axis=1)
+    weights = {DIRECTIONS: up[:, :-1], LOG_SIZES: np.log(sizes), OFFSETS: up[:, -1] / sizes}
+    blank = HiddenLayer(activation, weights | {OUTPUTS: down, LINEAR: linear})
+    _, fits, scales = (x.numpy() for x in blank._neurons(blank.weights()))
+    return HiddenLayer(activation, weights | {OUTPUTS: down / scales, LINEAR: linear + down @ fits})
+
+
+@pytest.mark.parametrize("activation", ["gelu", "relu", "silu"])
+def test_twins_become_one_neuron_and_a_wrong_sign_is_righted(neurons, activation):
+    (gain, up, down), z, rows = neurons, inputs(), [*range(16), 0]
+    wanted, signs = outputs(activation, z, gain, up, down), 1 - 2 * np.eye(17)[5]
+    # With the wrong sign, neuron 5 needs a linear map: act(x) = act(-x) + x.
+    linear = np.eye(32, 33) * gain[:, None] + np.outer(down[:, 5], up[5])
+    shares = [3, *[1] * 15, -2]
+    wide = student_of(activation, linear, signs[:, None] * up[rows], shares * down[:, rows])
+    assert np.abs(wide.all_outputs(z[:, None])[:, 0].numpy() - wanted).max() < 1e-4
+
+    parts = wide.narrowed(16, z).as_parts(z)
+    found = np.column_stack([parts.up.weight * parts.norm1.weight, parts.up.bias])
+    given = outputs(activation, z, parts.norm1.weight, found, parts.down.weight, parts.down.bias)
+    assert np.abs(given - wanted).max() < 1e-3
+    assert np.allclose(np.sort(found[:, -1]), np.sort(up[:, -1]), atol=1e-5)
+
+
+@pytest.mark.parametrize("fault", ["lacking", "off"])
+def test_new_neurons_start_where_one_is_lacking_or_off(neurons, fault):
+    (gain, up, down), z = neurons, inputs(20_000)
+    up[7] = 2 * up[7] - 3 * np.eye(33)[-1] * (fault == "lacking")  # it seldom fires
+    wanted = outputs("gelu", z, gain, up, down)
+    down[:, 7] *= 0 if fault == "lacking" else 0.8
+    student = student_of("gelu", np.eye(32, 33) * gain[:, None], up, down)
+    dataset = Dataset(SquaredError(), (z[:, None], wanted[:, None]))
+    starts = _where_lacking(student, dataset, 2, Neurons(), np.random.default_rng(0))
+    start, true = starts[int(fault == "off")], up[7, :-1]
+    assert start @ true / np.linalg.norm(true) > 0.75
+
+
+def with_a_blind_direction(truth):
+    """One token reaches no z along it, as in MiniLM's layer 3: I + M is singular there."""
+    parts = Parts({name: np.array(w) for name, w in truth.tensors.items()})
+    values, centring = parts.qkv.weight[-32:], np.eye(32) - 1 / 32
+    A = centring @ (np.eye(32) + parts.out.weight @ values)
+    U, S, Vt = np.linalg.svd(A)
+    parts.out.weight -= S[-2] * np.outer(U[:, -2], Vt[-2]) @ np.linalg.inv(values)
+    return LayerModel(truth.architecture, parts.arrays)
 
 
 @pytest.mark.slow
 def test_a_whole_layer_is_copied_by_a_run_that_resumes(tmp_path):
-    truth, recipe = layer(KEYS), Recipe(whole=Whole(least_dim=32))
+    truth, recipe = with_a_blind_direction(layer(KEYS)), Recipe(whole=Whole(least_dim=32))
 
     def attack(progress):
         victim, options = Victim(truth, "float32", compute="float32"), {"_recipe": recipe}
@@ -87,9 +126,9 @@ def test_a_whole_layer_is_copied_by_a_run_that_resumes(tmp_path):
         )
 
     with pytest.raises(KeyboardInterrupt):
-        attack(Stopping("lacking neurons 2", 40))
+        attack(Stopping("finding the neurons 2", 550))
     result = attack(resumed := Stopping())
-    assert resumed.fits[0] == ("lacking neurons 2", 30)
+    assert resumed.fits[0] == ("finding the neurons 2", 550)
     assert (result.diagnostics["route"], result.conclusion) == ("staged", "function"), result.reason
     assert true_fidelity(truth, result.model, sequences(32), "float32") < 1e-2
     assert "--max-queries" not in result.reason  # the route would not use more
@@ -98,6 +137,7 @@ def test_a_whole_layer_is_copied_by_a_run_that_resumes(tmp_path):
     assert not offline.fits
     assert load_model(tmp_path / "model.json").digest() == result.model.digest()
 
-    other = Whole(least_dim=32, tokens_per_neuron=90, searches=2, sequences_per_dim=300)
+    fewer = Neurons(searches=Neurons().searches[:2] + Neurons().searches[3:])
+    other = Whole(least_dim=32, tokens_per_neuron=90, neurons=fewer, sequences_per_dim=300)
     retuned = extractor.recover(tmp_path, _recipe=Recipe(whole=other))
     assert (retuned.conclusion, retuned.rounds) == ("function", result.rounds)

@@ -2,150 +2,127 @@
 
 For one large token x, the first norm gets (I + M) x, which is known by now. So the rest of the
 layer is a network of one hidden layer whose inputs can be chosen, and a student descends on it.
+One descent finds nearly all neurons. Each later one starts new neurons in the place of spare ones.
 """
 
 import math
-from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
+from torch.nn import functional
 
-from attacks.conversation import Asking, Target
+from attacks.conversation import Asking
 from attacks.layer.last_norm import gain_and_shift
 from attacks.layer.staged.asking import Observed, Prober
-from attacks.layer.staged.pruning import pruned
-from attacks.layer.staged.refitting import refitted, suspects
+from attacks.layer.staged.hidden_layer import (
+    DIRECTIONS,
+    LINEAR,
+    LOG_SIZES,
+    OFFSETS,
+    OUTPUTS,
+    HiddenLayer,
+)
 from attacks.learning.dataset import Dataset
 from attacks.learning.losses import SquaredError
-from attacks.learning.students.base import drawn
-from attacks.learning.students.layer import LayerStudent, Sizes
-from attacks.learning.trainer import Trainer
-from attacks.recipe import Whole
-from attention_core.models.architecture import Architecture
+from attacks.learning.trainer import Penalty, Trainer
+from attacks.recipe import Neurons, NeuronSearch
 from attention_core.models.parts import Parts
-from attention_core.numbers.decimals import Floats, Integers, rms, unit_rows
+from attention_core.numbers.decimals import Floats, unit_rows
 
 _LARGE = 100.0  # tokens, so that the attention's offset does not count
 
 
-def neurons(prober: Prober, A: Floats, count: int) -> Asking[LayerStudent]:
-    """Fit them to `count` queries. `A` is I + M. The student's attention is a stub that adds 0."""
-    target, dataset, d = prober.target, Dataset(SquaredError()), prober.layer.dim
-    recipe, trainer = target.recipe.whole, Trainer(target)
+def neurons(prober: Prober, A: Floats, count: int) -> Asking[Parts[Floats]]:
+    """Fit them to `count` queries. `A` is I + M."""
+    target, layer, dataset = prober.target, prober.layer, Dataset(SquaredError())
+    recipe, d, norm = target.recipe.whole.neurons, layer.dim, Parts[Floats]({}).norm2
+    trainer = Trainer(target, target.recipe.whole.optimisers)
     to_tokens = _LARGE * np.linalg.pinv(A, 1e-3).T
 
     def keep(answered: Observed) -> None:
-        dataset.add(answered.X[:, 0].dot(A.T / _LARGE)[:, None], answered.Y.astype(np.float32))
+        if not dataset.groups:
+            norm.weight, norm.bias = gain_and_shift(answered.Y[:, 0])
+        z, y = answered.X[:, 0] @ A.T, (answered.Y - norm.bias) / norm.weight
+        dataset.add(unit_rows(z)[:, None] * d**0.5, y.astype(np.float32))
 
     def ask(stem: str, share: float, directions: Floats) -> Asking[None]:
         def leaning(size: int, rng: np.random.Generator) -> Floats:
-            leans = rng.uniform(0, recipe.lean, (size, 1)) * rng.choice(directions, size)
+            leans = rng.uniform(-recipe.lean, recipe.lean, (size, 1)) * rng.choice(directions, size)
             return np.asarray((rng.normal(size=(size, d)) + leans) @ to_tokens)[:, None]
 
         yield from prober.sample(stem, leaning, int(share * count), keep)
         yield from prober.read(stem, keep)
 
-    def refit(chosen: Integers, legs: int, stage: str) -> LayerStudent:
-        return refitted(student, dataset, chosen, legs, target, stage)
+    def inputs(per_neuron: int) -> Floats:
+        chunks = dataset.chunks(min(1.0, per_neuron * max(layer.ffn, 4 * d) / len(dataset)))
+        return np.vstack([z[:, 0] for z, _ in chunks], dtype=np.float64)
 
     yield from ask("neurons/", recipe.first_share, np.zeros((1, d)))
-    stub = replace(prober.layer, heads=1, kv_heads=1, head_dim=2)
-    student = _first_student(stub, target, dataset.groups[0][1][:, 0].astype(np.float64))
-    rates, stage = _rates(student, recipe), "finding the neurons"
-    student = trainer.descend(student, dataset, recipe.finding, stage, None, rates, _tame)
-    # A neuron that rarely fires on random inputs may matter most on real ones.
-    yield from ask("rare neurons/", recipe.rare_share, _directions(student))
-    stage = "sharpening the neurons"
-    student = trainer.descend(student, dataset, recipe.sharpening, stage, None, rates)
-    # Without the spare ones and the wrong signs, the misses show which neurons are still lacking.
-    few, everyone = math.ceil(recipe.suspects * stub.ffn), np.arange(stub.ffn)
-    share = (1 - recipe.first_share - recipe.rare_share) / recipe.searches
-    for number in range(1, recipe.searches + 1):
-        student = pruned(student, stub.ffn, dataset, recipe)
-        student = refit(everyone, 1, f"pruned neurons {number}")
-        rng, chosen = (
-            target.random(f"more neurons/{number}"),
-            suspects(student, dataset, few, recipe),
-        )
-        lacking = rng.choice(_of_worst_misses(student, dataset, recipe), few)
-        near = _directions(student)[chosen] + recipe.apart * unit_rows(rng.normal(size=(few, d)))
-        lacking = np.vstack([lacking, unit_rows(near)])
-        yield from ask(f"lacking/{number}/", share, lacking)
-        student = _with_more(student, lacking, recipe, rng)
-        chosen = np.append(chosen, np.arange(stub.ffn, student.layer.ffn))
-        student = refit(chosen, recipe.legs_on_few, f"lacking neurons {number}")
-    yield from prober.read("lacking/", keep)
-    student = pruned(student, stub.ffn, dataset, recipe)
-    for number in range(1, recipe.refits + 1):
-        student = refit(everyone, recipe.legs_on_all, f"all neurons {number}")
-        chosen = suspects(student, dataset, few, recipe)
-        student = refit(chosen, recipe.legs_on_few, f"hard neurons {number}")
-    return student
-
-
-def _first_student(layer: Architecture, target: Target, Y: Floats) -> LayerStudent:
-    wide, size = replace(layer, ffn=int(target.recipe.whole.wider * layer.ffn)), rms(Y)
-    parts = _fresh(wide, target.recipe.whole, target.random("start"))
-    gain, shift = gain_and_shift(Y)
-    parts.norm2.weight, parts.norm2.bias = gain / size, shift / size
-    # Otherwise neurons would be spent on the offset.
-    parts.down.bias = (Y.mean(axis=0) - shift) / gain / rms(Y.std(axis=0) / gain)
-    return LayerStudent(wide, parts.arrays, Sizes(np.ones(layer.dim), size))
-
-
-def _fresh(layer: Architecture, recipe: Whole, rng: np.random.Generator) -> Parts[Floats]:
-    parts = Parts(drawn(layer.shapes(), rng))
-    parts.out.weight *= 0
-    parts.up.weight *= recipe.first_inputs
-    parts.up.bias += recipe.first_bias
-    parts.down.weight *= recipe.first_outputs
+    first, answers = dataset.groups[0]
+    student = HiddenLayer.linear(layer.activation, first[:, 0].astype(np.float64), answers[:, 0])
+    spare, later = math.ceil(recipe.spare * layer.ffn), len(recipe.searches) - 1
+    for number, search in enumerate(recipe.searches):
+        rng = target.random(f"new neurons/{number}")
+        if number:
+            starts = _where_lacking(student, dataset, spare, recipe, rng)
+            # A neuron that rarely fires on random inputs may matter most on real ones.
+            known = np.vstack([student.named(student.theta)[DIRECTIONS], starts])
+            stem = "rare neurons/" if number == 1 else f"lacking/{number - 1}/"
+            yield from ask(stem, (1 - recipe.first_share) / later, known)
+        else:
+            starts = rng.normal(size=(layer.ffn + spare, d))
+        outputs = rng.normal(0, recipe.first_outputs / d**0.5, starts.shape).T
+        student = student.with_more(starts, recipe.first_size, search.first_offset, outputs)
+        if number == later:
+            yield from prober.read("lacking/", keep)
+        stage = f"finding the neurons {number + 1}"
+        student = _descended(student, dataset, trainer, recipe, search, stage)
+        student = student.narrowed(layer.ffn, inputs(recipe.tokens_to_narrow))
+    parts = student.as_parts(inputs(recipe.tokens_to_narrow))
+    parts.arrays |= norm.arrays
     return parts
 
 
-def _with_more(
-    student: LayerStudent, directions: Floats, recipe: Whole, rng: np.random.Generator
-) -> LayerStudent:
-    wide = replace(student.layer, ffn=int(recipe.wider_again * student.layer.ffn))
-    parts, old = _fresh(wide, recipe, rng), student.parts()
-    parts.up.weight = rng.choice(directions, wide.ffn) / old.norm1.weight
-    parts.up.bias += recipe.first_bias  # the lacking ones fire more rarely still
-    for name, array in old.arrays.items():
-        parts.arrays[name][tuple(map(slice, array.shape))] = array
-    return student.changed(parts, wide)
+def _descended(
+    student: HiddenLayer,
+    dataset: Dataset,
+    trainer: Trainer,
+    recipe: Neurons,
+    search: NeuronSearch,
+    stage: str,
+) -> HiddenLayer:
+    rates, groups = np.ones(len(student.theta), np.float32), np.zeros(len(student.theta), int)
+    of = student.named(rates)
+    of[OUTPUTS][:], of[LINEAR][:] = recipe.rate_of_outputs, recipe.rate_of_linear
+    of[LOG_SIZES][:], of[OFFSETS][:] = search.rate_of_sizes, recipe.rate_of_offsets
+    student.named(groups)[OUTPUTS][:] = 1 + np.arange(student.width)
+
+    def constrain(weights: dict[str, Tensor]) -> None:
+        """A smooth neuron that has shrunk to a parabola has no gradient to grow by."""
+        functional.normalize(weights[DIRECTIONS], out=weights[DIRECTIONS])
+        weights[LOG_SIZES].clamp_(min=math.log(search.least_size))
+
+    penalty = Penalty(weight=search.penalty, groups=groups, ramp=search.ramp)
+    return trainer.descend(student, dataset, search.descent, stage, penalty, rates, constrain)
 
 
-def _rates(student: LayerStudent, recipe: Whole) -> Floats:
-    """The stub stays as it is, and so does the last norm, which is known."""
-    rates = np.zeros(len(student.theta))
-    of = Parts(student.named(rates))
-    for part, rate in ((of.up, 1.0), (of.down, 1.0), (of.norm1, recipe.rate_of_norm)):
-        part.weight[:] = part.bias[:] = rate
-    return rates
+def _where_lacking(
+    student: HiddenLayer, dataset: Dataset, count: int, recipe: Neurons, rng: np.random.Generator
+) -> Floats:
+    """Return directions for new neurons.
 
-
-def _directions(student: LayerStudent) -> Floats:
-    """Return the directions in which each neuron's input grows."""
-    parts = student.parts()
-    return unit_rows(parts.up.weight * parts.norm1.weight)
-
-
-def _of_worst_misses(student: LayerStudent, dataset: Dataset, recipe: Whole) -> Floats:
-    """Inputs that are missed alike fire the same lacking neuron. Their mean points at it."""
-    worst = []
-    for X, misses in student.misses(dataset):
-        chosen = misses[:, 0].norm(dim=1).topk(math.ceil(recipe.worst * len(X))).indices
-        worst.append((X[chosen, 0], misses[chosen, 0]))
+    Inputs that are missed alike fire the same lacking neuron, and their mean points at it. A neuron
+    that writes along the misses may stand for two, so others start near those.
+    """
+    weights, worst = student.weights(), []
+    writes, blame = functional.normalize(weights[OUTPUTS], dim=0), np.zeros(student.width)
+    for z, misses in ((x[:, 0] for x in chunk) for chunk in student.misses(dataset)):
+        sizes = misses.norm(dim=1, keepdim=True) + 1e-30
+        blame += ((misses / sizes.sqrt()) @ writes).square().sum(dim=0).numpy()
+        chosen = sizes[:, 0].topk(math.ceil(recipe.worst * len(z))).indices
+        worst.append((z[chosen], misses[chosen]))
     inputs, ways = (unit_rows(np.vstack(x, dtype=np.float64)) for x in zip(*worst, strict=True))
-    return unit_rows((ways @ ways.T).clip(0) ** recipe.alike @ inputs)
-
-
-def _tame(weights: dict[str, Tensor]) -> None:
-    """Noisy steps inflate the neurons, until a smooth activation is too sharp to fit with."""
-    parts = Parts(weights)
-    gain = parts.norm1.weight.square().mean().sqrt()  # the second norm hides this common factor
-    for tensor in (parts.norm1.arrays | parts.down.arrays).values():
-        tensor /= gain
-    parts.up.weight *= gain
-    shrink = (parts.up.weight * parts.norm1.weight).norm(dim=1).reciprocal().clamp(max=1)
-    parts.up.weight *= shrink[:, None]
-    parts.up.bias *= shrink
+    means = (rng.choice(ways, count // 2) @ ways.T).clip(0) ** recipe.alike @ inputs
+    suspects = weights[DIRECTIONS].numpy()[np.argsort(-blame)[: count - len(means)]]
+    near = suspects + recipe.apart * unit_rows(rng.normal(size=suspects.shape))
+    return unit_rows(np.vstack([means, near]))

@@ -3,7 +3,11 @@
 1. The value maps come first, read through the rest of the layer (`linearised`).
 2. With them, one-token queries reach the neurons directly (`neurons`).
 3. With both, descent on short sequences finds the scores. From a random start it would stall.
+4. Descent on all weights ends the fit. Step 2 cannot: I + M may be nearly singular, as in MiniLM's
+   layer 3, and then only sequences show what the neurons read along one direction.
 """
+
+from dataclasses import replace
 
 import numpy as np
 
@@ -39,7 +43,7 @@ def fit_whole(prober: Prober) -> Asking[StagedCopy]:
     recipe, usual = target.recipe.whole, _usual_queries(layer, target.recipe)
     outputs, values, A = yield from values_behind_norms(prober)
     share = min(1.0, prober.oracle.room / sum(usual))
-    rest = yield from neurons(prober, A, int(share * usual[0]))
+    parts = yield from neurons(prober, A, int(share * usual[0]))
 
     def keep(answered: Observed) -> None:
         dataset.add(answered.X * prober.units, answered.Y.astype(np.float32))
@@ -48,19 +52,24 @@ def fit_whole(prober: Prober) -> Asking[StagedCopy]:
     yield from prober.sample("scores/", draw, int(share * usual[1]), keep, recipe.length)
     yield from prober.read("scores/", keep)
 
-    parts, fresh = rest.parts(), Parts(drawn(layer.shapes(), target.random("scores")))
+    fresh = Parts(drawn(layer.shapes(), target.random("scores")))
     parts.arrays |= fresh.qkv.arrays | fresh.out.arrays
     parts.qkv.weight[-len(values) :], parts.out.weight = values, outputs
-    student = LayerStudent(layer, parts.arrays, Sizes(prober.units, rest.sizes.scores))
-    for stage, schedule, of_values in (
-        ("finding the scores", recipe.scores, 0.0),
-        ("settling the heads", recipe.attention, recipe.rate_of_values),
+    # The queries, the keys and the values each get their own bases.
+    trainer = Trainer(target, replace(recipe.optimisers, longest_side=layer.dim + 1))
+    size = rms(dataset.groups[0][1].astype(np.float64))
+    parts.norm2.weight, parts.norm2.bias = parts.norm2.weight / size, parts.norm2.bias / size
+    student = LayerStudent(layer, parts.arrays, Sizes(prober.units, size))
+    for stage, schedule, of_values, of_neurons in (
+        ("finding the scores", recipe.scores, 0.0, 0.0),
+        ("fitting all weights", recipe.joint, recipe.rate_of_values, recipe.rate_of_neurons),
     ):
-        rates = np.zeros(len(student.theta), np.float32)
+        rates = np.full(len(student.theta), of_neurons, np.float32)
         of = Parts(student.named(rates))
         of.qkv.weight[:] = of.qkv.bias[:] = of.out.bias[:] = 1
         of.qkv.weight[-len(values) :] = of.out.weight[:] = of_values
-        student = Trainer(target).descend(student, dataset, schedule, stage, rates=rates)
+        of.norm2.weight[:] = of.norm2.bias[:] = 0  # it is known
+        student = trainer.descend(student, dataset, schedule, stage, rates=rates)
         target.checkpoint(student.model())
     spread = rms(np.std(dataset.groups[0][1], axis=(0, 1), dtype=np.float64))
     doubt = evidence.too_large(evidence.MORE_QUERIES if share < 1 else _AFTER_ALL_QUERIES)
