@@ -1,5 +1,6 @@
 """How a victim computes its answers: exactly for the papers' models, and in floats for others."""
 
+import copy
 import hashlib
 from collections.abc import Callable
 
@@ -10,6 +11,7 @@ from attention_core.data.defence_settings import DefenceSettings
 from attention_core.data.queries import Queries
 from attention_core.errors import InputError, Refusal
 from attention_core.models.heads import Model
+from attention_core.models.layer import LayerModel
 from attention_core.models.protocol import AnyModel
 from attention_core.models.rounded import Evaluator, rounded_outputs, within_float64
 from attention_core.numbers.precision import Precision
@@ -48,6 +50,7 @@ class _FloatEngine:
     def __init__(self, model: AnyModel, precision: Precision, asked: DefenceSettings) -> None:
         self._model, self.precision = model, within_float64(precision)
         self.compute, intake = model.compute or asked.compute, model.intake
+        self._cast = _cast_to(model, self.compute or "float64")
         lengths = (intake.length or min(n, intake.max_length or n) for n in (1, 2))
         short, long = (
             model.outputs(Queries.of(model.space.example(1, n, model.dim))) for n in lengths
@@ -65,7 +68,7 @@ class _FloatEngine:
         self, queries: Queries, chain: Chain, receipt: Receipt, on_near_tie: Hook
     ) -> Answers:
         try:
-            outputs = self._model.outputs(queries, self.compute or "float64")
+            outputs = self._cast.outputs(queries, self.compute or "float64")
             outputs = chain.served(queries, outputs, receipt)
         except InputError as error:
             raise Refusal("model_failed", str(error)) from None
@@ -79,6 +82,16 @@ def engine_for(model: AnyModel, precision: Precision, asked: DefenceSettings) ->
     if isinstance(model, Model):
         return _ExactEngine(model, precision, asked)
     return _FloatEngine(model, precision, asked)
+
+
+def _cast_to(model: AnyModel, dtype: str) -> AnyModel:
+    """Cast a layer's weights once. For each small step anew, that would take half of the time."""
+    if not isinstance(model, LayerModel):
+        return model
+    cast = copy.copy(model)
+    with np.errstate(over="ignore"):
+        cast.tensors = {name: x.astype(dtype, copy=False) for name, x in model.tensors.items()}
+    return cast
 
 
 def _screened_digits(asked: DefenceSettings) -> float | None:
