@@ -235,7 +235,7 @@ class Whole:
     length: int = 4
     sizes: tuple[float, float] = (0.45, 1.15)  # of their tokens
     scores: Descent = Descent(450, 6e-3, fall=4, level=0.6, tokens=1024, rough=True)
-    joint: Descent = Descent(1200, 1.5e-3, fall=50, level=0.2, tokens=1024, rough=True)
+    joint: Descent = Descent(1600, 1.5e-3, fall=50, level=0.25, tokens=1024, rough=True)
     rate_of_values: float = 0.4  # times that of the scores, since they are nearly right
     rate_of_neurons: float = 0.2
 
