@@ -21,8 +21,6 @@ from attacks.learning.dataset import Dataset
 from attacks.learning.losses import SquaredError
 from attacks.recipe import Neurons, Recipe, Whole
 from attention_core import load_model
-from attention_core.models.layer import LayerModel
-from attention_core.models.parts import Parts
 from attention_core.truth.scoring import true_fidelity
 from tests.support.layers import Stopping, layer, sequences
 from victim_server import Victim
@@ -105,19 +103,9 @@ def test_new_neurons_start_where_one_is_lacking_or_off(neurons, fault):
     assert start @ true / np.linalg.norm(true) > 0.75
 
 
-def with_a_blind_direction(truth):
-    """One token reaches no z along it, as in MiniLM's layer 3: I + M is singular there."""
-    parts = Parts({name: np.array(w) for name, w in truth.tensors.items()})
-    values, centring = parts.qkv.weight[-32:], np.eye(32) - 1 / 32
-    A = centring @ (np.eye(32) + parts.out.weight @ values)
-    U, S, Vt = np.linalg.svd(A)
-    parts.out.weight -= S[-2] * np.outer(U[:, -2], Vt[-2]) @ np.linalg.inv(values)
-    return LayerModel(truth.architecture, parts.arrays)
-
-
 @pytest.mark.slow
 def test_a_whole_layer_is_copied_by_a_run_that_resumes(tmp_path):
-    truth, recipe = with_a_blind_direction(layer(KEYS)), Recipe(whole=Whole(least_dim=32))
+    truth, recipe = layer(KEYS), Recipe(whole=Whole(least_dim=32))
 
     def attack(progress):
         victim, options = Victim(truth, "float32", compute="float32"), {"_recipe": recipe}

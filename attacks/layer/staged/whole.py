@@ -5,6 +5,7 @@
 3. With both, descent on short sequences finds the scores. From a random start it would stall.
 4. Descent on all weights ends the fit. Step 2 cannot: I + M may be nearly singular, as in MiniLM's
    layer 3, and then only sequences show what the neurons read along one direction.
+   That may fail: a layer of 32 dimensions with a singular I + M stayed 5% off.
 """
 
 from dataclasses import replace
