@@ -96,6 +96,7 @@ class Attempts:
     """These were tuned on trained models of about 2,000 weights."""
 
     quick: Descent = Descent(250, 1e-2, fall=5)  # for a copy so far, which may guide the probes
+    embedding: Descent = Descent(200, 3e-2, fall=5)  # for an input map without a head
     wide: Descent = Descent(2000, 1e-2, fall=30)
     wide_large: Descent = Descent(2000, 3.5e-3, fall=15)  # for one that is too large for a sketch
     wide_pooled: Descent = Descent(2800, 1e-2, fall=100)

@@ -50,7 +50,8 @@ class _FloatEngine:
     def __init__(self, model: AnyModel, precision: Precision, asked: DefenceSettings) -> None:
         self._model, self.precision = model, within_float64(precision)
         self.compute, intake = model.compute or asked.compute, model.intake
-        self._cast = _cast_to(model, self.compute or "float64")
+        self._dtype = self.compute or "float64"
+        self._cast = _cast_to(model, self._dtype)
         lengths = (intake.length or min(n, intake.max_length or n) for n in (1, 2))
         short, long = (
             model.outputs(Queries.of(model.space.example(1, n, model.dim))) for n in lengths
@@ -68,7 +69,7 @@ class _FloatEngine:
         self, queries: Queries, chain: Chain, receipt: Receipt, on_near_tie: Hook
     ) -> Answers:
         try:
-            outputs = self._cast.outputs(queries, self.compute or "float64")
+            outputs = self._cast.outputs(queries, self._dtype)
             outputs = chain.served(queries, outputs, receipt)
         except InputError as error:
             raise Refusal("model_failed", str(error)) from None

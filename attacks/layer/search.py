@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from attacks.conversation import Target
-from attacks.layer import last_norm, narrowing, widening
+from attacks.layer import last_norm, narrowing, stream, widening
 from attacks.layer.mirrors import mirrored_direction, reflected, with_planes_righted
 from attacks.learning.dataset import Dataset
 from attacks.learning.parallel import in_turn
@@ -18,6 +18,7 @@ from attacks.learning.students.layer import LayerStudent
 from attacks.learning.trainer import Penalty, Trainer
 from attacks.recipe import Descent
 from attention_core.models.architecture import Architecture
+from attention_core.models.parts import Parts
 from attention_core.models.torch_layer import MIRRORED
 from attention_core.numbers.decimals import rms
 
@@ -97,6 +98,8 @@ class Search:
             rng, how = self._target.random(name), self._target.recipe.widening
             wide = widening.widened(start, how, rng, fresh=fresh, small_heads=small_heads)
             wide = last_norm.solved(wide, self.dataset) if self._knows_last_norm(wide) else wide
+            if fresh and stream.shows_embedding(wide.layer):
+                wide = self._embedding_fitted(wide, name)
             return self._polished(self._narrowed(wide, start.layer, name), name)
         times = np.clip(
             (recipe.cheap_unknowns / len(start.theta)) ** 2, 1, recipe.most_times_longer
@@ -105,6 +108,19 @@ class Search:
             recipe.module, steps=round((1 if fresh else times) * recipe.module.steps)
         )
         return self._polished(self._descended(start, schedule, f"{name}/descent"), name)
+
+    def _embedding_fitted(self, student: LayerStudent, name: str) -> LayerStudent:
+        """Let the residual path explain what it can, before the neurons learn to imitate it.
+
+        They would otherwise make up for an embedding that is turned or mirrored, and hold it so.
+        """
+        rates = np.zeros(len(student.theta))
+        parts = Parts(student.named(rates))
+        for part in (parts.input, parts.positions, parts.cls, parts.final_norm):
+            for array in part.arrays.values():
+                array[:] = 1
+        schedule, stage = self._recipe.embedding, f"{name}/embedding"
+        return self._trainer.descend(student, self.dataset, schedule, stage, rates=rates)
 
     def _narrowed(self, wide: LayerStudent, layer: Architecture, name: str) -> LayerStudent:
         dataset, recipe, how = self.dataset, self._recipe, self._target.recipe.widening

@@ -21,6 +21,11 @@ def may_turn(layer: Architecture) -> bool:
     return normed and layer.residual and layer.ffn > 0 and layer.layers > 1
 
 
+def shows_embedding(layer: Architecture) -> bool:
+    """Whether the residual path carries an input map's result to the outputs, with no head."""
+    return layer.residual and bool(layer.input_dim) and not layer.outputs
+
+
 def turn_back(layer: Architecture, arrays: dict[str, Floats], maps: dict[str, Floats]) -> None:
     """Change `arrays` so that they need no `maps`, which has an M for each stem of `Parts.down`."""
     blocks = []

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from attacks.layer import stream
 from attacks.learning.dataset import Dataset
 from attacks.learning.students.base import drawn
 from attacks.learning.students.layer import LayerStudent
@@ -37,9 +38,10 @@ def widened(
     groups = max(math.ceil(recipe.times_heads * layer.kv_heads), recipe.fewest_groups)
     wide = _resized(layer, groups, math.ceil(recipe.times_neurons * layer.ffn))
     arrays, places = drawn(wide.shapes(), rng), dict[str, Any]()
+    quiet = not fresh or stream.shows_embedding(layer)
     for parts in (Parts(arrays, at) for at in layer.prefixes):
         for array in (parts.out.arrays | parts.down.arrays).values():
-            array *= recipe.first_outputs if fresh else recipe.new_outputs
+            array *= recipe.new_outputs if quiet else recipe.first_outputs
         if fresh:
             parts.qkv.weight[: sum(wide.qkv_rows[:2])] *= recipe.first_scores
             if layer.bias and layer.ffn:

@@ -162,8 +162,8 @@ def verification_plot(diagnostics: Mapping[str, Any], *, passed: bool = True) ->
     if not passed:
         caption = (
             f"The weights were not verified. {int(outside.sum())} of {len(x)} fresh queries are "
-            "missed by too much. The others prove little: an attack that is unsure of its weights "
-            "is allowed large misses."
+            "missed by too much. An allowed miss proves little: an attack that is unsure of its "
+            "weights is allowed large ones."
         )
     return Plot("verification", "Verification", caption, figure)
 

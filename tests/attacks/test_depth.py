@@ -10,6 +10,7 @@ import torch
 import extractor
 from attacks.conversation import Target
 from attacks.layer import gates, last_norm, narrowing, widening
+from attacks.layer.search import Search
 from attacks.learning.dataset import Dataset
 from attacks.learning.losses import Answered, ValueLoss
 from attacks.learning.students.base import drawn
@@ -141,6 +142,19 @@ def test_the_last_norm_of_a_stack_is_solved_only_where_the_answers_show_it(chang
         found = last_norm.solved(LayerStudent(shape, start, Sizes(np.ones(6), 3.0)), dataset)
         for name in ("layers.1.norm2.weight", "layers.1.norm2.bias"):
             assert np.allclose(found.model().tensors[name], truth.tensors[name], atol=1e-3)
+
+
+def test_an_embedding_without_a_head_is_found_before_the_layers_can_imitate_it():
+    truth = layer(POST | WHOLE | {"norm_position": "pre", "outputs": None, "dim": 8})
+    for name, array in truth.tensors.items():
+        array *= 0.3 if "out_proj" in name or "linear2" in name else 1
+    sequences, rng = np.random.default_rng(0).normal(size=(300, 5, 3)), np.random.default_rng(1)
+    wide = widening.widened(student_of(truth), Widening(), rng, fresh=True, small_heads=False)
+    search = Search(dataset_of(truth, sequences), Target(3, 2, Precision.parse("float64")))
+    found = search._embedding_fitted(wide, "").parts()
+    a, b = (x - x.mean(axis=0) for x in (found.positions.weight, truth.tensors["positions.weight"]))
+    a, b = ((x - x.mean(axis=1, keepdims=True)).ravel() for x in (a, b))
+    assert np.corrcoef(a, b)[0, 1] > 0.8
 
 
 @pytest.mark.slow
