@@ -191,7 +191,9 @@ class _Descent:
     def _is_settled(self, fit: Fit, error: float | None) -> bool:
         if error is not None:
             return evidence.is_pinned(error) and error <= (self.target.tolerance or error)
-        # Only the function is left to gain, unless a better fit would show a layer's activations.
-        hopeful = self._layer and self.blank.is_small and not fit.explains
-        good = fit.misfit < (self.target.tolerance or evidence.GOOD_FUNCTION)
-        return good and not (hopeful or self.search.dataset.is_coarse)
+        good = evidence.GOOD_FUNCTION
+        if self._layer and not fit.explains:
+            if self.blank.is_small:  # a better fit would show its activations
+                return False
+            good = self.target.recipe.attempts.fine_enough  # above it, a few neurons are lacking
+        return fit.misfit < (self.target.tolerance or good) and not self.search.dataset.is_coarse

@@ -21,7 +21,7 @@ from attention_core.models.parts import Parts
 from attention_core.numbers.precision import Precision
 from attention_core.truth.activations import activation_errors
 from extractor import compare
-from tests.support.layers import BLOCK, CLASSIFIER, ENCODER, SHORT, dataset_of, layer
+from tests.support.layers import BLOCK, CLASSIFIER, ENCODER, SHORT, Stopping, dataset_of, layer
 from victim_server import Victim
 
 POST = ENCODER | {"dim": 6, "ffn": 5, "layers": 2, "norm_position": "post", "activation": "gelu"}
@@ -155,6 +155,23 @@ def test_an_embedding_without_a_head_is_found_before_the_layers_can_imitate_it()
     a, b = (x - x.mean(axis=0) for x in (found.positions.weight, truth.tensors["positions.weight"]))
     a, b = ((x - x.mean(axis=1, keepdims=True)).ravel() for x in (a, b))
     assert np.corrcoef(a, b)[0, 1] > 0.8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fine_enough", "attempts"), [(2e-3, 1), (1e-9, 2)])
+def test_a_large_layer_is_tried_again_until_it_is_fine_enough(monkeypatch, fine_enough, attempts):
+    monkeypatch.setattr("attacks.learning.students.base._MOST_FOR_SKETCH", 0)
+    truth, stages = layer(BLOCK), Stopping()
+    recipe = replace(SHORT, attempts=replace(SHORT.attempts, fine_enough=fine_enough, most=2))
+    result = extractor.attack(
+        Victim(truth, "float32"),
+        architecture=truth.architecture,
+        max_queries=1000,
+        progress=stages,
+        _recipe=recipe,
+    )
+    assert result.conclusion == "function" and result.fidelity_error < 3e-3
+    assert len({stage for stage, _ in stages.fits if stage.endswith("/wide")}) == attempts
 
 
 @pytest.mark.slow
