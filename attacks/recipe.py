@@ -45,7 +45,6 @@ class NaturalGradient:
     slowing: float = 0.2  # the last share of an iteration, over which the rate falls to 0
     momentum: float = 0.9
     damping: float = 0.01  # times the RMS residual, per residual
-    dampings: int = 1  # how often an iteration may repeat its steps, each time with less damping
     rows_per_unknown: float = 1.3  # in the sketch
     tokens: int = 768  # in a batch
     forgetting: float = 0.1  # of the running RMS residual, which bounds a step
@@ -294,9 +293,8 @@ class Flattening:
     stack: Descent = Descent(400, 4e-3, fall=7)  # the whole stack, with all its spare units,
     with_spares: Descent = Descent(400, 2e-3, fall=20)  # with a few,
     narrow: Descent = Descent(200, 7e-4, fall=30, level=0.2)  # and with none
-    worth_converging: float = 0.02  # a larger RMS residual before those steps,
-    worth_polishing: float = 3e-5  # or after them, means that a unit is lacking
-    exact: NaturalGradient = NaturalGradient(4, 2e-6, 1.5, 150, dampings=2, rows_per_unknown=1.1)
+    regrowth: Overparameterisation = Overparameterisation(1.25, 1.5, 1, new_outputs=0.003)
+    most_regrowths: int = 3  # in an attempt; they stop when they find no new neuron
 
 
 @dataclass(frozen=True)
@@ -396,4 +394,15 @@ class Recipe:
                 first_bias=-0.3,
                 decay=1e-4,
             ),
+        )
+
+    def for_flattened(self) -> "Recipe":
+        """The curvature of a deep stack takes a minute to sketch, so each polish goes further.
+
+        Random batches are too noisy for the natural gradient if the stack is steep.
+        """
+        return replace(
+            self,
+            optimisers=replace(self.optimisers, polish_steps=40, polish_damping=3e-3),
+            attempts=replace(self.attempts, worth_polishing=1e-2, polish_gain=2.0),
         )

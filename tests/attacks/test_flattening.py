@@ -6,16 +6,19 @@ import torch
 
 import extractor
 from attacks.conversation import Reply, Target
-from attacks.gradient.layer import flattening
+from attacks.gradient.layer import flattening, growing, overparameterisation
 from attacks.gradient.layer.flattening import sorting
 from attacks.gradient.layer.flattening.filtering import Blocks
 from attacks.gradient.layer.flattening.wide import StreamLoss, on_sphere
 from attacks.gradient.learning.dataset import Dataset
 from attacks.gradient.learning.oracle import Oracle
 from attacks.gradient.learning.reading import Reading
-from attacks.recipe import Attempts, Descent, Flattening, NaturalGradient, Recipe
+from attacks.gradient.learning.students.layer import LayerStudent, Sizes
+from attacks.recipe import Attempts, Descent, Flattening, Recipe
+from attention_core.models.parts import Parts
+from attention_core.numbers.decimals import unit_rows
 from attention_core.numbers.precision import Precision
-from tests.support.layers import ENCODER, layer
+from tests.support.layers import ENCODER, dataset_of, layer
 from victim_server import Victim
 
 STACK = ENCODER | {"dim": 8, "heads": 2, "ffn": 4, "layers": 4}
@@ -30,7 +33,6 @@ SOON = Recipe(
         stack=Descent(250, 6e-3, fall=7, tokens=384),
         with_spares=Descent(250, 3e-3, fall=20, tokens=384),
         narrow=Descent(100, 1e-3, fall=30, tokens=384),
-        exact=NaturalGradient(4, 2e-6, 1.5, 80, dampings=2),
     ),
 )
 
@@ -109,6 +111,41 @@ def test_a_faint_stray_head_does_not_take_a_layer_of_its_own():
     depths, weights = np.array([-3.1, -2.9, 0, 0.2, 9, 3, 3.1]), np.array([1, 1, 1, 1, 1e-3, 1, 1])
     for most, apart in ((3, 0), (8, 1)):
         assert np.allclose(sorting.levels_of(depths, weights, most, apart), [-3, 0.1, 3], atol=0.1)
+
+
+def grown(truth, arrays):
+    """Return a student with these weights, and the same with chosen spare neurons."""
+    rng, shape = np.random.default_rng(0), truth.architecture
+    student = LayerStudent(shape, arrays, Sizes(np.ones(shape.dim), 1.0))
+    wide = overparameterisation.overparameterised(
+        student, Flattening().regrowth, rng, fresh=False, small_heads=False
+    )
+    dataset = dataset_of(truth, rng.normal(size=(2000, 3, shape.dim)))
+    return student, growing.with_chosen_spares(wide, shape.ffn, dataset, rng)
+
+
+def test_a_spare_neuron_starts_near_the_one_that_a_layer_lacks():
+    truth = layer(STACK | {"layers": 2})
+    true = Parts(truth.tensors, truth.architecture.prefixes[1])
+    lacking = Parts({name: x.copy() for name, x in truth.tensors.items()}, true.at)
+    lacking.up.weight[0], lacking.down.weight[:, 0] = true.up.weight[1], 0
+    student, wide = grown(truth, lacking.arrays)
+    spare = Parts(wide.parts().arrays, true.at).up.weight[4]
+    assert abs(np.corrcoef(spare, true.up.weight[0])[0, 1]) > 0.65  # descent settles its sign
+    assert growing.has_new_neurons(wide, student) and not growing.has_new_neurons(student, wide)
+
+
+def test_a_neuron_with_gate_and_value_swapped_shares_its_work_with_a_twin():
+    truth = layer(STACK | LLAMA | {"layers": 1})
+    true = Parts(truth.tensors, truth.architecture.prefixes[0])
+    true.down.weight[:, 2] *= 0.1
+    arrays = {name: x.copy() for name, x in truth.tensors.items()}
+    Parts(arrays, true.at).up.weight[[2, 6]] = true.up.weight[[6, 2]]
+    new = Parts(grown(truth, arrays)[1].parts().arrays, true.at)
+    assert np.allclose(
+        unit_rows(new.up.weight[[5, 11]]), unit_rows(true.up.weight[[2, 6]]), atol=1e-4
+    )
+    assert np.allclose(new.down.weight[:, [2, 5]], true.down.weight[:, [2, 2]] / 2)
 
 
 @pytest.mark.slow

@@ -123,6 +123,7 @@ class _Descent:
     def _from_flattened(self, flat: flattening.Answers, layer: Architecture) -> Asking[Fit]:
         start = flattening.start(flat, layer, self.target, exact=True)
         self.target.checkpoint(start)
+        self.target = replace(self.target, recipe=self.target.recipe.for_flattened())
         enough = self.recipe.numbers_per_unknown * layer.size / self.per_query
         yield from self._ask(self._within_limit(enough), None)
         self.replies.append(flat.between)

@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from attacks.conversation import Target
-from attacks.gradient.layer import overparameterisation, pruning, stream
+from attacks.gradient.layer import growing, overparameterisation, pruning, stream
 from attacks.gradient.layer.mirrors import mirrored_direction, reflected, with_planes_righted
 from attacks.gradient.learning.dataset import Dataset
 from attacks.gradient.learning.parallel import in_turn
@@ -90,33 +90,46 @@ class Search:
         Nearly all its units are in their places. So the descents are short and gentle, and the
         costly second-order steps wait until the spare units are gone.
         """
-        dataset, recipe, name = self.dataset, self._target.recipe.flattening, f"attempt {number}"
-        how, student = self._target.recipe.overparameterisation, start
-        how = replace(how, penalty=recipe.penalty * how.penalty)
-        if start.layer == layer:
-            more = replace(how, times_heads=recipe.spare, times_neurons=recipe.spare)
-            rng = self._target.random(name)
-            student = overparameterisation.overparameterised(
-                start, more, rng, fresh=False, small_heads=False
-            )
-        for stage, schedule in (("wide", recipe.stack), ("recover", recipe.with_spares)):
-            wide = pruning.with_mirror_shares(student)
-            penalty = overparameterisation.group_lasso(wide, dataset, how)
-            wide = self._descended(wide, schedule, f"{name}/{stage}", penalty)
-            spared = overparameterisation.with_spares(layer, how)
-            size = spared if stage == "wide" else self._sized(wide, layer, spared.ffn)
-            student = with_planes_righted(pruning.pruned(wide, size, dataset, how), dataset)
+        recipe, name, student = self._target.recipe.flattening, f"attempt {number}", start
+        if start.layer != layer:
+            wide = self._with_lasso(start, recipe.stack, f"{name}/wide")
+            student = self._narrowed(wide, layer, name)
+        for count in range(1, recipe.most_regrowths + 1):
+            before, student = student, self._regrown(student, f"{name}/regrowth {count}")
+            if not growing.has_new_neurons(student, before):
+                break
         student = self._descended(student, recipe.narrow, f"{name}/narrow")
-        student = with_planes_righted(student, dataset)
+        student = with_planes_righted(student, self.dataset)
         self._target.checkpoint(student.model())
-        if dataset.excess((fit := self.fit_of(student)).rms_residual) > recipe.worth_converging:
-            return fit
-        if self._converges(student):
-            student = self._trainer.converge(student, dataset, recipe.exact, f"{name}/settle")
-            fit = self.fit_of(student)
-            if fit.explains or dataset.excess(fit.rms_residual) > recipe.worth_polishing:
-                return fit
         return self._polished(student, name)
+
+    def _regrown(self, student: LayerStudent, name: str) -> LayerStudent:
+        """Chosen spare units first descend with no lasso, which would empty the faint ones."""
+        recipe, rng = self._target.recipe.flattening, self._target.random(name)
+        wide = overparameterisation.overparameterised(
+            student, recipe.regrowth, rng, fresh=False, small_heads=False
+        )
+        wide = growing.with_chosen_spares(wide, student.layer.ffn, self.dataset, rng)
+        wide = self._descended(pruning.with_mirror_shares(wide), recipe.with_spares, f"{name}/wide")
+        return self._narrowed(wide, student.layer, name)
+
+    def _narrowed(self, wide: LayerStudent, layer: Architecture, name: str) -> LayerStudent:
+        """Prune in two steps, so that a unit which several layers share can settle in one."""
+        dataset, recipe = self.dataset, self._target.recipe
+        how = recipe.overparameterisation
+        spared = overparameterisation.with_spares(layer, how)
+        wide = with_planes_righted(pruning.pruned(wide, spared, dataset, how), dataset)
+        wide = self._with_lasso(wide, recipe.flattening.with_spares, f"{name}/recover")
+        narrow = pruning.pruned(wide, self._sized(wide, layer, spared.ffn), dataset, how)
+        return with_planes_righted(narrow, dataset)
+
+    def _with_lasso(self, student: LayerStudent, schedule: Descent, stage: str) -> LayerStudent:
+        recipe, student = self._target.recipe, pruning.with_mirror_shares(student)
+        penalty = overparameterisation.group_lasso(
+            student, self.dataset, recipe.overparameterisation
+        )
+        penalty = replace(penalty, weight=recipe.flattening.penalty * penalty.weight)
+        return self._descended(student, schedule, stage, penalty)
 
     def refreshed(self, student: CopyStudent, name: str) -> Fit:
         """Fit a student that was fitted to fewer answers to these."""

@@ -145,23 +145,16 @@ class Trainer:
                 theta.copy_(moved)
             return end
 
-        def gained(before: float, after: float) -> bool:
-            return dataset.excess(before) > schedule.gain * dataset.excess(after)
-
         def iteration(number: int) -> bool:
             rng, start = self._target.random(f"{stage}/{number}"), residual_at(theta)
             if dataset.excess(start) <= schedule.enough:
                 return True
             self._target.progress(stage, number, schedule.iterations)
             matrix = curvature.sketch(objective, theta, schedule.rows_per_unknown, rng)
-            diagonal, end = matrix.div_(dataset.numbers).diagonal().clone(), start
-            for _ in range(schedule.dampings):
-                matrix.diagonal().copy_(diagonal)
-                ridge, before = schedule.damping * end, end
-                end = stepped(curvature.factor(matrix, ridge), before, rng)
-                if dataset.excess(end) <= schedule.enough or not gained(before, end):
-                    break
-            return not gained(start, end) or number + 1 >= schedule.iterations
+            R = curvature.factor(matrix.div_(dataset.numbers), schedule.damping * start)
+            end = stepped(R, start, rng)
+            stalled = dataset.excess(start) <= schedule.gain * dataset.excess(end)
+            return stalled or number + 1 >= schedule.iterations
 
         return self._run(student, dataset, stage, (schedule,), {"theta": theta}, iteration)
 
