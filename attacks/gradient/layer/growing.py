@@ -117,4 +117,4 @@ class _Block:
     def _novel(self, weights: Tensor) -> Tensor:
         """Return the part of these neurons' outputs that the layer's own cannot give."""
         outputs = self._activated(weights @ self._X)
-        return outputs - outputs @ self._basis @ self._basis.T
+        return outputs.addmm(outputs @ self._basis, self._basis.T, alpha=-1)
