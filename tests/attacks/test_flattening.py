@@ -135,6 +135,12 @@ def test_a_spare_neuron_starts_near_the_one_that_a_layer_lacks():
     assert growing.has_new_neurons(wide, student) and not growing.has_new_neurons(student, wide)
 
 
+def test_a_stack_without_neurons_grows_none():
+    truth = layer(STACK | {"ffn": 0})
+    student, wide = grown(truth, truth.tensors)
+    assert wide.layer.ffn == 0 and not growing.has_new_neurons(wide, student)
+
+
 def test_a_neuron_with_gate_and_value_swapped_shares_its_work_with_a_twin():
     truth = layer(STACK | LLAMA | {"layers": 1})
     true = Parts(truth.tensors, truth.architecture.prefixes[0])

@@ -6,6 +6,7 @@ those of the layers beside it. A SwiGLU neuron may also get a twin, with gate an
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from attacks.gradient.learning.students.base import Seen
 from attacks.gradient.learning.students.layer import LayerStudent
 from attention_core.models.architecture import DOWN, UP, Architecture
 from attention_core.models.parts import Parts
-from attention_core.models.torch_layer import ACTIVATIONS, RESULT
+from attention_core.models.torch_layer import RESULT, activated
 from attention_core.numbers.decimals import unit_rows
 
 _TOKENS = 10_000
@@ -30,6 +31,8 @@ def with_chosen_spares(
     wide: LayerStudent, own: int, dataset: Dataset, rng: np.random.Generator
 ) -> LayerStudent:
     """Set the inputs of each layer's neurons beyond the first `own`, whose outputs are faint."""
+    if not own:  # a search for the architecture may find that the stack has no neurons
+        return wide
     layer, arrays = wide.layer, wide.parts().arrays
     chunks = zip(*_signals(wide, dataset), strict=True)
     features, inputs, slopes = (torch.cat(x, dim=-1) for x in chunks)
@@ -50,11 +53,9 @@ def with_chosen_spares(
 
 def has_new_neurons(student: LayerStudent, before: LayerStudent) -> bool:
     """Whether any neuron reads a direction that none of its layer read before."""
-    for at in student.layer.prefixes:
-        new, old = (
-            unit_rows(Parts(x.parts().arrays, at).up.weight[: x.layer.ffn] + 1e-30)
-            for x in (student, before)
-        )
+    both = [(x.parts().arrays, x.layer.ffn) for x in (student, before)]
+    for at in student.layer.prefixes if student.layer.ffn else ():
+        new, old = (unit_rows(Parts(arrays, at).up.weight[:ffn] + 1e-30) for arrays, ffn in both)
         if (new @ old.T).max(axis=1).min() < _SAME:
             return True
     return False
@@ -112,7 +113,7 @@ class _Block:
         return (best % len(work), twins[:, best]) if favour[best] > _SWAPPED else None
 
     def _activated(self, inputs: Tensor) -> Tensor:
-        return ACTIVATIONS[self._layer.activation](inputs[0]) * inputs[1:].prod(dim=0)
+        return activated(replace(self._layer, ffn=inputs.shape[1]), {}, inputs.flatten(0, 1), {})
 
     def _novel(self, weights: Tensor) -> Tensor:
         """Return the part of these neurons' outputs that the layer's own cannot give."""
