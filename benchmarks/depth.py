@@ -90,10 +90,14 @@ class Stopwatch(Progress):
 
     def __init__(self, limit: float) -> None:
         self._started, self._limit, self.copies = time.process_time(), limit, []
+        self.flattened = False
 
     @property
     def seconds(self) -> float:
         return time.process_time() - self._started
+
+    def update(self, stage, done, total) -> None:
+        self.flattened |= stage.startswith("flattening/")
 
     def checkpoint(self, queries, copy) -> None:
         self.copies.append((self.seconds, queries, copy))
@@ -125,6 +129,7 @@ def measured(row: Row, declared: Architecture, seed: int, limit: float) -> dict:
         "source": mixed_models.source_of(seed),
         "norm": declared.norm_position,
         "conclusion": conclusion,
+        "flattened": watch.flattened,
         "false_claim": not true.get(conclusion, True),
         "working": true["function"],
         "queries": result.queries_sent if result else watch.copies[-1][1],
@@ -152,7 +157,7 @@ def main() -> None:
     keys = [(name, seed) for name in args.rows for seed in args.seeds or range(ROWS[name].models)]
     journal.run(args.path, {key: delayed(trial)(*key, args.seconds) for key in keys})
     measures = ("queries", "fidelity", "on_its_data", "inside", "seconds", "megabytes")
-    journal.print_conclusions(journal.records(args.path), measures)
+    journal.print_conclusions(journal.records(args.path), measures, ("flattened",))
 
 
 if __name__ == "__main__":
