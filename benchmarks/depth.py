@@ -63,11 +63,11 @@ ROWS = {
     "pre12": pre_norm(100_000, 12, 5),
     "pre24": pre_norm(250_000, 24, 2),
     "pre6-wide": pre_norm(300_000, 6, 2, {"dim": 64, "ffn": 256}),
-    "pre6-float16": pre_norm(40_000, 6, 3, precision="float16"),
-    "pre6-bfloat16": pre_norm(40_000, 6, 3, precision="bfloat16"),
-    "pre6-decimals4": pre_norm(40_000, 6, 3, precision="decimals:4"),
-    "pre6-decimals2": pre_norm(40_000, 6, 3, precision="decimals:2"),
-    "pre6-capped": pre_norm(40_000, 6, 3, max_norm=3 * 16**0.5),
+    "pre6-float16": pre_norm(40_000, 6, 3, llamas=True, precision="float16"),
+    "pre6-bfloat16": pre_norm(40_000, 6, 3, llamas=True, precision="bfloat16"),
+    "pre6-decimals4": pre_norm(40_000, 6, 3, llamas=True, precision="decimals:4"),
+    "pre6-decimals2": pre_norm(40_000, 6, 3, llamas=True, precision="decimals:2"),
+    "pre6-capped": pre_norm(40_000, 6, 3, llamas=True, max_norm=3 * 16**0.5),
     "pre6-unknown": pre_norm(60_000, 6, 5, told=False),
 }
 

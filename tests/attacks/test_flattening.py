@@ -1,5 +1,7 @@
 """The start for deep pre-norm stacks. Real sizes are in `benchmarks/depth.py`."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -83,6 +85,16 @@ def test_limits_rule_the_route_out_at_little_cost(changes, known, most_queries):
     assert answers is None and sum(map(len, rounds.values())) <= most_queries
 
 
+def test_the_owner_is_told_the_route_and_the_norm_of_its_tokens():
+    answers, target, rounds = asked(layer(STACK))
+    (flattened,), (not_flattened,) = (flattening.remarks(x, target) for x in (answers, None))
+    norms = np.linalg.norm(rounds["flat/sequences"].tokens.values, axis=1)
+    told = float(re.search(r"norm about ([\d,]+)", flattened)[1].replace(",", ""))
+    assert told == pytest.approx(np.median(norms), rel=0.1)
+    assert "could not be flattened" in not_flattened
+    assert not flattening.remarks(None, asked(layer(STACK | {"layers": 2}))[1])
+
+
 @pytest.mark.parametrize("changes", [{}, LLAMA], ids=["layer", "rms"])
 def test_a_last_norm_is_read_off_the_answers(changes):
     truth = layer(STACK | changes | {"final_norm": True})
@@ -164,6 +176,7 @@ def test_one_short_attempt_copies_four_layers_and_the_stored_run_recovers(tmp_pa
         victim, run, architecture=truth.architecture, max_queries=5500, _recipe=SOON
     )
     assert "layer/flat/bent" in result.rounds
+    assert any("flattened the stack" in remark for remark in result.remarks)
     assert result.conclusion in ("weights", "function"), result.reason
     if result.conclusion == "weights":
         assert extractor.compare(truth, result.model).error < 1e-2

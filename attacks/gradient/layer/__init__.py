@@ -110,7 +110,9 @@ class _Descent:
             elif self._added((yield from self.oracle.read("", self.replies.append))):
                 best = self.search.refreshed(best.student, "all stored answers")
             else:
-                return evidence.recovery(best, error, self.search.dataset, self.reading, attempts)
+                break
+        found = evidence.recovery(best, error, self.search.dataset, self.reading, attempts)
+        return replace(found, remarks=(*flattening.remarks(flat, self.target), *found.remarks))
 
     def _first_attempts(self, flat: flattening.Answers | None) -> Asking[tuple[Fit, int]]:
         if flat and self._layer:

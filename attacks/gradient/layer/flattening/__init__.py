@@ -36,9 +36,9 @@ from attacks.gradient.learning.trainer import Trainer
 from attention_core.models.architecture import OUT, POSITIONS, QKV, Architecture
 from attention_core.models.layer import LayerModel
 from attention_core.models.parts import Parts
-from attention_core.numbers.decimals import Floats
+from attention_core.numbers.decimals import Floats, rms
 
-__all__ = ["Answers", "ask", "start", "suits", "with_usual_units"]
+__all__ = ["Answers", "ask", "remarks", "start", "suits", "with_usual_units"]
 
 _USUAL_ENTRY = 4.0  # nearly all standard normal ones are smaller
 
@@ -69,6 +69,22 @@ def ask(oracle: Oracle, reading: Reading, layer: object) -> Asking[Answers | Non
             answers = yield from asking.ask(oracle, layer)
     yield from oracle.read(asking.STEM, lambda _: None)  # no other fit can use such large tokens
     return answers
+
+
+def remarks(answers: Answers | None, target: Target) -> tuple[str, ...]:
+    """Tell the owner of a deep stack which route the attack took, since their defences differ."""
+    if answers:
+        norm = rms(answers.flat.groups[0][0]) * target.dim**0.5
+        return (
+            f"The attack flattened the stack with tokens of norm about {norm:,.0f}. "
+            "A norm cap near that of real tokens would rule this out, but slower attacks remain.",
+        )
+    if suits(target.architecture, target):
+        return (
+            "The stack could not be flattened, which needs very large tokens, precise answers and "
+            "enough queries. So the attack descended from random weights.",
+        )
+    return ()
 
 
 def start(answers: Answers, layer: Architecture, target: Target, *, exact: bool) -> LayerModel:
