@@ -241,7 +241,7 @@ def test_the_audit_guide_shows_the_real_output(clone):
 @pytest.mark.slow
 def test_the_guide_to_copies_shows_the_real_output(clone):
     page = DOCS / "guides/layers.md"
-    (clone / "encoder.json").write_text(*blocks(page, "json"))
+    (clone / "encoder.json").write_text(blocks(page, "json")[0])
     offline = [block for block in blocks(page, *SHELL) if "victim-server import" not in block]
     printed = without_figures(follow(offline))
     for line in "".join(blocks(page, "text")).splitlines():
