@@ -81,14 +81,14 @@ def architecture(row: Row, seed: int) -> Architecture:
     return Architecture.of(ENCODER | stock | row.shape)
 
 
-class OutOfTime(BaseException):
+class Stopped(BaseException):
     """No handler of the run takes it for a failure of the attack."""
 
 
 class Stopwatch(Progress):
     """It keeps the latest copy, and the time and the queries at which each came."""
 
-    def __init__(self, limit: float) -> None:
+    def __init__(self, limit: float = math.inf) -> None:
         self._started, self._limit, self.copies = time.process_time(), limit, []
         self.flattened = False
 
@@ -102,7 +102,7 @@ class Stopwatch(Progress):
     def checkpoint(self, queries, copy) -> None:
         self.copies.append((self.seconds, queries, copy))
         if self.seconds > self._limit:
-            raise OutOfTime
+            raise Stopped
 
 
 def trial(name: str, seed: int, limit: float) -> dict:
@@ -113,7 +113,7 @@ def measured(row: Row, declared: Architecture, seed: int, limit: float) -> dict:
     truth, own_inputs = mixed_models.model(declared, seed)
     victim = Victim(truth, row.precision, compute="float32", max_norm=row.max_norm)
     watch, result, told = Stopwatch(limit), None, declared if row.told else "infer"
-    with suppress(OutOfTime):
+    with suppress(Stopped):
         result = extractor.attack(
             victim, architecture=told, max_queries=row.queries, seed=seed, progress=watch
         )

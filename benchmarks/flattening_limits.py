@@ -4,10 +4,10 @@ It attacks the ten six-layer models of `depth`, and stops each run once that has
 """
 
 from collections import Counter
+from contextlib import suppress
 
 import extractor
 from benchmarks import depth, mixed_models
-from extractor.run.progress import Progress
 from victim_server import Victim
 
 ROW = depth.ROWS["pre6"]
@@ -19,28 +19,24 @@ DEFENCES = {name: {"precision": name} for name in PRECISIONS} | {
 }
 
 
-class Chosen(BaseException):
-    """No handler of the run takes it for a failure of the attack."""
-
-
-class RouteWatch(Progress):
+class RouteWatch(depth.Stopwatch):
     def update(self, stage, done, total) -> None:
-        if stage == "asking layer/flat/singles" or stage.startswith("quick fit"):
-            raise Chosen("flat" in stage)
+        super().update(stage, done, total)
+        if self.flattened or stage.startswith("quick fit"):
+            raise depth.Stopped
 
 
 def is_flattened(truth, defence: dict, seed: int) -> bool:
-    try:
+    victim, watch = Victim(truth, compute="float32", **defence), RouteWatch()
+    with suppress(depth.Stopped):
         extractor.attack(
-            Victim(truth, compute="float32", **defence),
+            victim,
             architecture=truth.architecture,
             max_queries=ROW.queries,
             seed=seed,
-            progress=RouteWatch(),
+            progress=watch,
         )
-    except Chosen as chosen:
-        return chosen.args[0]
-    raise RuntimeError("the run ended without taking either route")
+    return watch.flattened
 
 
 def main() -> None:
