@@ -259,7 +259,7 @@ class Whole:
 
 @dataclass(frozen=True)
 class Flattening:
-    """The start for a deep pre-norm stack. It was tuned on 6 and 12 layers of (16, 4, 32)."""
+    """The start for a deep pre-norm stack. It was tuned on 6 and 12 layers, of width 16 and 64."""
 
     least_layers: int = 4  # with fewer, descent from random weights does as well
     coarse: float = 0.03  # the largest relative error of flat answers that is of use
@@ -276,7 +276,8 @@ class Flattening:
     neurons: Descent = Descent(600, 3e-2, 30, 0.5, 2400)  # the filter takes 1,000 of those tokens
     heads: Descent = Descent(1100, 2e-2, fall=30, level=0.5)
     gated: float = 2.0  # times as many steps for SwiGLU's neurons
-    usual_layers: int = 6  # a deeper stack takes more steps for its heads and order, in proportion
+    usual_layers: int = 6  # `for_stack` adapts the recipe to a deeper stack,
+    usual_dim: int = 16  # and to a wider one
     neuron_penalty: float = 2e-6
     head_penalty: float = 1e-4
     ramp: float = 1.5
@@ -295,6 +296,25 @@ class Flattening:
     narrow: Descent = Descent(200, 7e-4, fall=30, level=0.2)  # and with none
     regrowth: Overparameterisation = Overparameterisation(1.25, 1.5, 1, new_outputs=0.003)
     most_regrowths: int = 3  # in an attempt; they stop when they find no new neuron
+
+    def for_stack(self, layers: int, dim: int) -> "Flattening":
+        """A larger stack takes more steps, and weaker penalties.
+
+        Each of its units explains less of the answers, so the usual lasso would empty true ones.
+        Sorting has to separate every pair of layers.
+        """
+        deeper = max(1.0, layers / self.usual_layers)
+        larger = deeper * max(1.0, dim / self.usual_dim)
+        weaker = larger**-1.5
+        return replace(
+            self,
+            neurons=replace(self.neurons, steps=round(larger * self.neurons.steps)),
+            heads=replace(self.heads, steps=round(deeper * self.heads.steps)),
+            order=replace(self.order, steps=round(deeper**2 * self.order.steps)),
+            neuron_penalty=weaker * self.neuron_penalty,
+            head_penalty=weaker * self.head_penalty,
+            penalty=weaker * self.penalty,
+        )
 
 
 @dataclass(frozen=True)

@@ -125,6 +125,16 @@ def test_a_faint_stray_head_does_not_take_a_layer_of_its_own():
         assert np.allclose(sorting.levels_of(depths, weights, most, apart), [-3, 0.1, 3], atol=0.1)
 
 
+@pytest.mark.parametrize(("layers", "dim"), [(12, 16), (6, 64)])
+def test_only_a_larger_stack_gets_more_steps_and_weaker_penalties(layers, dim):
+    usual = Flattening()
+    assert usual.for_stack(6, 16) == usual.for_stack(4, 8) == usual
+    larger = usual.for_stack(layers, dim)
+    assert larger.neurons.steps > usual.neurons.steps
+    for name in ("neuron_penalty", "head_penalty", "penalty"):
+        assert getattr(larger, name) < getattr(usual, name) / 2
+
+
 def grown(truth, arrays):
     """Return a student with these weights, and the same with chosen spare neurons."""
     rng, shape = np.random.default_rng(0), truth.architecture

@@ -128,7 +128,8 @@ class Search:
         penalty = overparameterisation.group_lasso(
             student, self.dataset, recipe.overparameterisation
         )
-        penalty = replace(penalty, weight=recipe.flattening.penalty * penalty.weight)
+        share = recipe.flattening.for_stack(student.layer.layers, student.layer.dim).penalty
+        penalty = replace(penalty, weight=share * penalty.weight)
         return self._descended(student, schedule, stage, penalty)
 
     def refreshed(self, student: CopyStudent, name: str) -> Fit:

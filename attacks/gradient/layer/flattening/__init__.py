@@ -93,10 +93,7 @@ def start(answers: Answers, layer: Architecture, target: Target, *, exact: bool)
     Unless `layer` is `exact`, its layers, heads and neurons are only upper bounds, and the copy
     has as many layers as the answers show.
     """
-    recipe = target.recipe.flattening
-    times = max(1.0, layer.layers / recipe.usual_layers)
-    heads, order = (replace(x, steps=round(times * x.steps)) for x in (recipe.heads, recipe.order))
-    recipe = replace(recipe, heads=heads, order=order)
+    recipe = target.recipe.flattening.for_stack(layer.layers, layer.dim)
     target = replace(target, recipe=replace(target.recipe, flattening=recipe))
     wide = _with_heads(_neurons(layer, answers.singles, target), layer, answers, target)
     wide = sorting.with_depths(wide, answers.flat, answers.bent, target)
