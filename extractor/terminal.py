@@ -58,16 +58,17 @@ class TerminalProgress(Progress):
             print(printable(text), file=sys.stderr, flush=True)
 
     def update(self, stage: str, done: int, total: int) -> None:
+        words = printable(stage.partition("/")[0])
         with self._lock:
             if self._bar:
                 (task,) = self._bar.task_ids
                 if stage != self._stage:
                     self._stage = stage
-                    self._bar.reset(task, description=printable(stage), visible=True)
+                    self._bar.reset(task, description=words, visible=True)
                 self._bar.update(task, completed=done, total=total)
             elif time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
                 self._last_line = time.monotonic()
-                self.note(f"{stage}: {done:,} of {total:,}")
+                self.note(f"{words}: {done:,} of {total:,}")
 
 
 def print_json(record: dict[str, Any]) -> None:

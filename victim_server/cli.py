@@ -139,6 +139,7 @@ def serve(
     if victim._evidence and not state:
         raise InputError("--mark needs --state DIR, or its key and log end with this process")
     with listen(host, port) as listener:
+        note(f"Defences: {victim._chain.policy}")
         _run(create_app(victim), victim.describe(), listener, stop_with_stdin)
 
 

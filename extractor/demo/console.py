@@ -20,13 +20,13 @@ _LINE = 72  # characters, which the last row of a room can read
 
 
 class Bar(TerminalProgress):
-    """A progress bar alone, without the notes and the names of rounds that a run shows."""
+    """A progress bar alone, without the notes that a run shows."""
 
     def note(self, text: str) -> None:
         pass
 
     def update(self, stage: str, done: int, total: int) -> None:
-        super().update("asking" if stage.startswith("asking") else "computing", done, total)
+        super().update("asking" if stage.startswith("sending") else "computing", done, total)
 
 
 def announce(number: int, title: str, setup: str, *, wait: bool) -> None:

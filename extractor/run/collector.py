@@ -129,10 +129,10 @@ class Collector:
                 self._store.add_answers(name, wanted[positions], answers.texts())
             parts.append((wanted[positions], answers))
             self.used[name] += len(positions)
-            self._progress.update(f"asking {name}", self.used[name], size)
+            self._progress.update(f"sending queries/{name}", self.used[name], size)
 
         if len(wanted):
-            self._progress.update(f"asking {name}", self.used[name], size)
+            self._progress.update(f"sending queries/{name}", self.used[name], size)
             whole = len(wanted) == size
             manner = replace(self._manner, trying=trying)
             self._send(prepared.queries if whole else prepared.queries.take(wanted), keep, manner)

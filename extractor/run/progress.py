@@ -8,7 +8,10 @@ class Progress:
         """A sentence for the user, such as the method chosen or the cost."""
 
     def update(self, stage: str, done: int, total: int) -> None:
-        """How far a stage has come. It may be called often, and from any thread."""
+        """How far a stage has come. It may be called often, and from any thread.
+
+        A stage is a few words for the user. Anything after a slash names its step, for programs.
+        """
 
     def checkpoint(self, queries: int, copy: AnyModel) -> None:
         """The attack's best copy after so many of its own queries."""

@@ -67,7 +67,7 @@ class Stopping(Progress):
         self.fits, self._at = [], at
 
     def update(self, stage, done, total):
-        if not stage.startswith(("asking", "telling", "estimating")):
+        if not stage.startswith(("sending", "telling", "estimating")):
             self.fits.append((stage, done))
         if (stage, done) == self._at:
             raise KeyboardInterrupt

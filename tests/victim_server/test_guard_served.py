@@ -160,6 +160,14 @@ def test_serving_a_mark_needs_a_state_folder():
     assert done.returncode == 2 and "--state" in done.stderr
 
 
+def test_a_server_says_which_defences_are_on():
+    flags = ["--precision", "float16", "--max-norm", "12", "--client-quota", "5000", "--port", "0"]
+    command = [sys.executable, "-m", "victim_server", "serve", *flags, "--stop-with-stdin"]
+    done = subprocess.run(command, input="", capture_output=True, text=True, timeout=60)
+    said = "Defences: float16 + norm cap 12 + quota 5,000 per client\n"
+    assert done.returncode == 0 and said in done.stderr
+
+
 def test_a_sweep_reports_the_alarm_and_the_trace(tmp_path):
     done = extractor(
         *("sweep", "--shapes", "6x3", "--precision", "float32", "--mark", "2%", "--methods", "fit"),

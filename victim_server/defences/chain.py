@@ -54,7 +54,7 @@ class Chain:
         quiet: bool = False,
     ) -> None:
         self._level = logging.DEBUG if quiet else logging.WARNING
-        self._policy, self.state, self._lock = policy, state, threading.Lock()
+        self.policy, self.state, self._lock = policy, state, threading.Lock()
         self.detector = self._log = self.evidence = None
         self.rules = list(defences)
         if policy.has_alarm:
@@ -104,15 +104,15 @@ class Chain:
             return Receipt(name, 0, np.zeros(count, bool))
         new = self.detector.seen(queries, odd) if self.detector else None
         with self.state.account(name) as account:
-            if self._policy.client_quota is not None:
-                rules.Quota(self._policy.client_quota, account.used).check_allowance(count)
+            if self.policy.client_quota is not None:
+                rules.Quota(self.policy.client_quota, account.used).check_allowance(count)
             if self._quota:
                 self._quota.used = account.used_by_all
             if self._rate:
                 self._rate.full_at = account.full_at
             self._check_allowance(count)
             receipt = Receipt(name, account.used, self._watch(account, new, name, count))
-            if not (is_barred := account.alarmed_at and self._policy.alarm == "refuse"):
+            if not (is_barred := account.alarmed_at and self.policy.alarm == "refuse"):
                 self._spend(count)
                 account.used += count
                 account.used_by_all += count

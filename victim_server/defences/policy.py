@@ -25,6 +25,10 @@ class Policy(DefenceConfig):
     def has_alarm(self) -> bool:
         return self.alarm in ("report", "refuse")
 
+    def __str__(self) -> str:
+        each = "" if self.client_quota is None else f" + quota {self.client_quota:,} per client"
+        return super().__str__() + each
+
     @classmethod
     def of(cls, keywords: Mapping[str, Any], precision: str) -> "Policy":
         """Lay `DefenceOptions` over their file `policy`, and that over the default `precision`.

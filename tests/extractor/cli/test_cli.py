@@ -147,7 +147,14 @@ def test_foreign_text_stays_text_on_a_terminal(monkeypatch):
     monkeypatch.setattr(sys, "stderr", screen := Terminal())
     monkeypatch.setenv("TERM", "xterm")
     with TerminalProgress() as progress:
-        progress.update("[/oops]", 1, 2)
+        progress.update("[bold]oops", 1, 2)
         progress.note("[red]:smile: \x1b]0;title\x07")
     assert "[red]:smile: \\x1b]0;title\\x07" in screen.getvalue()
-    assert "[/oops]" in screen.getvalue()
+    assert "[bold]oops" in screen.getvalue()
+
+
+def test_progress_lines_name_no_internal_step(monkeypatch, capsys):
+    monkeypatch.setattr("extractor.terminal._SECONDS_BETWEEN_LINES", 0)
+    with TerminalProgress() as progress:
+        progress.update("attempt 1/regrowth 2/wide", 1200, 2000)
+    assert capsys.readouterr().err == "attempt 1: 1,200 of 2,000\n"
