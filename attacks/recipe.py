@@ -22,13 +22,13 @@ class Descent:
 
 @dataclass(frozen=True)
 class QuasiNewton:
-    """A schedule of L-BFGS steps. After each iteration, the curvature is measured again."""
+    """A schedule of L-BFGS steps."""
 
     iterations: int
     steps: int = 8  # in an iteration
     memory: int = 12  # steps
-    # By default the damping is the RMS residual, so that weak directions wait for strong ones.
-    damping: float | None = None
+    damping: float = 1.0  # times the RMS residual, so that weak directions wait for strong ones
+    remeasure: bool = True  # whether each iteration measures the curvature again
     enough: float = 0.0  # an RMS residual, beyond the answers' own error, at which it stops
     gain: float = 1.15  # stop when an iteration improves that residual by less than this factor
 
@@ -106,6 +106,10 @@ class Attempts:
     narrow: Descent = Descent(700, 3e-3, fall=10)  # and a larger one these two
     settle: Descent = Descent(500, 1e-3, fall=100, level=0.1)
     fine: Descent = Descent(1000, 1e-3, fall=300, level=0.0)  # for a layer too large to polish
+    # A deep stack that is too large for a sketch takes these steps once it is `worth_polishing`,
+    deep: QuasiNewton = QuasiNewton(10, 15, 50, 0.02, remeasure=False, enough=2e-5)
+    deep_numbers: int = 25  # on so many numbers of the answers for each weight,
+    deep_rows: float = 1.5  # with so many rows for each unknown of a block
     module: Descent = Descent(3000, 1e-2, fall=100, level=0.5)
     rate_of_norms: float = 3.0  # times the matrices', in a layer that is too large for a sketch
     usual_unknowns: int = 5000  # a larger student takes more steps, by a root of its size
@@ -113,7 +117,7 @@ class Attempts:
     cheap_unknowns: int = 4300
     most_times_longer: int = 5
     most: int = 4  # attempts at a layer that answers with a vector per token,
-    most_if_long: int = 2  # and at any other model
+    most_if_long: int = 2  # and at any other model, or a stack that takes the `deep` steps
     tokens_in_a_row: int = 16  # the most that a table's row counts for in a batch
     decay: float = 2e-4  # of a module's weights, which keeps them as small as trained ones are
     decay_for_labels: float = 1e-3  # of all that get the labels right, it prefers wide margins

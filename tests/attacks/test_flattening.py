@@ -12,11 +12,13 @@ from attacks.gradient.layer import flattening, growing, overparameterisation
 from attacks.gradient.layer.flattening import sorting
 from attacks.gradient.layer.flattening.filtering import Blocks
 from attacks.gradient.layer.flattening.wide import StreamLoss, on_sphere
+from attacks.gradient.layer.search import Search
 from attacks.gradient.learning.dataset import Dataset
 from attacks.gradient.learning.oracle import Oracle
 from attacks.gradient.learning.reading import Reading
 from attacks.gradient.learning.students.layer import LayerStudent, Sizes
 from attacks.recipe import Attempts, Descent, Flattening, Recipe
+from attention_core.metrics.scoring import score
 from attention_core.models.parts import Parts
 from attention_core.numbers.decimals import unit_rows
 from attention_core.numbers.precision import Precision
@@ -174,6 +176,18 @@ def test_a_neuron_with_gate_and_value_swapped_shares_its_work_with_a_twin():
         unit_rows(new.up.weight[[5, 11]]), unit_rows(true.up.weight[[2, 6]]), atol=1e-4
     )
     assert np.allclose(new.down.weight[:, [2, 5]], true.down.weight[:, [2, 2]] / 2)
+
+
+def test_a_stack_that_is_too_large_for_a_sketch_is_still_fitted_closely(monkeypatch):
+    monkeypatch.setattr("attacks.gradient.learning.students.layer._MOST_IF_DEEP", 0)
+    truth, rng = layer(STACK), np.random.default_rng(0)
+    dataset = dataset_of(truth, rng.normal(size=(2000, 3, 8)))
+    moved = {name: x + rng.normal(0, 1e-3, x.shape) for name, x in truth.tensors.items()}
+    student = LayerStudent(truth.architecture, moved, Sizes(np.ones(8), 1.0))
+    target = Target(8, 2, Precision.parse("float32"), recipe=SOON.for_flattened())
+    assert student.block_width and student.rms_residual(dataset) > 3e-3
+    fit = Search(dataset, target).refreshed(student, "")
+    assert fit.rms_residual < 4e-5 and score(truth, fit.student.model()).error < 1e-3
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """The optimisers and the trainer, on problems whose answers linear algebra gives."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,9 @@ import torch
 from attacks import Target
 from attacks.gradient.learning.dataset import Dataset
 from attacks.gradient.learning.losses import SquaredError
+from attacks.gradient.learning.optimisers import curvature
 from attacks.gradient.learning.optimisers.lbfgs import Lbfgs, Point
+from attacks.gradient.learning.optimisers.objective import Objective
 from attacks.gradient.learning.optimisers.soap import Soap
 from attacks.gradient.learning.students.base import Student
 from attacks.gradient.learning.trainer import Penalty, Trainer
@@ -16,7 +20,7 @@ from attention_core import Precision
 from attention_core.models.torch_layer import linear
 
 TRAINER = Trainer(Target(12, 1, Precision.parse("float32")))
-SECTIONS = {"": [5]}
+KFAC = partial(curvature.kfac, sections={"": [5]})
 
 
 class Linear(Student):
@@ -87,8 +91,24 @@ def test_lbfgs_finds_the_minimum_of_rosenbrock():
 def test_kfac_takes_a_few_steps_to_the_least_squares_solution():
     dataset, best = regression(noise=0.1)
     schedule = QuasiNewton(iterations=1, steps=8, damping=1e-6)
-    found = TRAINER.refine(Linear(), dataset, schedule, "", SECTIONS)
+    found = TRAINER.refine(Linear(), dataset, schedule, "", KFAC)
     assert np.abs(found.theta - best).max() < 2e-3
+
+
+def test_overlapping_blocks_add_up_the_inverses_of_the_gauss_newton_matrix():
+    dataset, _ = regression(weakest=1)
+    A = np.column_stack([dataset.groups[0][0][:, 0], np.ones(600)])
+    order = np.append(np.arange(65).reshape(5, 13)[:, :12], np.arange(12, 65, 13))
+    exact = np.kron(np.eye(5), A.T @ A)[np.ix_(order, order)] / dataset.numbers
+    expected, rng = np.zeros((65, 65)), np.random.default_rng(0)
+    for own in (slice(start, start + 26) for start in (0, 13, 26, 39)):
+        expected[own, own] += np.linalg.inv(exact[own, own] + 0.1 * np.eye(26))
+    objective = Objective(Linear(), dataset, torch.device("cpu"))
+    inverse = curvature.overlapping(
+        objective, torch.zeros(65), 0.1, width=26, rows_per_unknown=2000, rng=rng
+    )
+    found = np.array([inverse(unit).numpy() for unit in torch.eye(65)])
+    assert np.abs(found - expected).max() < 0.03 * expected.max()
 
 
 def test_a_polish_goes_beyond_float32():
@@ -141,7 +161,7 @@ def test_a_leg_of_the_natural_gradient_that_diverges_is_taken_again_more_slowly(
 def test_weights_without_a_rate_stay():
     dataset, free = regression()[0], np.arange(65) >= 12
     descended = TRAINER.descend(Linear(), dataset, Descent(20, 0.05, 1), "", rates=1.0 * free)
-    refined = TRAINER.refine(Linear(), dataset, QuasiNewton(1), "", SECTIONS, 1.0 * free)
+    refined = TRAINER.refine(Linear(), dataset, QuasiNewton(1), "", KFAC, 1.0 * free)
     for found in (descended, refined):
         assert ((found.theta != 0) == free).all()
 

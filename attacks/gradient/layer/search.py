@@ -12,6 +12,7 @@ from attacks.conversation import Target
 from attacks.gradient.layer import growing, overparameterisation, pruning, stream
 from attacks.gradient.layer.mirrors import mirrored_direction, reflected, with_planes_righted
 from attacks.gradient.learning.dataset import Dataset
+from attacks.gradient.learning.optimisers import curvature
 from attacks.gradient.learning.parallel import in_turn
 from attacks.gradient.learning.students.base import CopyStudent
 from attacks.gradient.learning.students.layer import LayerStudent
@@ -258,6 +259,9 @@ class Search:
         for number in range(1, self._recipe.most_polishes + 1):
             if not self._is_worth_polishing(fit):
                 break
+            if fit.student.block_width and self._is_nearly_right(fit):
+                refined = self.fit_of(self._refined(fit.student, f"{name}/refine"))
+                return min(fit, refined, key=lambda f: f.rms_residual)
             before, fit = fit, self.fit_of(self._polish(fit, f"{name}/polish {number}"))
             exact = fit.rms_residual <= np.hypot(_NEAR * self.dataset.floor, self._recipe.polished)
             if exact or before.rms_residual < self._recipe.polish_gain * fit.rms_residual:
@@ -273,12 +277,26 @@ class Search:
             fit.student, replace(fine, rate=min(fit.rms_residual, fine.rate)), stage
         )
 
+    def _refined(self, student: CopyStudent, stage: str) -> CopyStudent:
+        recipe = self._recipe
+        estimate = partial(
+            curvature.overlapping,
+            width=student.block_width,
+            rows_per_unknown=recipe.deep_rows,
+            rng=self._target.random(stage),
+        )
+        dataset = self.dataset.thinned(recipe.deep_numbers * len(student.theta))
+        return self._trainer.refine(student, dataset, recipe.deep, stage, estimate)
+
+    def _is_nearly_right(self, fit: Fit) -> bool:
+        return fit.rms_residual - 2 * self.dataset.floor < self._recipe.worth_polishing
+
     def _is_worth_polishing(self, fit: Fit) -> bool:
         recipe, beyond = self._recipe, fit.rms_residual - 2 * self.dataset.floor
         if self.dataset.loss.of_labels:
             return False
         if fit.student.is_small:
-            return beyond < recipe.worth_polishing
+            return self._is_nearly_right(fit)
         return (
             isinstance(fit.student, LayerStudent) and recipe.fine_enough < beyond < recipe.far_off
         )

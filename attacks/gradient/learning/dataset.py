@@ -88,6 +88,12 @@ class Dataset:
         chosen = rng.integers(len(group[0]), size=max(fewest, tokens // group[0].shape[1]))
         return tuple(part[chosen] for part in group)
 
+    def thinned(self, numbers: int) -> "Dataset":
+        """Keep evenly spaced queries, whose answers hold about so many numbers."""
+        step = max(1, round(self.numbers / numbers))
+        groups = (tuple(part[::step] for part in group) for group in self.groups)
+        return Dataset(self.loss, *groups, floor=self.floor)
+
     def chunks(self, share: float = 1.0, numbers: int = CHUNK_NUMBERS) -> Iterator[Batch]:
         """Go through that share of all the queries. Above 1, some come several times."""
         for group in self.groups:

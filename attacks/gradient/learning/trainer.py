@@ -4,7 +4,7 @@ It has four ways to move the weights, and one loop that runs each of them in ite
 
     descend   SOAP on random batches, from any start
     converge  the natural gradient on random batches, for a small student that is roughly right
-    refine    L-BFGS under K-FAC, for a large student that is roughly right
+    refine    L-BFGS under a part of the curvature, for a large student that is roughly right
     polish    L-BFGS under a sketch of the whole curvature, for a small one that is nearly right
 
 The loop saves a checkpoint after each iteration. Its name holds a digest of all that the result
@@ -29,7 +29,7 @@ from attacks.gradient.learning.dataset import Dataset
 from attacks.gradient.learning.optimisers import curvature
 from attacks.gradient.learning.optimisers.lbfgs import Lbfgs, Point
 from attacks.gradient.learning.optimisers.natural import NaturalSteps
-from attacks.gradient.learning.optimisers.objective import Objective
+from attacks.gradient.learning.optimisers.objective import Objective, rough_products
 from attacks.gradient.learning.optimisers.soap import Soap
 from attacks.gradient.learning.students.base import Student
 from attacks.recipe import Descent, NaturalGradient, Optimisers, QuasiNewton
@@ -120,7 +120,7 @@ class Trainer:
 
         state = {"theta": theta, "usual": usual, **soap.state()}
         settings = (schedule, penalty, rates.tobytes())
-        with _rough_products() if schedule.rough else nullcontext():
+        with rough_products() if schedule.rough else nullcontext():
             return self._run(student, dataset, stage, settings, state, iteration)
 
     def converge(self, student: S, dataset: Dataset, schedule: NaturalGradient, stage: str) -> S:
@@ -164,24 +164,29 @@ class Trainer:
         dataset: Dataset,
         schedule: QuasiNewton,
         stage: str,
-        sections: curvature.Sections,
+        estimate: curvature.Estimate,
         free: NDArray[Any] | float = 1.0,
     ) -> S:
-        """Take L-BFGS steps on the matrices of `sections`, in the weights for which `free` is 1."""
+        """Take L-BFGS steps in the weights for which `free` is 1."""
         objective = Objective(student, dataset, self._device, chunk_numbers=_LARGE_CHUNK)
         theta, mask = map(objective.tensor, (student.theta, free))
-        lbfgs, point = Lbfgs(schedule.memory), None
+        lbfgs, point, inverse = Lbfgs(schedule.memory), None, None
+
+        def precondition(gradient: Tensor) -> Tensor:
+            assert inverse is not None
+            return mask * inverse(mask * gradient)
 
         def iteration(number: int) -> bool:
-            nonlocal point
+            nonlocal point, inverse
             point = start = point or objective.at(theta.clone())
             if dataset.excess(start.rms_residual) <= schedule.enough:
                 return True
-            damping = schedule.damping or min(start.rms_residual, 1.0)
-            inverse = curvature.kfac(objective, theta, sections, damping)
+            if inverse is None or schedule.remeasure:
+                damping = schedule.damping * min(start.rms_residual, 1.0)
+                inverse = estimate(objective, theta, damping)
             for step in range(number * schedule.steps, (number + 1) * schedule.steps):
                 self._target.progress(stage, step, schedule.iterations * schedule.steps)
-                if not (new := lbfgs.step(point, objective.at, lambda g: mask * inverse(mask * g))):
+                if not (new := lbfgs.step(point, objective.at, precondition)):
                     break
                 point = new
             theta.copy_(point.theta)
@@ -296,13 +301,3 @@ def one_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
-
-
-@contextmanager
-def _rough_products() -> Iterator[None]:
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("medium")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)

@@ -1,5 +1,7 @@
 """All of a block's weights, fitted together to its outputs on long sequences."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -8,6 +10,7 @@ from attacks.gradient.layer.staged.asking import Observed
 from attacks.gradient.layer.staged.scores import uniform_attention
 from attacks.gradient.learning.dataset import Dataset
 from attacks.gradient.learning.losses import SquaredError
+from attacks.gradient.learning.optimisers.curvature import kfac
 from attacks.gradient.learning.students.base import Seen, Student
 from attacks.gradient.learning.trainer import Trainer
 from attacks.recipe import QuasiNewton
@@ -40,7 +43,8 @@ def all_weights(
     if layer.bias:  # the values' bias does the same as the output's, so it stays 0
         Parts(student.named(free)).qkv.bias[sum(layer.qkv_rows[:2]) :] = 0
     sections = {start.qkv.stem: layer.qkv_rows, start.out.stem: [layer.dim]}
-    student = trainer.refine(student, dataset, schedule, "fitting all weights", sections, free)
+    estimate = partial(kfac, sections=sections)
+    student = trainer.refine(student, dataset, schedule, "fitting all weights", estimate, free)
     found = Parts(student.named(student.theta.astype(np.float64)))
     return found, student.rms_residual(dataset), dataset.floor
 

@@ -6,6 +6,8 @@ x_iᵀ W x_j, up to a constant per position. The tokens are isotropic, so the me
 x_i x_jᵀ is nearly a multiple of W. Its strongest directions start a fit to all the scores.
 """
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,6 +15,7 @@ from torch import Tensor
 from attacks.gradient.layer.staged.values import SeparatedHeads
 from attacks.gradient.learning.dataset import Dataset
 from attacks.gradient.learning.losses import Loss
+from attacks.gradient.learning.optimisers.curvature import kfac
 from attacks.gradient.learning.students.base import Seen, Student
 from attacks.gradient.learning.trainer import Trainer
 from attacks.recipe import Block
@@ -44,7 +47,8 @@ def queries_and_keys(
     student = _ScoreStudent(layer, _strongest_directions(layer, X, scores, trust))
     sizes = np.sqrt(np.mean((scores * trust) ** 2, axis=(0, 2, 3), keepdims=True)) + 1e-30
     dataset, stage = Dataset(_ScoreLoss(), (X, scores, trust / sizes)), "fitting the scores"
-    student = trainer.refine(student, dataset, recipe.scores, stage, student.sections)
+    estimate = partial(kfac, sections=student.sections)
+    student = trainer.refine(student, dataset, recipe.scores, stage, estimate)
     return Parts(student.named(student.theta.astype(np.float64)))
 
 

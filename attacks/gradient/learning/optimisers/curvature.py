@@ -1,16 +1,21 @@
-"""Two estimates of the Gauss-Newton matrix JᵀJ, where J has the residuals' derivatives in `theta`.
+"""Three estimates of the Gauss-Newton matrix JᵀJ, where J has the residuals' derivatives.
 
 For a small student, a few gradients per unknown, each of a random mixture of one query's residuals,
 give the whole matrix to within a small factor.
 
-For a large one there is K-FAC (Martens and Grosse 2015). It takes the curvature of one matrix as
+For a deep one, the same gradients give overlapping blocks along the diagonal. Adding their inverses
+is the additive Schwarz method. Blocks that do not overlap stall, since they cut the valleys in
+which a layer undoes a change in the one before.
+
+For a wide one there is K-FAC (Martens and Grosse 2015). It takes the curvature of one matrix as
 the covariance of its inputs times that of its outputs' gradients. Trained projections have
 condition numbers in the thousands, and this removes them.
 """
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -18,13 +23,14 @@ from torch import Tensor
 
 from attacks.gradient.learning.dataset import Batch
 from attacks.gradient.learning.optimisers.lbfgs import Preconditioner
-from attacks.gradient.learning.optimisers.objective import Objective
+from attacks.gradient.learning.optimisers.objective import Objective, rough_products
 from attacks.gradient.learning.students.base import Seen
 from attacks.gradient.learning.students.layer import LayerStudent
 from attention_core.models.torch_layer import RESULT
 
 # For each matrix's stem, the numbers of rows in its sections. Each counts as a matrix of its own.
 Sections = Mapping[str, Sequence[int]]
+Estimate = Callable[[Objective, Tensor, float], Preconditioner]  # at these weights and this damping
 
 _AT_ONCE, _FEWEST_ROWS = 512, 1000
 _ROUNDOFF, _MOST_RIDGES = 25, 6
@@ -34,24 +40,67 @@ def sketch(
     objective: Objective, theta: Tensor, rows_per_unknown: float, rng: np.random.Generator
 ) -> Tensor:
     """Estimate the matrix at `theta`, in that float type. Only its upper triangle is filled."""
-    matrix = theta.new_zeros(len(theta), len(theta))
-    for batch, share in _samples(objective, rows_per_unknown, rng):
+    return _blocks(objective, theta, [0], len(theta), rows_per_unknown, rng, rough=False)[0]
+
+
+def overlapping(
+    objective: Objective,
+    theta: Tensor,
+    damping: float,
+    *,
+    width: int,
+    rows_per_unknown: float,
+    rng: np.random.Generator,
+) -> Preconditioner:
+    """Return the sum of the blocks' inverses. Each shares half its `width` with the next."""
+    starts = np.linspace(0, len(theta) - width, round(2 * len(theta) / width) - 1).astype(int)
+    blocks = _blocks(objective, theta, starts.tolist(), width, rows_per_unknown, rng, rough=True)
+    for block in blocks:
+        block.copy_(factor(block.div_(objective.dataset.numbers), damping))
+
+    def precondition(gradient: Tensor) -> Tensor:
+        step = torch.zeros_like(gradient)
+        for start, R in zip(starts, blocks, strict=True):
+            own = slice(start, start + width)
+            z = torch.linalg.solve_triangular(R.T, gradient[own, None], upper=False)
+            step[own] += torch.linalg.solve_triangular(R, z, upper=True)[:, 0]
+        return step
+
+    return precondition
+
+
+def _blocks(
+    objective: Objective,
+    theta: Tensor,
+    starts: Sequence[int],
+    width: int,
+    rows_per_unknown: float,
+    rng: np.random.Generator,
+    *,
+    rough: bool,
+) -> Tensor:
+    """Sketch the upper triangles of square blocks on the diagonal."""
+    blocks = theta.new_zeros(len(starts), width, width)
+    for batch, share in _samples(objective, rows_per_unknown * width, rng):
         signs = objective.tensor(rng.choice([-1.0, 1.0], batch[1].shape))
-        J = _gradients(objective, theta, signs, *objective.tensors(batch)).nan_to_num_(0, 0, 0)
-        for start in range(0, len(theta), _AT_ONCE):
-            strip = slice(start, start + _AT_ONCE)
-            matrix[strip, start:].addmm_(J[:, strip].T, J[:, start:], alpha=1 / share)
-    return matrix
+        rows = _gradients(objective, theta, signs, *objective.tensors(batch)).nan_to_num_(0, 0, 0)
+        with rough_products() if rough else nullcontext():
+            for first, block in zip(starts, blocks, strict=True):
+                J = rows[:, first : first + width]
+                for start in range(0, width, _AT_ONCE):
+                    strip = slice(start, start + _AT_ONCE)
+                    block[strip, start:].addmm_(J[:, strip].T, J[:, start:], alpha=1 / share)
+    return blocks
 
 
 def _samples(
-    objective: Objective, rows_per_unknown: float, rng: np.random.Generator
+    objective: Objective, wanted: float, rng: np.random.Generator
 ) -> Iterator[tuple[Batch, float]]:
     """Yield batches of queries, each with the share that was drawn of the queries of its length.
 
     Long queries are drawn more often. They weigh more, and they alone show the late positions.
     """
-    dataset, wanted = objective.dataset, rows_per_unknown * len(objective.student.theta)
+    dataset = objective.dataset
     per_token = max(wanted, _FEWEST_ROWS) / dataset.tokens
     for group in dataset.groups:
         queries, length, *_ = group[0].shape
@@ -96,7 +145,7 @@ def factor(matrix: Tensor, ridge: float) -> Tensor:
     return R
 
 
-def kfac(objective: Objective, theta: Tensor, sections: Sections, damping: float) -> Preconditioner:
+def kfac(objective: Objective, theta: Tensor, damping: float, sections: Sections) -> Preconditioner:
     """Return K-FAC's inverse of the mean squared residual's curvature. Scales must be 1."""
     sums: dict[str, Tensor] = {}
     for name, vectors in _signals(objective, theta, sections):

@@ -1,6 +1,7 @@
 """A student's misses on a dataset, as a function of its weights, on one device."""
 
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -67,3 +68,14 @@ def _huber_weights(misses: Tensor) -> Tensor:
     usual = norms.mean() / misses.shape[-1] ** 0.5 + 1e-30
     weights: Tensor = (_KNEE**2 + (norms / usual) ** 2).rsqrt()
     return weights / weights.mean()
+
+
+@contextmanager
+def rough_products() -> Iterator[None]:
+    """Let matrix products round their factors to bfloat16, where that is faster."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)

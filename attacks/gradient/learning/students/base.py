@@ -105,6 +105,11 @@ class CopyStudent(Student):
 
     dim: int
 
+    @property
+    def block_width(self) -> int:
+        """If its curvature is to be sketched in overlapping blocks, their width, and else 0."""
+        return 0
+
     @classmethod
     @abstractmethod
     def fresh(cls, target: Target, reply: Reply, rng: np.random.Generator) -> Self:

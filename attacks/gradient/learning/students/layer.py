@@ -20,6 +20,7 @@ from attention_core.numbers.decimals import Floats, rms
 
 # Weights, for a sketch of 1.8 GB. One wide layer does well by descent alone, and far sooner.
 _MOST_IF_DEEP = 15_000
+_MOST_IN_BLOCKS = 500_000_000  # entries, which take 2 GB
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,13 @@ class LayerStudent(CopyStudent):
         if layer.layers > 1:
             self.is_small = layer.size <= _MOST_IF_DEEP
         self._unlinked = replace(layer, link="none")
+
+    @property
+    def block_width(self) -> int:
+        layers = self.layer.layers
+        pair = 2 * len(self.theta) // layers
+        fits = layers > 1 and layers * pair**2 <= _MOST_IN_BLOCKS
+        return pair if fits and not self.is_small else 0
 
     @classmethod
     def fresh(cls, target: Target, reply: Reply, rng: np.random.Generator) -> Self:
