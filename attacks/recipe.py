@@ -117,7 +117,7 @@ class Attempts:
     cheap_unknowns: int = 4300
     most_times_longer: int = 5
     most: int = 4  # attempts at a layer that answers with a vector per token,
-    most_if_long: int = 2  # and at any other model, or a stack that takes the `deep` steps
+    most_if_long: int = 2  # and at any other model
     tokens_in_a_row: int = 16  # the most that a table's row counts for in a batch
     decay: float = 2e-4  # of a module's weights, which keeps them as small as trained ones are
     decay_for_labels: float = 1e-3  # of all that get the labels right, it prefers wide margins
@@ -299,6 +299,7 @@ class Flattening:
     with_spares: Descent = Descent(400, 2e-3, fall=20)  # with a few,
     narrow: Descent = Descent(200, 7e-4, fall=30, level=0.2)  # and with none
     regrowth: Overparameterisation = Overparameterisation(1.25, 1.5, 1, new_outputs=0.003)
+    misplaced: float = 10.0  # standard errors, by which the misses must favour another layer
     most_regrowths: int = 3  # in an attempt; they stop when they find no new neuron
 
     def for_stack(self, layers: int, dim: int) -> "Flattening":

@@ -228,9 +228,7 @@ class _Descent:
         """There are fewer where each is long."""
         recipe = self.target.recipe.attempts
         if self._layer and not self.search.dataset.is_pooled:
-            return (
-                recipe.most_if_long if self._flattened and self.blank.block_width else recipe.most
-            )
+            return recipe.most
         cheap = self.target.unknowns < recipe.cheap_unknowns
         return recipe.most_if_long if cheap or self._asked < self._limit else 1
 

@@ -5,7 +5,6 @@ candidates, by how much of the misses they could explain. The candidates are ran
 those of the layers beside it. A SwiGLU neuron may also get a twin, with gate and value swapped.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -34,8 +33,7 @@ def with_chosen_spares(
     if not own:  # a search for the architecture may find that the stack has no neurons
         return wide
     layer, arrays = wide.layer, wide.parts().arrays
-    chunks = zip(*_signals(wide, dataset), strict=True)
-    features, inputs, slopes = (torch.cat(x, dim=-1) for x in chunks)
+    features, inputs, slopes = signals(wide, dataset, _TOKENS)
     inputs = inputs.unflatten(1, (-1, layer.ffn))[:, :, :own]
     for n, at in enumerate(layer.prefixes):
         parts, block = Parts(arrays, at), _Block(layer, features[n], inputs[n], slopes[n])
@@ -61,17 +59,19 @@ def has_new_neurons(student: LayerStudent, before: LayerStudent) -> bool:
     return False
 
 
-def _signals(student: LayerStudent, dataset: Dataset) -> Iterator[tuple[Tensor, ...]]:
-    """Yield what each layer's neurons read, their inputs, and the loss's slope in their sum."""
+def signals(student: LayerStudent, dataset: Dataset, tokens: int) -> list[Tensor]:
+    """Return what each layer's neurons read, their inputs, and the loss's slope in their sum."""
+    chunks = []
     prefixes, weights = student.layer.prefixes, student.weights(torch.tensor(student.theta).float())
-    for chunk in dataset.chunks(min(1.0, _TOKENS / dataset.tokens)):
+    for chunk in dataset.chunks(min(1.0, tokens / dataset.tokens)):
         X, *wanted = (torch.tensor(part).float() for part in chunk)
         seen: Seen = {}
         misses = dataset.loss.residuals(student.forward(weights, X.requires_grad_(), seen), *wanted)
         loss = misses.norm(dim=-1).sum()  # not squared, so that a few steep tokens do not decide
         slopes = torch.autograd.grad(loss, [seen[at + DOWN + RESULT] for at in prefixes])
         parts = [[seen[at + name] for at in prefixes] for name in (UP, UP + RESULT)]
-        yield tuple(torch.stack(list(x)).detach().flatten(2) for x in (*parts, slopes))
+        chunks.append([torch.stack(list(x)).detach().flatten(2) for x in (*parts, slopes)])
+    return [torch.cat(x, dim=-1) for x in zip(*chunks, strict=True)]
 
 
 class _Block:

@@ -9,8 +9,9 @@ from typing import TypeVar
 import numpy as np
 
 from attacks.conversation import Target
-from attacks.gradient.layer import growing, overparameterisation, pruning, stream
+from attacks.gradient.layer import growing, overparameterisation, pruning, relocation, stream
 from attacks.gradient.layer.mirrors import mirrored_direction, reflected, with_planes_righted
+from attacks.gradient.layer.relocation import Move
 from attacks.gradient.learning.dataset import Dataset
 from attacks.gradient.learning.optimisers import curvature
 from attacks.gradient.learning.parallel import in_turn
@@ -92,11 +93,15 @@ class Search:
         costly second-order steps wait until the spare units are gone.
         """
         recipe, name, student = self._target.recipe.flattening, f"attempt {number}", start
+        moves = []
         if start.layer != layer:
             wide = self._with_lasso(start, recipe.stack, f"{name}/wide")
             student = self._narrowed(wide, layer, name)
-        for count in range(1, recipe.most_regrowths + 1):
-            before, student = student, self._regrown(student, f"{name}/regrowth {count}")
+        elif start.block_width and self._is_nearly_right(self.fit_of(start)):  # so it was refined
+            moves = relocation.misplaced(start, self.dataset, recipe.misplaced)
+        # Blocks make second-order steps so cheap that they pay after each regrowth.
+        for count in range(1, 1 + (1 if student.block_width else recipe.most_regrowths)):
+            before, student = student, self._regrown(student, moves, f"{name}/regrowth {count}")
             if not growing.has_new_neurons(student, before):
                 break
         student = self._descended(student, recipe.narrow, f"{name}/narrow")
@@ -104,13 +109,14 @@ class Search:
         self._target.checkpoint(student.model())
         return self._polished(student, name)
 
-    def _regrown(self, student: LayerStudent, name: str) -> LayerStudent:
+    def _regrown(self, student: LayerStudent, moves: list[Move], name: str) -> LayerStudent:
         """Chosen spare units first descend with no lasso, which would empty the faint ones."""
         recipe, rng = self._target.recipe.flattening, self._target.random(name)
         wide = overparameterisation.overparameterised(
             student, recipe.regrowth, rng, fresh=False, small_heads=False
         )
         wide = growing.with_chosen_spares(wide, student.layer.ffn, self.dataset, rng)
+        wide = relocation.relocated(wide, moves, student.layer.ffn)
         wide = self._descended(pruning.with_mirror_shares(wide), recipe.with_spares, f"{name}/wide")
         return self._narrowed(wide, student.layer, name)
 
