@@ -8,7 +8,7 @@ import torch
 
 import extractor
 from attacks.conversation import Reply, Target
-from attacks.gradient.layer import flattening, growing, overparameterisation
+from attacks.gradient.layer import flattening, growing, overparameterisation, relocation
 from attacks.gradient.layer.flattening import sorting
 from attacks.gradient.layer.flattening.filtering import Blocks
 from attacks.gradient.layer.flattening.wide import StreamLoss, on_sphere
@@ -17,7 +17,7 @@ from attacks.gradient.learning.dataset import Dataset
 from attacks.gradient.learning.oracle import Oracle
 from attacks.gradient.learning.reading import Reading
 from attacks.gradient.learning.students.layer import LayerStudent, Sizes
-from attacks.recipe import Attempts, Descent, Flattening, Recipe
+from attacks.recipe import Attempts, Descent, Flattening, Overparameterisation, Recipe
 from attention_core.metrics.scoring import score
 from attention_core.models.parts import Parts
 from attention_core.numbers.decimals import unit_rows
@@ -163,6 +163,7 @@ def test_a_stack_without_neurons_grows_none():
     truth = layer(STACK | {"ffn": 0})
     student, wide = grown(truth, truth.tensors)
     assert wide.layer.ffn == 0 and not growing.has_new_neurons(wide, student)
+    assert relocation.misplaced(student, dataset_of(truth, np.ones((5, 3, 8))), 0) == []
 
 
 def test_a_neuron_with_gate_and_value_swapped_shares_its_work_with_a_twin():
@@ -188,6 +189,50 @@ def test_a_stack_that_is_too_large_for_a_sketch_is_still_fitted_closely(monkeypa
     assert student.block_width and student.rms_residual(dataset) > 3e-3
     fit = Search(dataset, target).refreshed(student, "")
     assert fit.rms_residual < 4e-5 and score(truth, fit.student.model()).error < 1e-3
+
+
+def with_two_neurons_exchanged(truth):
+    """Neuron 0 of layer 1 and neuron 3 of layer 2 change places, and read the same directions."""
+    arrays = {name: x.copy() for name, x in truth.tensors.items()}
+    for source, neuron, destination, place in ((1, 0, 2, 3), (2, 3, 1, 0)):
+        old = Parts(truth.tensors, truth.architecture.prefixes[source])
+        new = Parts(arrays, truth.architecture.prefixes[destination])
+        rows = old.up.weight[neuron::4]
+        new.up.weight[place::4] = moved = rows * old.norm2.weight / new.norm2.weight
+        new.down.weight[:, place] = old.down.weight[:, neuron]
+        if truth.architecture.bias:
+            shift = rows @ old.norm2.bias - moved @ new.norm2.bias
+            new.up.bias[place::4] = old.up.bias[neuron::4] + shift
+    return LayerStudent(truth.architecture, arrays, Sizes(np.ones(8), 1.0))
+
+
+@pytest.mark.parametrize("changes", [{}, LLAMA], ids=["encoder", "llama"])
+def test_moving_misplaced_neurons_back_restores_the_function(changes):
+    truth, rng = layer(STACK | changes), np.random.default_rng(0)
+    student, dataset = (
+        with_two_neurons_exchanged(truth),
+        dataset_of(truth, rng.normal(size=(50, 3, 8))),
+    )
+    spares = Overparameterisation(1, 1.5, 1, new_outputs=0)
+    wide = overparameterisation.overparameterised(
+        student, spares, rng, fresh=False, small_heads=False
+    )
+    moved = relocation.relocated(wide, [relocation.Move(2, 3, 1), relocation.Move(1, 0, 2)], 4)
+    assert wide.rms_residual(dataset) > 1e-2 and moved.rms_residual(dataset) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("changes", [{}, LLAMA], ids=["encoder", "llama"])
+def test_a_refined_stack_names_its_misplaced_neurons(monkeypatch, changes):
+    monkeypatch.setattr("attacks.gradient.learning.students.layer._MOST_IF_DEEP", 0)
+    truth = layer(STACK | changes)
+    for name, array in truth.tensors.items():
+        array *= 0.15 if "out_proj" in name or "linear2" in name else 1
+    dataset = dataset_of(truth, np.random.default_rng(0).normal(size=(3000, 3, 8)))
+    target = Target(8, 2, Precision.parse("float32"), recipe=SOON.for_flattened())
+    fit = Search(dataset, target).refreshed(with_two_neurons_exchanged(truth), "")
+    moves = relocation.misplaced(fit.student, dataset, Flattening().misplaced)
+    assert sorted(moves[:2]) == [(1, 0, 2), (2, 3, 1)] and len(moves) <= 3
 
 
 @pytest.mark.slow

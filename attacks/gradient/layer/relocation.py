@@ -34,10 +34,12 @@ class Move(NamedTuple):
 def misplaced(student: LayerStudent, dataset: Dataset, least: float) -> list[Move]:
     """List the moves that the misses favour by at `least` so many standard errors, best first."""
     layer, layers = student.layer, _layers(student)
+    if not layer.ffn:  # a search for the architecture may find none
+        return []
     features, _, slopes = signals(student, dataset, _TOKENS)
 
     def pulls(source: int, at: int) -> Tensor:
-        """Return the loss's slope in each neuron's share, for each token, if it sat `at` there."""
+        """Return the loss's slope in each neuron's share, for each token, were it in layer `at`."""
         weight, bias = map(features.new_tensor, _inputs_in(layers[source], layers[at]))
         outputs = activated(layer, {}, torch.addmm(bias[:, None], weight, features[at]), {})
         return outputs * (features.new_tensor(layers[source].down.weight.T) @ slopes[at])
@@ -47,7 +49,8 @@ def misplaced(student: LayerStudent, dataset: Dataset, least: float) -> list[Mov
     for source, destination in permutations(range(layer.layers), 2):
         gains = own[source] - pulls(source, destination)
         favour[source, :, destination] = (gains.sum(1) / (gains.norm(dim=1) + 1e-30)).numpy()
-    moves = [Move(*at, favour[*at].argmax()) for at in np.argwhere(favour.max(axis=2) > least)]
+    found = np.argwhere(favour.max(axis=2) > least).tolist()
+    moves = [Move(source, neuron, int(favour[source, neuron].argmax())) for source, neuron in found]
     return sorted(moves, key=lambda move: -favour[move])
 
 
