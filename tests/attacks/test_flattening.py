@@ -217,8 +217,16 @@ def test_moving_misplaced_neurons_back_restores_the_function(changes):
     wide = overparameterisation.overparameterised(
         student, spares, rng, fresh=False, small_heads=False
     )
-    moved = relocation.relocated(wide, [relocation.Move(2, 3, 1), relocation.Move(1, 0, 2)], 4)
+    moves = [relocation.Move(2, 3, 1), relocation.Move(1, 0, 2)]
+    moved = relocation.relocated(wide, moves, 4, dataset)
     assert wide.rms_residual(dataset) > 1e-2 and moved.rms_residual(dataset) < 1e-5
+
+
+def test_a_move_that_spoils_the_fit_is_not_made():
+    truth = layer(STACK)
+    _, wide = grown(truth, truth.tensors)
+    dataset = dataset_of(truth, np.random.default_rng(0).normal(size=(50, 3, 8)))
+    assert relocation.relocated(wide, [relocation.Move(0, 0, 3)], 4, dataset) is wide
 
 
 @pytest.mark.slow

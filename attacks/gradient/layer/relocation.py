@@ -4,8 +4,9 @@ The stream changes little from layer to layer, so such a neuron does nearly all 
 is, and descent leaves it there. But the loss has a slope in the share of that work which another
 layer takes over. A t-test of this slope, over the tokens, names the neuron and its layer.
 
-The test needs a student that second-order steps have taken to a minimum. After descent alone, the
-loss still has slopes in all directions, and most of the moves are wrong.
+The test needs a student that second-order steps have taken to a minimum. Elsewhere, the loss has
+slopes in all directions, and most of the moves are wrong. A steep stack may stall short of a
+minimum, so each move is also tried alone: a right one hardly changes the residual.
 """
 
 from itertools import permutations
@@ -22,7 +23,9 @@ from attention_core.models.parts import Parts
 from attention_core.models.torch_layer import activated
 from attention_core.numbers.decimals import Floats
 
-_TOKENS = 30_000
+_TOKENS = 30_000  # for the test
+_NUMBERS = 10_000  # of the answers, on which a move is tried
+_HARMLESS = 2.0  # times the RMS residual
 
 
 class Move(NamedTuple):
@@ -54,20 +57,27 @@ def misplaced(student: LayerStudent, dataset: Dataset, least: float) -> list[Mov
     return sorted(moves, key=lambda move: -favour[move])
 
 
-def relocated(wide: LayerStudent, moves: list[Move], own: int) -> LayerStudent:
+def relocated(wide: LayerStudent, moves: list[Move], own: int, dataset: Dataset) -> LayerStudent:
     """Put each neuron in the place of a spare one, as long as its new layer has any left."""
-    layers, ffn = _layers(wide), wide.layer.ffn
     # The first spares are the most promising, and the last may be a SwiGLU neuron's twin.
-    places = [list(range(own, ffn - 1)) for _ in layers]
+    places = [list(range(own, wide.layer.ffn - 1)) for _ in range(wide.layer.layers)]
+    sample, moved = dataset.thinned(_NUMBERS), wide
+    most = _HARMLESS * wide.rms_residual(sample)
     for move in moves:
-        if places[move.destination]:
-            old, new = layers[move.source], layers[move.destination]
-            place = places[move.destination].pop()
-            for array, found in zip(new.up.arrays.values(), _inputs_in(old, new), strict=False):
-                array[place::ffn] = found[move.neuron :: ffn]
-            new.down.weight[:, place] = old.down.weight[:, move.neuron]
-            old.down.weight[:, move.neuron] = 0
-    return wide.changed(Parts(layers[0].arrays))
+        free = places[move.destination]
+        if free and _moved(wide, move, free[-1]).rms_residual(sample) < most:
+            moved = _moved(moved, move, free.pop())
+    return moved
+
+
+def _moved(wide: LayerStudent, move: Move, place: int) -> LayerStudent:
+    layers, ffn = _layers(wide), wide.layer.ffn
+    old, new = layers[move.source], layers[move.destination]
+    for array, found in zip(new.up.arrays.values(), _inputs_in(old, new), strict=False):
+        array[place::ffn] = found[move.neuron :: ffn]
+    new.down.weight[:, place] = old.down.weight[:, move.neuron]
+    old.down.weight[:, move.neuron] = 0
+    return wide.changed(Parts(new.arrays))
 
 
 def _layers(student: LayerStudent) -> list[Parts[Floats]]:

@@ -116,7 +116,7 @@ class Search:
             student, recipe.regrowth, rng, fresh=False, small_heads=False
         )
         wide = growing.with_chosen_spares(wide, student.layer.ffn, self.dataset, rng)
-        wide = relocation.relocated(wide, moves, student.layer.ffn)
+        wide = relocation.relocated(wide, moves, student.layer.ffn, self.dataset)
         wide = self._descended(pruning.with_mirror_shares(wide), recipe.with_spares, f"{name}/wide")
         return self._narrowed(wide, student.layer, name)
 
