@@ -209,10 +209,8 @@ def with_two_neurons_exchanged(truth):
 @pytest.mark.parametrize("changes", [{}, LLAMA], ids=["encoder", "llama"])
 def test_moving_misplaced_neurons_back_restores_the_function(changes):
     truth, rng = layer(STACK | changes), np.random.default_rng(0)
-    student, dataset = (
-        with_two_neurons_exchanged(truth),
-        dataset_of(truth, rng.normal(size=(50, 3, 8))),
-    )
+    student = with_two_neurons_exchanged(truth)
+    dataset = dataset_of(truth, rng.normal(size=(50, 3, 8)))
     spares = Overparameterisation(1, 1.5, 1, new_outputs=0)
     wide = overparameterisation.overparameterised(
         student, spares, rng, fresh=False, small_heads=False

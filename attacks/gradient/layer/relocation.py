@@ -59,6 +59,8 @@ def misplaced(student: LayerStudent, dataset: Dataset, least: float) -> list[Mov
 
 def relocated(wide: LayerStudent, moves: list[Move], own: int, dataset: Dataset) -> LayerStudent:
     """Put each neuron in the place of a spare one, as long as its new layer has any left."""
+    if not moves:
+        return wide
     # The first spares are the most promising, and the last may be a SwiGLU neuron's twin.
     places = [list(range(own, wide.layer.ffn - 1)) for _ in range(wide.layer.layers)]
     sample, moved = dataset.thinned(_NUMBERS), wide

@@ -100,7 +100,8 @@ class Search:
         elif start.block_width and self._is_nearly_right(self.fit_of(start)):  # so it was refined
             moves = relocation.misplaced(start, self.dataset, recipe.misplaced)
         # Blocks make second-order steps so cheap that they pay after each regrowth.
-        for count in range(1, 1 + (1 if student.block_width else recipe.most_regrowths)):
+        regrowths = 1 if student.block_width else recipe.most_regrowths
+        for count in range(1, regrowths + 1):
             before, student = student, self._regrown(student, moves, f"{name}/regrowth {count}")
             if not growing.has_new_neurons(student, before):
                 break
@@ -294,11 +295,14 @@ class Search:
         dataset = self.dataset.thinned(recipe.deep_numbers * len(student.theta))
         return self._trainer.refine(student, dataset, recipe.deep, stage, estimate)
 
+    def _beyond_floor(self, fit: Fit) -> float:
+        return fit.rms_residual - 2 * self.dataset.floor
+
     def _is_nearly_right(self, fit: Fit) -> bool:
-        return fit.rms_residual - 2 * self.dataset.floor < self._recipe.worth_polishing
+        return self._beyond_floor(fit) < self._recipe.worth_polishing
 
     def _is_worth_polishing(self, fit: Fit) -> bool:
-        recipe, beyond = self._recipe, fit.rms_residual - 2 * self.dataset.floor
+        recipe, beyond = self._recipe, self._beyond_floor(fit)
         if self.dataset.loss.of_labels:
             return False
         if fit.student.is_small:
